@@ -1,0 +1,238 @@
+"""All that an adapter implements, declares and may import.
+
+An adapter is a subclass of `Backend`, named in the entry-point group ``commlayer.backends``. It declares what its
+library does right by itself, and forwards those calls. The Communicator builds everything else from them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed import PrefixStore, Store
+
+from commlayer.errors import (
+    BackendUnavailableError,
+    CommError,
+    CommTimeoutError,
+    ConfigError,
+    LaunchError,
+    PeerLostError,
+    UnsupportedError,
+)
+from commlayer.options import Option, boolean, one_of, word
+
+__all__ = [
+    "DTYPES",
+    "Backend",
+    "BackendUnavailableError",
+    "CommError",
+    "CommTimeoutError",
+    "ConfigError",
+    "Group",
+    "LaunchError",
+    "Option",
+    "PeerLostError",
+    "Pending",
+    "ReduceOp",
+    "UnsupportedError",
+    "boolean",
+    "one_of",
+    "word",
+]
+
+#: The dtypes that every Communicator takes.
+DTYPES = (
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.complex64,
+    torch.complex128,
+)
+
+
+class ReduceOp(str, enum.Enum):
+    """How a reduction combines the ranks' values."""
+
+    SUM = "sum"
+    AVG = "avg"
+    MAX = "max"
+    MIN = "min"
+    PROD = "prod"
+
+    __hash__ = str.__hash__  # Enum's own is written in Python, and every call looks its op up.
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Pending(Protocol):
+    """A call that the library is still carrying out."""
+
+    def wait(self) -> object:
+        """Return once the result may be used, which on CUDA means once the current stream is ordered after it."""
+
+    def is_completed(self) -> bool: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The ranks that an adapter connects, as this process sees them."""
+
+    #: This process's index in `ranks`.
+    rank: int
+    #: Each member's rank in the whole job.
+    ranks: tuple[int, ...]
+    #: This process's place among the job's ranks on its host. A subgroup inherits both.
+    local_rank: int
+    local_world_size: int
+    #: Whether the whole job runs on this host.
+    one_host: bool
+    device: torch.device
+    #: Shared by the members, and private to this group.
+    store: Store
+    timeout: timedelta
+    #: The values of the settings that the adapter declares in `Backend.options`.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    #: Unique within the job, and equal on all members.
+    name: str = "world"
+
+    @property
+    def world_size(self) -> int:
+        return len(self.ranks)
+
+    def subgroup(self, ranks: Sequence[int], name: str) -> Group:
+        """Describe the group of this one's ``ranks``, which include this process."""
+        return dataclasses.replace(
+            self,
+            rank=ranks.index(self.rank),
+            ranks=tuple(self.ranks[rank] for rank in ranks),
+            store=PrefixStore(name, self.store),
+            name=f"{self.name}/{name}",
+        )
+
+
+class Backend(ABC):
+    """One library's connection between the ranks of a group.
+
+    Every tensor that reaches a primitive is one-dimensional, contiguous, free of autograd, on a device that
+    `reaches` accepts, and of a declared dtype. ``out`` never overlaps ``t``. Counts are in elements, and ranks count
+    within the group. Only `all_to_all` and `all_gather_uneven` ever see an empty tensor.
+
+    A primitive blocks and returns None, or, if the adapter is `asynchronous`, returns a `Pending`. Collectives come
+    one at a time, though not always from the same thread. `send` and `recv` may overlap them.
+    """
+
+    #: The adapter's own settings: users give them in a table that has the backend's name.
+    options: ClassVar[Mapping[str, Option]] = {}
+    #: The name of the same library in torch.distributed, if it has one. Without it, torch runs over the bridge.
+    torch_backend: ClassVar[str | None] = None
+    #: The values of the ``device`` setting that it can start with.
+    runs_on: ClassVar[Collection[str]] = ("cpu", "cuda")
+    #: Whether primitives return a `Pending`. Calls must then progress unattended, and take effect in order.
+    asynchronous: ClassVar[bool] = False
+
+    #: The dtypes that it moves. The others travel as uint8, which is required.
+    dtypes: Collection[torch.dtype] = (torch.uint8,)
+    #: The dtypes that it reduces as the contract demands, NaN and overflow included, by op.
+    reductions: Mapping[ReduceOp, Collection[torch.dtype]] = {}
+
+    def __init__(self, group: Group) -> None:
+        """Connect the group. Every member calls this."""
+        self.group = group
+
+    @classmethod
+    @abstractmethod
+    def probe(cls) -> str:
+        """Name the library and its version, or raise `BackendUnavailableError`. This must start nothing."""
+
+    @classmethod
+    def needs_mpiexec(cls, options: Mapping[str, Any]) -> bool:
+        """Whether ``commlayer run`` and ``spawn`` must start the ranks through mpiexec."""
+        return False
+
+    def reaches(self, device: torch.device) -> bool:
+        """Whether the library can read this device's memory. It must reach the CPU or the group's device."""
+        return device.type == "cpu"
+
+    @classmethod
+    def classify(cls, error: Exception) -> type[CommError]:
+        """Say which of commlayer's errors one of the library's amounts to."""
+        return CommError
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the group holds, without waiting for the peers."""
+
+    # Required primitives.
+
+    @abstractmethod
+    def broadcast(self, t: Tensor, src: int) -> Pending | None:
+        """Overwrite ``t`` with rank ``src``'s."""
+
+    @abstractmethod
+    def all_gather(self, out: Tensor, t: Tensor) -> Pending | None:
+        """Fill ``out`` with the ranks' equally long ``t``, in rank order."""
+
+    @abstractmethod
+    def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> Pending | None:
+        """Send consecutive pieces of ``t``, one to each rank, and fill ``out`` with those that arrive."""
+
+    # Optional primitives: define one only where the library does better than a route through the required ones.
+
+    def all_reduce(self, t: Tensor, op: ReduceOp) -> Pending | None:
+        """Reduce in place, with the same result on every rank."""
+        raise NotImplementedError
+
+    def reduce(self, t: Tensor, dst: int, op: ReduceOp) -> Pending | None:
+        """Reduce in place on ``dst``, and leave the other ranks' ``t`` unchanged."""
+        raise NotImplementedError
+
+    def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> Pending | None:
+        """Fill ``out`` with this rank's equal share of the reduction, and leave ``t`` unchanged."""
+        raise NotImplementedError
+
+    def all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> Pending | None:
+        """Like `all_gather`, with ``counts[r]`` elements from rank ``r``."""
+        raise NotImplementedError
+
+    def barrier(self) -> Pending | None:
+        """Hold the host until every rank has arrived."""
+        raise NotImplementedError
+
+    def bind(self, primitive: str, *arguments: Any) -> Callable[..., None]:
+        """Give a blocking function that repeats a call on other tensors, for a library so fast that Python shows.
+
+        The call is `broadcast`, `all_reduce`, `all_gather` or `reduce_scatter` with ``arguments``. The function gets
+        only the tensors. They are contiguous host memory of the same dtype and size, but may have any shape and
+        require a gradient, so it should use nothing but their addresses.
+        """
+        raise NotImplementedError
+
+    # Without these three, subgroups and point-to-point calls run on the device's default backend.
+
+    def subgroup(self, ranks: Sequence[int], name: str) -> Backend:
+        """Connect ``ranks``, in that order. Only they call this, all with one name that is new to this group."""
+        raise NotImplementedError
+
+    def send(self, t: Tensor, dst: int) -> Pending | None:
+        raise NotImplementedError
+
+    def recv(self, t: Tensor, src: int) -> Pending | None:
+        raise NotImplementedError
+
+    def defines(self, primitive: str) -> bool:
+        """Whether the adapter has its own version of an optional method."""
+        return getattr(type(self), primitive) is not getattr(Backend, primitive)

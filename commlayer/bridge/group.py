@@ -1,0 +1,137 @@
+"""A torch process group that carries out torch's calls on a Communicator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from commlayer import compat
+from commlayer.core.communicator import Communicator
+from commlayer.errors import UnsupportedError
+
+NAME = "commlayer"
+
+# Without these methods torch says "No backend type associated with device type cpu".
+_NOT_BRIDGED = {
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+    "send": "send",
+    "recv": "recv",
+    "recv_anysource": "recv",
+    "allreduce_coalesced": "all_reduce_many",
+    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), "all_to_all"),
+    **dict.fromkeys(("allgather_coalesced", "allgather_into_tensor_coalesced"), "all_gather"),
+    **dict.fromkeys(("reduce_scatter_tensor_coalesced",), "reduce_scatter"),
+}
+
+
+class BridgeGroup(dist.ProcessGroup):
+    """Its calls take their place in the communicator's order, and run on its thread while the caller computes."""
+
+    def __init__(self, comm: Communicator, *, owned: bool = False) -> None:
+        super().__init__(comm.rank, comm.world_size)  # type: ignore[call-arg]
+        self._comm = comm
+        self._owned = owned
+        self._name = ""
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def shutdown(self) -> None:
+        if self._owned:
+            self._comm.close()
+
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+        return self._start(lambda: self._comm.all_reduce(tensors[0], _op(opts)), tensors, opts)
+
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+        return self._start(lambda: self._comm.broadcast(tensors[0], opts.rootRank if opts else 0), tensors, opts)
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+        def run() -> None:
+            sizes = [output.numel() for output in outputs[0]]
+            joined = self._comm.all_gather(inputs[0].detach().reshape(-1), splits=sizes)
+            for output, piece in zip(outputs[0], joined.split(sizes), strict=True):
+                output.data.copy_(piece.view(output.shape))
+
+        return self._start(run, outputs[0], opts)
+
+    def all_gather_single(self, output: Tensor, t: Tensor, opts: Any = None) -> dist.Work:
+        def run() -> None:
+            stacked = t.dim() > 0 and output.dim() == t.dim() + 1
+            mine = t.reshape(-1) if output.dim() == 1 else t[None] if stacked else t
+            self._comm.all_gather(mine, out=output)
+
+        return self._start(run, [output], opts)
+
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> dist.Work:  # type: ignore[override]
+        def run() -> None:
+            pieces = [piece.detach().reshape(-1) for piece in inputs[0]]
+            share = self._comm.reduce_scatter(torch.cat(pieces), _op(opts), splits=[len(piece) for piece in pieces])
+            outputs[0].data.copy_(share.view(outputs[0].shape))
+
+        return self._start(run, outputs, opts)
+
+    def reduce_scatter_single(self, output: Tensor, t: Tensor, opts: Any = None) -> dist.Work:
+        def run() -> None:
+            self._comm.reduce_scatter(t.reshape(self._comm.world_size, *output.shape), _op(opts), out=output[None])
+
+        return self._start(run, [output], opts)
+
+    # The names before torch 2.13.
+    _allgather_base: Any = all_gather_single
+    _reduce_scatter_base: Any = reduce_scatter_single
+
+    def barrier(self, opts: Any = None, timeout: object = None) -> dist.Work:
+        return self._start(self._comm.barrier, [], opts)
+
+    def _start(self, call: Callable[[], object], results: list[Tensor], opts: Any) -> dist.Work:
+        devices = {t.device for t in results}
+        outcome: torch.futures.Future[Any] = torch.futures.Future(devices=[d for d in devices if d.type == "cuda"])
+        if not getattr(opts, "asyncOp", True):
+            call()
+            outcome.set_result(results)
+            return compat.work_from_future(outcome)
+
+        def deliver(done: Future[Any]) -> None:
+            error = done.exception()
+            if error is None:
+                outcome.set_result(results)
+            else:
+                outcome.set_exception(error)
+
+        self._comm._dispatcher.require_open("torch.distributed")
+        # set_exception only stores the error as a value. Raised again in a callback, it reaches torch's C++ too.
+        work = compat.work_from_future(outcome.then(lambda future: future.wait()))
+        self._comm._dispatcher.submit(call, devices).future.add_done_callback(deliver)
+        return work
+
+
+def _op(opts: Any) -> Any:
+    return getattr(opts, "reduceOp", "sum" if opts is None else opts)
+
+
+def _refusal(method: str, ours: str) -> Callable[..., NoReturn]:
+    def refuse(self: BridgeGroup, *arguments: object, **keywords: object) -> NoReturn:
+        raise UnsupportedError(
+            f"torch.distributed's {method} does not run on backend {self._comm.backend!r} "
+            f"(rank {self._comm.rank}). Call commlayer.current().{ours} instead."
+        )
+
+    return refuse
+
+
+for _method, _ours in _NOT_BRIDGED.items():
+    setattr(BridgeGroup, _method, _refusal(_method, _ours))

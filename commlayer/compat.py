@@ -1,0 +1,89 @@
+"""Everything that differs between the supported versions of Python and torch, or is private to torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+__all__ = [
+    "default_store",
+    "destroy_group",
+    "exclude_from_ddp",
+    "new_group",
+    "start_processes",
+    "tomllib",
+    "work_from_future",
+]
+
+
+def default_store() -> dist.Store:
+    """The store behind torch's default process group."""
+    store: dist.Store = c10d._get_default_store()
+    return store
+
+
+def new_group(
+    backend: str, store: dist.Store, ranks: Sequence[int], name: str, timeout: timedelta
+) -> dist.ProcessGroup:
+    """Register a process group that only its members make, with ``ranks`` in any order.
+
+    ``dist.new_group`` sorts the ranks, and names a group from state that non-members must share.
+    """
+    world: Any = dist.group.WORLD
+    bound = getattr(world, "bound_device_id", None)
+    if bound is not None:
+        world.bound_device_id = None  # Else torch splits the world's NCCL communicator, which needs every rank.
+    make: Any = c10d._new_process_group_helper
+    try:
+        rank = ranks.index(dist.get_rank())
+        made = make(len(ranks), rank, list(ranks), dist.Backend(backend), store, group_name=name, timeout=timeout)
+    finally:
+        if bound is not None:
+            world.bound_device_id = bound
+    group: dist.ProcessGroup = made[0]
+    c10d._world.pg_group_ranks[group] = {member: index for index, member in enumerate(ranks)}
+    return group
+
+
+def destroy_group(group: dist.ProcessGroup) -> None:
+    """Destroy a process group, unless the user's code already has."""
+    if group in c10d._world.pg_map:
+        dist.destroy_process_group(group)
+
+
+def work_from_future(future: torch.futures.Future[Any]) -> dist.Work:
+    create: Any = torch._C._distributed_c10d
+    work: dist.Work = create._create_work_from_future(future)
+    return work
+
+
+def exclude_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:
+    """Keep the named parameters out of DDP's broadcast and averaging, beside any excluded before."""
+    excluded = sorted({*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names})
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, excluded)
+
+
+def start_processes(
+    command: Sequence[str], envs: Mapping[int, Mapping[str, str]], log_dir: str
+) -> Any:  # A SubprocessContext, whose module takes long to import.
+    """Start ``command`` once for each entry of ``envs``, through torch's launcher."""
+    from torch.distributed.elastic import multiprocessing
+
+    start: Any = multiprocessing.start_processes
+    if hasattr(multiprocessing, "DefaultLogsSpecs"):  # From torch 2.3.
+        logs: dict[str, Any] = {"logs_specs": multiprocessing.DefaultLogsSpecs(log_dir)}
+    else:
+        logs = {"log_dir": log_dir}
+    arguments = dict.fromkeys(envs, tuple(command[1:]))
+    return start("commlayer", command[0], arguments, {rank: dict(env) for rank, env in envs.items()}, **logs)

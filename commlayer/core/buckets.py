@@ -1,0 +1,73 @@
+"""Runs an in-place primitive on many tensors in few calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from commlayer.backend import ReduceOp
+from commlayer.core.operands import Operand
+from commlayer.core.transport import Transport
+
+# From this size on, copying a tensor into a bucket and back costs more than a call of its own.
+_ALONE_BYTES = 1 << 20
+_BUCKET_BYTES = 16 << 20
+
+
+def all_reduce(transport: Transport, operands: list[Operand], op: ReduceOp) -> list[Operand]:
+    _run(transport, "all_reduce", operands, op=op)
+    return operands
+
+
+def broadcast(transport: Transport, operands: list[Operand], src: int) -> list[Operand]:
+    _run(transport, "broadcast", operands, (src,), reads=transport.rank == src, writes=transport.rank != src)
+    return operands
+
+
+def _run(
+    transport: Transport,
+    primitive: str,
+    operands: Sequence[Operand],
+    arguments: tuple[Any, ...] = (),
+    op: ReduceOp | None = None,
+    *,
+    reads: bool = True,
+    writes: bool = True,
+) -> None:
+    def run(x: Operand) -> None:
+        transport.run(primitive, x if writes else None, x if reads else None, arguments, op)
+
+    for bucket in _buckets(operands):
+        if len(bucket) == 1:
+            run(bucket[0])
+            continue
+        sizes = [x.shape.numel() for x in bucket]
+        with torch.inference_mode(False):
+            packed = bucket[0].tensor.new_empty(sum(sizes))
+        pieces = list(zip(bucket, packed.split(sizes), strict=True))
+        if reads:
+            for x, piece in pieces:
+                x.read_into(piece)
+        run(Operand(packed, packed))
+        if writes:
+            for x, piece in pieces:
+                x.write_from(piece)
+
+
+def _buckets(operands: Sequence[Operand]) -> Iterator[list[Operand]]:
+    """Group by dtype and size alone, which all ranks agree on. A tensor that is listed twice counts once."""
+    filling: dict[torch.dtype, tuple[list[Operand], int]] = {}
+    for x in {id(x.value): x for x in operands}.values():
+        if x.nbytes >= _ALONE_BYTES:
+            yield [x]
+            continue
+        bucket, nbytes = filling.pop(x.dtype, ([], 0))
+        bucket.append(x)
+        if nbytes + x.nbytes >= _BUCKET_BYTES:
+            yield bucket
+        else:
+            filling[x.dtype] = bucket, nbytes + x.nbytes
+    for bucket, _ in filling.values():
+        yield bucket

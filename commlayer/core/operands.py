@@ -1,0 +1,194 @@
+"""One view of torch tensors, NumPy arrays and CuPy arrays, whatever their layout."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from commlayer.backend import DTYPES
+
+_DTYPES = frozenset(DTYPES)
+_DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+_STRIDED = torch.strided
+
+
+class Operand:
+    """A caller's tensor, as routes need to see it.
+
+    ``flat`` is a one-dimensional alias of the same memory. It is None where the layout allows none, and `read_into`
+    and `write_from` then copy the values. Autograd sees none of these writes.
+    """
+
+    __slots__ = ("device", "dtype", "flat", "nbytes", "shape", "tensor", "value")
+
+    def __init__(self, value: Any, tensor: Tensor) -> None:
+        self.dtype = tensor.dtype
+        if self.dtype not in _DTYPES:
+            raise _bad_dtype(self.dtype)
+        tensor = plain_alias(tensor)
+        self.value = value
+        self.tensor = tensor
+        self.device = tensor.device
+        self.shape = shape = tensor.shape
+        self.nbytes = tensor.nbytes
+        self.flat: Tensor | None = None
+        if self.nbytes and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+            self.flat = tensor if len(shape) == 1 else tensor.view(-1)
+
+    def result(self) -> Any:
+        """What the caller gets back. This runs on the caller's thread, once the data is there."""
+        return self.value
+
+    def new(self, shape: Sequence[int]) -> Operand:
+        """Allocate a result of the same kind, dtype and device."""
+        tensor = self.tensor.new_empty(shape)
+        return Operand(tensor, tensor)
+
+    def read_into(self, flat: Tensor) -> None:
+        flat.view(self.shape).copy_(self.tensor)
+
+    def write_from(self, flat: Tensor) -> None:
+        self.tensor.copy_(flat.view(self.shape))
+
+    def check_writable(self) -> None:
+        if self.flat is None and _overlaps_itself(self.shape, self.tensor.stride()):
+            raise ValueError("is expanded: several of its elements share one memory location. Pass a clone of it.")
+
+
+class _NumpyOperand(Operand):
+    __slots__ = ("_array", "_shared")
+
+    def __init__(self, value: Any) -> None:
+        self._array = array = np.asarray(value)
+        dtype = _DTYPE_NAMES.get(array.dtype.name)
+        if dtype is None or array.dtype.kind not in "biufc":
+            raise _bad_dtype(array.dtype)
+        # torch has no negative or fractional strides and no byte order, so NumPy copies such arrays.
+        self._shared = (
+            array.dtype.isnative
+            and array.flags.aligned
+            and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+        )
+        if self._shared:
+            super().__init__(value, torch.from_numpy(array if array.flags.writeable else _unlocked(array)))
+        else:
+            super().__init__(value, torch.empty((), dtype=dtype, device="cpu").expand(array.shape))
+            self.flat = None
+
+    def new(self, shape: Sequence[int]) -> Operand:
+        return _NumpyOperand(np.empty(shape, self._array.dtype.newbyteorder("=")))
+
+    def read_into(self, flat: Tensor) -> None:
+        if self._shared:
+            super().read_into(flat)
+        else:
+            flat.copy_(torch.from_numpy(self._array.astype(self._array.dtype.newbyteorder("="), order="C")).view(-1))
+
+    def write_from(self, flat: Tensor) -> None:
+        if self._shared:
+            super().write_from(flat)
+        else:
+            self._array[...] = flat.cpu().numpy().reshape(self.shape)
+
+    def check_writable(self) -> None:
+        if not self._array.flags.writeable:
+            raise ValueError("is a read-only array. Pass a copy of it.")
+        if self.flat is None and _overlaps_itself(self.shape, self._array.strides):
+            raise ValueError("is expanded: several of its elements share one memory location. Pass a copy of it.")
+
+
+class _CupyOperand(Operand):
+    """Each DLPack exchange orders the receiving library's current stream after the giving one's."""
+
+    __slots__ = ("_reversed",)
+
+    def __init__(self, value: Any, tensor: Tensor | None = None) -> None:
+        self._reversed: list[int] = []
+        if tensor is None:
+            if value.dtype.name not in _DTYPE_NAMES:
+                raise _bad_dtype(value.dtype)
+            self._reversed = [axis for axis, stride in enumerate(value.strides) if stride < 0]
+            forward = sys.modules["cupy"].flip(value, tuple(self._reversed)) if self._reversed else value
+            tensor = torch.from_dlpack(forward)  # type: ignore[attr-defined]
+        super().__init__(value, tensor)
+        if self._reversed:
+            self.flat = None
+
+    def result(self) -> Any:
+        array = sys.modules["cupy"].from_dlpack(self.tensor)
+        return array if self.value is None else self.value
+
+    def new(self, shape: Sequence[int]) -> Operand:
+        return _CupyOperand(None, self.tensor.new_empty(shape))
+
+    def read_into(self, flat: Tensor) -> None:
+        flat.view(self.shape).copy_(self.tensor.flip(self._reversed) if self._reversed else self.tensor)
+
+    def write_from(self, flat: Tensor) -> None:
+        values = flat.view(self.shape)
+        self.tensor.copy_(values.flip(self._reversed) if self._reversed else values)
+
+
+def operand(value: Any) -> Operand:
+    """Wrap a tensor or array. An error's message continues a sentence that starts with the argument's name."""
+    if isinstance(value, Tensor):
+        if value.layout is not _STRIDED or value.is_nested:
+            raise TypeError(f"is a {'nested' if value.is_nested else value.layout} tensor. Pass a dense one.")
+        if type(value) is not Tensor and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"is a {type(value).__name__}, which has no memory of its own. Pass its local tensor.")
+        return Operand(value, value)
+    if isinstance(value, np.ndarray):
+        return _NumpyOperand(value)
+    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return _CupyOperand(value)
+    raise TypeError(
+        f"is of type {type(value).__name__}, not a torch tensor or a NumPy or CuPy array. "
+        "For other values use broadcast_object or all_gather_object."
+    )
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two contiguous tensors share memory."""
+    return -a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes
+
+
+def _bad_dtype(dtype: object) -> TypeError:
+    return TypeError(f"has dtype {dtype}. Convert it to one of {', '.join(_DTYPE_NAMES)}.")
+
+
+def plain_alias(tensor: Tensor) -> Tensor:
+    """Alias a tensor so that any thread may write to it, in or out of inference mode, unseen by autograd."""
+    if not tensor.is_inference() or tensor.is_meta:
+        return tensor.data
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        alias = alias.conj() if tensor.is_conj() else alias
+        return torch._neg_view(alias) if tensor.is_neg() else alias
+
+
+def _unlocked(array: Any) -> Any:
+    """Alias a read-only array, which torch would warn about. `check_writable` keeps writes away from it."""
+    interface = {**array.__array_interface__, "data": (array.__array_interface__["data"][0], False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
+def _overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    if 0 in shape:
+        return False
+    axes = sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True) if size > 1)
+    span = 0
+    for stride, size in axes:
+        if stride == 0:
+            return True
+        if stride <= span:  # The axes interleave, as only unfold and as_strided make them do: count the locations.
+            offsets = sum(np.ix_(*(np.arange(length) * step for step, length in axes)), start=np.zeros((), int))
+            return bool(np.unique(offsets).size < offsets.size)
+        span += stride * (size - 1)
+    return False

@@ -1,0 +1,65 @@
+"""Finds adapters through their entry points, and imports one only when it is chosen."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from importlib.metadata import EntryPoint, entry_points
+
+from commlayer.backend import Backend
+from commlayer.errors import BackendUnavailableError
+
+#: What ``backend = "auto"`` means on each kind of device. It also stands in for what another adapter lacks.
+DEFAULTS = {"cpu": "gloo", "cuda": "nccl"}
+
+
+@functools.cache
+def _entry_points() -> Mapping[str, EntryPoint]:
+    return {point.name.lower(): point for point in entry_points(group="commlayer.backends")}
+
+
+def backend_names() -> list[str]:
+    """Name the installed adapters, whether or not their libraries are there."""
+    return sorted(_entry_points())
+
+
+def load(name: str) -> type[Backend]:
+    """Import an adapter."""
+    point = _entry_points().get(name)
+    if point is None:
+        raise BackendUnavailableError(
+            f"No adapter is installed under the name {name!r}; commlayer's own register when it is installed.",
+            "pip install . (in commlayer's source folder)",
+        )
+    try:
+        adapter = point.load()
+    except ModuleNotFoundError as error:
+        missing = (error.name or "").partition(".")[0]
+        raise BackendUnavailableError(f"Its adapter needs {missing}.", f"pip install {missing}") from error
+    except Exception as error:
+        raise BackendUnavailableError(f"Its adapter, {point.value}, fails to import: {error!r}.") from error
+    if not (isinstance(adapter, type) and issubclass(adapter, Backend)):
+        raise BackendUnavailableError(f"Its adapter, {point.value}, is not a subclass of commlayer.backend.Backend.")
+    return adapter
+
+
+def load_usable(name: str) -> type[Backend]:
+    """Import an adapter and make sure that its library can start here."""
+    try:
+        adapter = load(name)
+        adapter.probe()
+    except BackendUnavailableError as error:
+        raise BackendUnavailableError(f"Backend {name!r} cannot start. {error.reason}", error.fix) from error.__cause__
+    return adapter
+
+
+def available_backends() -> list[str]:
+    """Name the backends that can start on this machine. ``commlayer doctor`` says why the others cannot."""
+    names = []
+    for name in backend_names():
+        try:
+            load_usable(name)
+        except BackendUnavailableError:
+            continue
+        names.append(name)
+    return names

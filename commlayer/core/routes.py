@@ -1,0 +1,163 @@
+"""Gap filling: for each primitive, dtype and op, a way through what the adapter declares.
+
+A route depends on sizes, dtype and op only, never on a tensor's device or layout. Those may differ between ranks,
+and all ranks must still make the same library calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from commlayer.backend import Backend, Pending, ReduceOp
+from commlayer.core.arguments import even_splits
+
+# Up to this many bytes, one call that moves too much beats several that move just enough.
+_ONE_CALL_BYTES = 256 * 1024
+
+_HALVES = (torch.float16, torch.bfloat16)
+_ON_BOOL = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PROD: ReduceOp.MIN}
+_COMBINE: dict[ReduceOp, Callable[..., Tensor]] = {
+    ReduceOp.SUM: torch.add,
+    ReduceOp.AVG: torch.add,
+    ReduceOp.MAX: torch.maximum,
+    ReduceOp.MIN: torch.minimum,
+    ReduceOp.PROD: torch.mul,
+}
+
+
+class Route(NamedTuple):
+    """``call`` has the arguments of the adapter's primitive. If ``native``, it is a single library call."""
+
+    call: Callable[..., Pending | None]
+    native: bool
+
+
+class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
+    """Routes by primitive, dtype and op (None for a movement), each worked out on first use.
+
+    The primitives are the adapter's, and ``reduce_scatter_uneven(out, t, counts, op)``.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._rank = backend.group.rank
+        self._size = backend.group.world_size
+
+    def __missing__(self, key: tuple[str, torch.dtype, ReduceOp | None]) -> Route:
+        primitive, dtype, op = key
+        route = self[key] = self._movement(primitive, dtype) if op is None else self._reduction(primitive, dtype, op)
+        return route
+
+    def _movement(self, primitive: str, dtype: torch.dtype) -> Route:
+        if not self._backend.defines(primitive):
+            return Route(getattr(self, f"_{primitive}"), native=False)
+        if dtype in self._backend.dtypes:
+            return Route(getattr(self._backend, primitive), native=True)
+        return self._reinterpreted(primitive, dtype, torch.uint8, None)
+
+    def _reduction(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> Route:
+        backend = self._backend
+        if hasattr(backend, primitive) and backend.defines(primitive) and dtype in backend.reductions.get(op, ()):
+            return Route(getattr(backend, primitive), native=True)
+        if dtype is torch.bool:
+            return self._reinterpreted(primitive, dtype, torch.uint8, _ON_BOOL.get(op, op))
+        if dtype.is_complex:
+            return self._reinterpreted(primitive, dtype, dtype.to_real(), op)
+        if op is ReduceOp.AVG and dtype not in _HALVES:
+            return self._sum_then_divide(primitive)
+        return Route(getattr(self, f"_{primitive}"), native=False)
+
+    def _reinterpreted(self, primitive: str, dtype: torch.dtype, carrier: torch.dtype, op: ReduceOp | None) -> Route:
+        """Take the route of ``carrier`` over the same memory."""
+        inner = self[primitive, carrier, op]
+        factor = dtype.itemsize // carrier.itemsize
+
+        def convert(argument: Any) -> Any:
+            if isinstance(argument, Tensor):
+                # A contiguous tensor of one element may have any stride, which view() refuses.
+                return argument.as_strided(argument.shape, (1,)).view(carrier)
+            if isinstance(argument, list):
+                return [count * factor for count in argument]
+            return op if isinstance(argument, ReduceOp) else argument
+
+        return Route(lambda *arguments: inner.call(*map(convert, arguments)), inner.native)
+
+    def _sum_then_divide(self, primitive: str) -> Route:
+        def average(result: Tensor, *arguments: Any) -> None:
+            self._run(primitive, result, *arguments[:-1], op=ReduceOp.SUM)
+            if primitive != "reduce" or arguments[0] == self._rank:
+                result.div_(self._size)
+
+        return Route(average, native=False)
+
+    def _run(self, primitive: str, first: Tensor, *arguments: Any, op: ReduceOp | None = None) -> None:
+        call = self[primitive, first.dtype, op].call
+        pending = call(first, *arguments) if op is None else call(first, *arguments, op)
+        if pending is not None:
+            pending.wait()
+
+    # Primitives made from others.
+
+    def _all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> None:
+        longest = max(counts)
+        padded_count = longest * self._size
+        if padded_count <= 2 * len(out) or padded_count * t.element_size() <= _ONE_CALL_BYTES:
+            mine, everyone = t.new_zeros(longest), t.new_empty(self._size, longest)
+            mine[: len(t)] = t
+            self._run("all_gather", everyone.view(-1), mine)
+            torch.cat([row[:count] for row, count in zip(everyone, counts, strict=True)], out=out)
+            return
+        pieces = out.split(counts)
+        pieces[self._rank].copy_(t)
+        for src, piece in enumerate(pieces):
+            if len(piece):
+                self._run("broadcast", piece, src)
+
+    def _all_reduce(self, t: Tensor, op: ReduceOp) -> None:
+        if self._size * t.nbytes <= _ONE_CALL_BYTES:
+            everyone = t.new_empty(self._size, len(t))
+            self._run("all_gather", everyone.view(-1), t)
+            _fold(everyone, op, out=t)
+            return
+        counts = even_splits(len(t), self._size)
+        share = t.new_empty(counts[self._rank])
+        self._reduce_scatter_uneven(share, t, counts, op)
+        if counts[0] == counts[-1]:
+            self._run("all_gather", t, share)
+        else:
+            self._run("all_gather_uneven", t, share, counts)
+
+    def _reduce(self, t: Tensor, dst: int, op: ReduceOp) -> None:
+        self._run("all_reduce", t if self._rank == dst else t.clone(), op=op)
+
+    def _reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
+        self._reduce_scatter_uneven(out, t, [len(out)] * self._size, op)
+
+    def _reduce_scatter_uneven(self, out: Tensor, t: Tensor, counts: list[int], op: ReduceOp) -> None:
+        shares = t.new_empty(self._size, len(out))
+        self._run("all_to_all", shares.view(-1), t, [len(out)] * self._size, counts)
+        _fold(shares, op, out=out)
+
+
+def _fold(parts: Tensor, op: ReduceOp, *, out: Tensor) -> None:
+    """Reduce the rows of ``parts``, which is scratch memory.
+
+    Elementwise steps in a fixed order round alike on every rank. ``sum(dim=0)`` picks its order by the hardware.
+    """
+    if len(parts) > 1 and parts.dtype in _HALVES and op not in (ReduceOp.MAX, ReduceOp.MIN):
+        parts = parts.float()
+    if op is ReduceOp.AVG:
+        parts.div_(len(parts))  # Before the sum, which could overflow: bfloat16 has the range of float32.
+    combine = _COMBINE[op]
+    while len(parts) > 2:
+        half = len(parts) // 2
+        combine(parts[:half], parts[-half:], out=parts[:half])
+        parts = parts[:-half]
+    if len(parts) == 2:
+        combine(parts[0], parts[1], out=out)
+    else:
+        out.copy_(parts[0])

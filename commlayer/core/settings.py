@@ -1,0 +1,154 @@
+"""Settings, strongest first: argument, ``COMMLAYER_<KEY>`` variable, file, default."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from commlayer.core import registry
+from commlayer.core.settings_file import find_settings_file, read_settings_file
+from commlayer.errors import BackendUnavailableError, ConfigError
+from commlayer.options import Option, boolean, duration, indices, nearest, one_of, word
+
+_PREFIX = "COMMLAYER_"
+
+
+def _backend(value: object) -> str:
+    name, names = word(value), ["auto", *registry.backend_names()]
+    if name not in names:
+        raise ValueError(f"no such backend; did you mean {nearest(name, names)!r}? The choices are {', '.join(names)}")
+    return name
+
+
+_OPTIONS = {
+    "backend": Option("auto", _backend),
+    "device": Option("auto", one_of("auto", "cpu", "cuda")),
+    "devices": Option(None, indices),
+    "timeout": Option(600.0, duration),
+    "check": Option(False, boolean),
+}
+
+
+class Setting(NamedTuple):
+    value: Any
+    source: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Every setting with its value and source. An adapter's keys are spelled ``mpi.cuda_aware``."""
+
+    entries: Mapping[str, Setting]
+    file: Path | None
+
+    def __getitem__(self, key: str) -> Any:
+        return self.entries[key].value
+
+    def options_of(self, backend: str) -> dict[str, Any]:
+        """Give the values of all the settings that an adapter declares."""
+        declared = registry.load(backend).options
+        return {key: self.entries.get(f"{backend}.{key}", _default(option)).value for key, option in declared.items()}
+
+    def with_adapter_defaults(self) -> dict[str, Setting]:
+        """Give the entries, and the defaults of every adapter that can be imported."""
+        entries = dict(self.entries)
+        for backend in registry.backend_names():
+            with contextlib.suppress(BackendUnavailableError):
+                for key, option in registry.load(backend).options.items():
+                    entries.setdefault(f"{backend}.{key}", _default(option))
+        return entries
+
+
+def load_settings(
+    arguments: Mapping[str, Any], config: str | os.PathLike[str] | None = None, env: Mapping[str, str] = os.environ
+) -> Settings:
+    """Combine all sources. A wrong value is an error even where a stronger source overrides it."""
+    named = os.fspath(config) if config is not None else env.get(f"{_PREFIX}CONFIG", "").strip()
+    file = Path(named).expanduser().absolute() if named else find_settings_file(Path.cwd())
+    entries = {key: _default(option) for key, option in _OPTIONS.items()}
+    if file is not None:
+        entries.update(_from_table(read_settings_file(file), str(file)))
+    entries.update(_from_variables(env))
+    entries.update(_from_table(arguments, "argument"))
+    return Settings(entries, file)
+
+
+def _default(option: Option) -> Setting:
+    return Setting(option.default, "default")
+
+
+def _from_table(table: Mapping[Any, Any], source: str) -> dict[str, Setting]:
+    entries: dict[str, Setting] = {}
+    for key, value in _flattened(table, source):
+        if key in entries:
+            raise ConfigError(f"{source}: {key!r} is set twice.")
+        entries.update(_parse(key, value, source))
+    return entries
+
+
+def _flattened(table: Mapping[Any, Any], source: str) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        key = _spelled(key)
+        if key in registry.backend_names() and value is not None:
+            if not isinstance(value, Mapping):
+                raise ConfigError(f"{source}: {key!r} is a table of that backend's settings. Use backend = {key!r}.")
+            yield from ((f"{key}.{_spelled(inner)}", item) for inner, item in value.items())
+        elif key not in registry.backend_names():
+            yield key, value
+
+
+def _spelled(key: object) -> str:
+    name = str(key).strip().lower()
+    return name if name in registry.backend_names() else name.replace("-", "_")
+
+
+def _from_variables(env: Mapping[str, str]) -> dict[str, Setting]:
+    entries: dict[str, Setting] = {}
+    for variable, value in env.items():
+        key = variable.removeprefix(_PREFIX).lower()
+        if not variable.startswith(_PREFIX) or key == "config" or not value.strip():
+            continue
+        for backend in registry.backend_names():
+            if key.startswith(backend.replace("-", "_") + "_"):
+                key = f"{backend}.{key[len(backend) + 1 :]}"
+        if "." in key or key in _OPTIONS:
+            entries.update(_parse(key, value, variable))
+        elif guess := nearest(key, [*_OPTIONS, "config"], cutoff=0.75):
+            # Only near misses: other programs, Kubernetes for one, also make variables from a project's name.
+            raise ConfigError(f"{variable} is not a setting. Did you mean {_PREFIX}{guess.upper()}?")
+    return entries
+
+
+def _parse(key: str, value: Any, source: str) -> dict[str, Setting]:
+    """Give the setting under its key, or nothing if it is left empty."""
+    backend, _, name = key.rpartition(".")
+    if backend in registry.backend_names():
+        try:
+            options = registry.load(backend).options
+        except BackendUnavailableError:
+            return {}  # One file serves machines with and without that backend.
+    else:
+        backend, name, options = "", key, _OPTIONS
+    if name not in options:
+        raise _unknown(name, backend, options if backend else [*options, *registry.backend_names()], source)
+    if value is None:
+        return {}
+    try:
+        return {key: Setting(options[name].parse(value), source)}
+    except (ValueError, OverflowError) as error:
+        problem = str(error) if str(error).endswith("?") else f"{error}."
+        raise ConfigError(f"{source}: {key} is {reprlib.repr(value)}: {problem}") from None
+
+
+def _unknown(name: str, backend: str, known: Iterable[str], source: str) -> ConfigError:
+    problem = f"{source}: unknown setting {name!r}" + (f" for backend {backend!r}." if backend else ".")
+    if backend and name in _OPTIONS:
+        return ConfigError(f"{problem} It belongs at the top level, above the [{backend}] table.")
+    if not known:
+        return ConfigError(f"{problem} That backend has no settings.")
+    return ConfigError(f"{problem} Did you mean {nearest(name, known)!r}? The keys are {', '.join(known)}.")

@@ -1,0 +1,121 @@
+"""Finds a settings file, and reads it however its editor saved it."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from commlayer.compat import tomllib
+from commlayer.errors import ConfigError
+
+_LARGEST_FILE = 1 << 20
+_TYPOGRAPHIC_QUOTES = "\u201c\u201d\u2018\u2019\u201e"
+
+
+def find_settings_file(start: Path) -> Path | None:
+    """Give the nearest ``commlayer.toml``, or ``pyproject.toml`` with ``[tool.commlayer]``, from ``start`` upward."""
+    for folder in (start, *start.parents):
+        own, project = folder / "commlayer.toml", folder / "pyproject.toml"
+        try:
+            if own.is_file():
+                return own
+            if project.is_file() and _has_our_table(project):
+                return project
+        except PermissionError:
+            continue
+    return None
+
+
+def _has_our_table(project: Path) -> bool:
+    try:
+        text = _decode(project.read_bytes())
+        return "commlayer" in text and "commlayer" in tomllib.loads(text).get("tool", {})
+    except UnicodeError:
+        return False
+    except tomllib.TOMLDecodeError:
+        return "tool.commlayer" in text  # Then reading it reports the fault. Otherwise it is not ours to judge.
+
+
+def read_settings_file(path: Path) -> dict[Any, Any]:
+    """Give the table of settings in a TOML, YAML or JSON file."""
+    readers: dict[str, Any] = {".toml": tomllib.loads, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": _read_json}
+    text = ""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_LARGEST_FILE + 1)
+        if path.suffix.lower() not in readers:
+            raise ConfigError(f"{path}: a settings file's name must end in one of {', '.join(readers)}.")
+        if len(raw) > _LARGEST_FILE:
+            raise ConfigError(f"{path} is larger than 1 MiB, the limit for a settings file.")
+        text = _decode(raw)
+        table = readers[path.suffix.lower()](text) if text.strip() else None
+    except OSError as error:
+        raise ConfigError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ConfigError(f"Cannot parse {path}: {' '.join(str(error).split())}.{_hint(error, text)}") from None
+    if table is not None and not isinstance(table, dict):
+        raise ConfigError(f"{path} must hold keys with values, but holds a {type(table).__name__}.")
+    return _our_table(table or {}, path)
+
+
+def _our_table(table: dict[Any, Any], path: Path) -> dict[Any, Any]:
+    """Step into ``[tool.commlayer]`` or ``[commlayer]``, where the file has one."""
+    tools = table.get("tool")
+    if isinstance(tools, dict) and "commlayer" in tools:
+        ours = tools["commlayer"]
+    elif path.name == "pyproject.toml":
+        raise ConfigError(f"{path} has no [tool.commlayer] table.")
+    else:
+        ours = table.get("commlayer", table)
+    if ours is not None and not isinstance(ours, dict):
+        raise ConfigError(f"{path}: 'commlayer' must be a table of settings, but is a {type(ours).__name__}.")
+    return ours or {}
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16")
+    else:
+        # Keys and values are ASCII, so a comment in a legacy encoding can do no harm.
+        text = raw.decode("utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _hint(error: Exception, text: str) -> str:
+    if any(quote in text for quote in _TYPOGRAPHIC_QUOTES):
+        return ' Replace its curly quotes with plain ones (").'
+    if isinstance(error, tomllib.TOMLDecodeError):
+        return ' TOML is written key = "text", with quotes around words and times such as "10m".'
+    if isinstance(error, yaml.YAMLError) and "\t" in text:
+        return " YAML is indented with spaces, not tabs."
+    return ""
+
+
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """YAML and JSON readers keep the last of two equal keys without a word."""
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"{key!r} is set twice")
+        table[key] = value
+    return table
+
+
+def _read_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_without_repeats)
+
+
+class _YamlLoader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        _without_repeats((key.value, value) for key, value in node.value if isinstance(key, yaml.ScalarNode))
+        return node
+
+
+def _read_yaml(text: str) -> Any:
+    return yaml.load(text, _YamlLoader)

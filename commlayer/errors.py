@@ -1,0 +1,41 @@
+"""What commlayer raises, apart from ``TypeError`` and ``ValueError`` for a bad argument."""
+
+
+class CommError(RuntimeError):
+    """The base of commlayer's errors."""
+
+
+class ConfigError(CommError):
+    """A setting is unknown or wrong, or commlayer is used while it is not open."""
+
+
+class LaunchError(CommError):
+    """The ranks cannot be started, cannot find each other, or do not fit the machine."""
+
+
+class BackendUnavailableError(CommError):
+    """A backend cannot start here. ``reason`` says why, and ``fix`` what to run, where something helps."""
+
+    def __init__(self, reason: str, fix: str | None = None) -> None:
+        super().__init__(reason, fix)
+        self.reason = reason
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.reason} To fix it: {self.fix}" if self.fix else self.reason
+
+
+class UnsupportedError(CommError):
+    """The request is valid, but this backend cannot carry it out."""
+
+
+class MismatchError(CommError):
+    """Ranks made calls that do not fit together."""
+
+
+class CommTimeoutError(CommError):
+    """A peer did not arrive within the ``timeout`` setting."""
+
+
+class PeerLostError(CommError):
+    """A peer died or closed while this rank still needed it."""

@@ -1,0 +1,6 @@
+"""Launcher detection, device choice, rendezvous and starting ranks. The names here are pure, and need no torch."""
+
+from commlayer.launch.devices import device_index
+from commlayer.launch.launchers import Launch, detect
+
+__all__ = ["Launch", "detect", "device_index"]

@@ -1,0 +1,83 @@
+"""Stands between the launcher and one rank: ``python -m commlayer.launch.guard FOLDER``.
+
+mpiexec neither says which rank failed first nor passes on its status, and no launcher ends what a rank has started,
+or outlives being killed. So the guard leads the rank's process group, writes ``<rank>.pid`` and ``<rank>.status``
+into the job's folder, and kills the group when the rank ends or the job's lock on ``lifeline`` is released.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import IO, NoReturn
+
+from commlayer.launch.launchers import LAUNCHERS, detect
+
+#: The signals that the job sends to a rank's whole group.
+FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+def shell_status(returncode: int) -> int:
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def _write(path: Path, value: int) -> None:
+    with contextlib.suppress(FileNotFoundError):  # The job is over, and has removed its folder.
+        scratch = path.with_suffix(".tmp")
+        scratch.write_text(str(value))
+        scratch.rename(path)
+
+
+def _job_is_over(lifeline: IO[bytes]) -> bool:
+    try:
+        fcntl.lockf(lifeline, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _exit_and_kill_group(status: int) -> NoReturn:
+    """mpiexec must see this process exit with the rank's status, so a child does the killing just afterwards."""
+    gone, alive = os.pipe()
+    if os.fork() == 0:
+        os.close(alive)
+        os.read(gone, 1)
+        os.killpg(0, signal.SIGKILL)
+    os._exit(status)
+
+
+def main(folder: Path) -> NoReturn:
+    if os.getpgrp() != os.getpid():
+        os.setsid()
+    for signum in FORWARDED:
+        signal.signal(signum, lambda *_: None)  # A handler, since the rank would inherit SIG_IGN.
+    launch = detect()
+    # Scripts read torchrun's variables, whichever launcher the backend needs.
+    place = (launch.rank, launch.world_size, launch.rank, launch.world_size)
+    env = os.environ | dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
+    try:
+        lifeline = (folder / "lifeline").open("rb")
+        command = json.loads((folder / "command").read_text())
+    except FileNotFoundError:
+        sys.exit(1)
+    rank = subprocess.Popen(command, env=env, close_fds=False)  # MPI reaches mpiexec through an inherited descriptor.
+    _write(folder / f"{launch.rank}.pid", os.getpid())
+    while rank.returncode is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            rank.wait(0.25)
+        if _job_is_over(lifeline):
+            shutil.rmtree(folder, ignore_errors=True)  # In case the job's process was killed.
+            os.killpg(0, signal.SIGKILL)
+    _write(folder / f"{launch.rank}.status", rank.returncode)
+    _exit_and_kill_group(shell_status(rank.returncode))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,176 @@
+"""A job's ranks on this host: starting them, finding the one that failed, and leaving nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from commlayer import compat
+from commlayer.core.settings import Settings
+from commlayer.launch import guard, mpiexec, rendezvous
+from commlayer.launch.launchers import LAUNCHERS
+from commlayer.launch.startup import choose_backend
+
+_POLL_SECONDS = 0.02
+# One failure soon causes others. This long the ranks may end by themselves, and print their own errors.
+_SETTLE_SECONDS = 2.0
+#: How long ranks get to end after a signal before they are killed. SIGTERM leaves time to save a checkpoint.
+GRACE_SECONDS = {signal.SIGINT: 10.0, signal.SIGTERM: 30.0}
+
+
+class Failure(NamedTuple):
+    #: None where mpiexec ended the job before any rank's status was recorded.
+    rank: int | None
+    #: Negative for a signal, as in subprocess.
+    returncode: int
+
+    def __str__(self) -> str:
+        who = "a rank" if self.rank is None else f"rank {self.rank}"
+        if self.returncode >= 0:
+            return f"{who} exited with status {self.returncode}"
+        return f"{who} was killed by signal {-self.returncode} ({signal.strsignal(-self.returncode)})"
+
+
+class Job:
+    """Runs one Python command as ``nprocs`` ranks. Leaving its ``with`` block ends any that still run.
+
+    This process hosts the store, on a free loopback port, so no rank has to outlive the others.
+    """
+
+    def __init__(self, nprocs: int, settings: Settings) -> None:
+        name, adapter, _ = choose_backend(settings)
+        self.nprocs = nprocs
+        self._mpiexec = mpiexec.find_mpiexec() if adapter.needs_mpiexec(settings.options_of(name)) else None
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._store = rendezvous.host_store(rendezvous.LOOPBACK, 0, timedelta(seconds=settings["timeout"]))
+        for rank in range(nprocs):
+            self._store.set(rendezvous.closing_key(rank), "0")
+        self._scratch = tempfile.TemporaryDirectory(prefix="commlayer-", ignore_cleanup_errors=True)
+        #: Private to the user, and removed with the job.
+        self.folder = Path(self._scratch.name)
+        self._lifeline = (self.folder / "lifeline").open("wb")
+        fcntl.lockf(self._lifeline, fcntl.LOCK_EX)
+
+    def start(self, arguments: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
+        """Start ``python *arguments`` on every rank, with ``variables`` added to the environment."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        env = {
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // self.nprocs))),
+            "PYTHONUNBUFFERED": "1",
+            "MASTER_ADDR": rendezvous.LOOPBACK,
+            "MASTER_PORT": str(self._store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RESTART_COUNT": "0",
+            **(variables or {}),
+        }
+        # mpi4py's runner sees every exit status, and aborts where a plain exit would hang in MPI_Finalize.
+        runner = [sys.executable] if self._mpiexec is None else [sys.executable, "-m", "mpi4py"]
+        # In a file, since mpiexec would take a lone ":" among the arguments for the start of another program.
+        (self.folder / "command").write_text(json.dumps([*runner, *arguments]))
+        guarded = [sys.executable, "-m", guard.__name__, str(self.folder)]
+        if self._mpiexec is None:
+            self._start_directly(guarded, env)
+        else:
+            self._start_through_mpiexec([self._mpiexec, "-n", str(self.nprocs), *guarded], env)
+
+    def _start_directly(self, command: list[str], env: dict[str, str]) -> None:
+        envs = {rank: env | {"RANK": str(rank), "WORLD_SIZE": str(self.nprocs)} for rank in range(self.nprocs)}
+        for rank_env in envs.values():
+            rank_env |= {"LOCAL_RANK": rank_env["RANK"], "LOCAL_WORLD_SIZE": rank_env["WORLD_SIZE"]}
+        logs = self.folder / "logs"
+        logs.mkdir()
+        with signal_handlers_restored():  # torch installs its own, and never removes them.
+            context = compat.start_processes(command, envs, str(logs))
+        self._processes = [handler.proc for handler in context.subprocess_handlers.values()]
+
+    def _start_through_mpiexec(self, command: list[str], env: dict[str, str]) -> None:
+        outer_job = {name for names in LAUNCHERS.values() for name in names}
+        inherited = {name: value for name, value in os.environ.items() if name not in outer_job}
+        env = mpiexec.DEFAULT_VARIABLES | inherited | env
+        self._processes = [subprocess.Popen(command, env=env, start_new_session=True)]
+
+    def running(self) -> bool:
+        return None in [process.poll() for process in self._processes]
+
+    def failed(self) -> bool:
+        return any(process.poll() for process in self._processes) or any(self._recorded("status").values())
+
+    def wait(self, interrupted: Callable[[], object] = lambda: False) -> Failure | None:
+        """Wait until all ranks have ended, one has failed, or ``interrupted()`` is true. Give the first failure."""
+        self._wait_until(lambda: self.failed() or interrupted())
+        if not self.failed():
+            return None
+        self._wait_until(interrupted, _SETTLE_SECONDS)
+        failures = [Failure(rank, status) for rank, status in self._recorded("status").items() if status]
+        if failures:
+            # A rank closes before its peers can notice that it is gone. One that crashed has no time on record.
+            return min(failures, key=lambda failure: float(self._store.get(rendezvous.closing_key(failure.rank or 0))))
+        index, process = next((i, p) for i, p in enumerate(self._processes) if p.returncode)
+        return Failure(None if self._mpiexec else index, process.returncode)
+
+    def stop(self, signum: signal.Signals = signal.SIGTERM, impatient: Callable[[], object] = lambda: False) -> None:
+        """Signal the ranks that still run, and wait for them to end, or for ``impatient()`` to be true."""
+        signalled: set[int] = set()
+
+        def signal_all() -> object:
+            ended = self._recorded("status")
+            for rank, pid in self._recorded("pid").items():  # Again at each poll: a rank may still be starting.
+                if rank not in signalled and rank not in ended:
+                    signalled.add(rank)
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(pid, signum)
+                        os.killpg(pid, signal.SIGCONT)
+            return impatient()
+
+        self._wait_until(signal_all, GRACE_SECONDS.get(signum, GRACE_SECONDS[signal.SIGTERM]))
+
+    def close(self) -> None:
+        """Kill what still runs, and remove the job's folder."""
+        self._lifeline.close()
+        self._wait_until(lambda: False, 2.0)
+        for process in self._processes:
+            process.kill()
+            process.wait()
+        self._scratch.cleanup()
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:
+                self.stop(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
+        finally:
+            self.close()
+
+    def _recorded(self, suffix: str) -> dict[int, int]:
+        return {int(path.stem): int(path.read_text()) for path in sorted(self.folder.glob(f"*.{suffix}"))}
+
+    def _wait_until(self, done: Callable[[], object], seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + seconds
+        while self.running() and not done() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def signal_handlers_restored() -> Iterator[None]:
+    handlers: dict[signal.Signals, Any] = {signum: signal.getsignal(signum) for signum in guard.FORWARDED}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for signum, handler in handlers.items():
+                signal.signal(signum, signal.SIG_DFL if handler is None else handler)

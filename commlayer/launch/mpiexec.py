@@ -1,0 +1,29 @@
+"""Finds mpiexec, and the settings that make it start ranks as torchrun would."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sysconfig
+
+from commlayer.errors import LaunchError
+
+#: Open MPI 4 and 5 otherwise refuse root and more ranks than cores, and pin each rank's threads to a single core.
+#: Other libraries ignore these. The user's own values win.
+DEFAULT_VARIABLES = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+
+def find_mpiexec() -> str:
+    """Look in this Python's environment first, activated or not, as mpi4py does for its library."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    found = shutil.which("mpiexec", path=path) or shutil.which("mpirun", path=path)
+    if found is None:
+        raise LaunchError("This backend's ranks are started by mpiexec. Put yours on PATH, or run: pip install mpich")
+    return found

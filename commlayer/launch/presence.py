@@ -1,0 +1,47 @@
+"""Keeps a process that hosts the store alive until its peers have closed or died.
+
+Each peer holds a connection to the host that carries no data. The kernel drops it even if the peer is killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from datetime import timedelta
+
+from torch.distributed import Store
+
+_peers: list[socket.socket] = []
+
+
+def listen(address: str, port: int) -> socket.socket:
+    """Listen on ``address``, or on every interface if it is empty."""
+    if not address and socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN)
+    return socket.create_server((address, port), backlog=socket.SOMAXCONN)
+
+
+def attend(store: Store, rank: int, world_size: int, address: str, timeout: timedelta) -> socket.socket | None:
+    """Connect every rank to rank 0, which is at ``address``. The others get their end, to pass to `leave`."""
+    if rank != 0:
+        return socket.create_connection((address, int(store.get("presence"))), timeout.total_seconds())
+    with listen(address if address == "127.0.0.1" else "", 0) as listener:
+        listener.settimeout(timeout.total_seconds())
+        store.set("presence", str(listener.getsockname()[1]))
+        for _ in range(world_size - 1):
+            peer, _ = listener.accept()
+            peer.settimeout(None)
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            _peers.append(peer)
+    return None
+
+
+def leave(connection: socket.socket) -> None:
+    with connection, contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)  # close() alone would leave it open in forked data-loader workers.
+
+
+def wait_for_peers() -> None:
+    while _peers:
+        with _peers.pop() as peer, contextlib.suppress(OSError):
+            peer.recv(1)

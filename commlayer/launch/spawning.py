@@ -1,0 +1,121 @@
+"""``spawn()``: a function on several ranks, from one Python process. Each rank runs this module."""
+
+from __future__ import annotations
+
+import multiprocessing.spawn
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from commlayer import errors
+from commlayer.core.settings import load_settings
+from commlayer.errors import CommError, LaunchError
+from commlayer.launch.job import Failure, Job
+from commlayer.launch.launchers import detect
+from commlayer.launch.startup import init
+
+T = TypeVar("T")
+
+_loading_task = False
+
+
+def spawn(fn: Callable[..., T], nprocs: int, args: Iterable[Any] = (), **settings: Any) -> list[T]:
+    """Run ``fn(comm, *args)`` on ``nprocs`` new processes, and give the results in rank order.
+
+    ``settings`` are those of `init`. The function, its arguments and its results must be picklable. If a rank fails,
+    the others are ended, and a `CommError` carries that rank's traceback.
+    """
+    with start(fn, nprocs, args, settings) as job:
+        failure = job.wait()
+        if failure is not None:
+            raise error_of(job, failure)
+        results = [job.folder / f"{rank}.result" for rank in range(nprocs)]
+        for rank, result in enumerate(results):
+            if not result.exists():
+                raise CommError(f"spawn: rank {rank} exited before its function returned.")
+        return [pickle.loads(result.read_bytes()) for result in results]
+
+
+def start(fn: Callable[..., object], nprocs: int, args: Iterable[Any], settings: Mapping[str, Any]) -> Job:
+    """Start the ranks without waiting for them."""
+    if _loading_task:
+        raise LaunchError('spawn ran again while a rank imported your script. Call it under if __name__ == "__main__".')
+    if not callable(fn):
+        raise TypeError(f"spawn: fn is {fn!r}, not a function.")
+    if not isinstance(nprocs, int) or nprocs < 1:
+        raise ValueError(f"spawn: nprocs is {nprocs!r}. Pass the number of ranks, 1 or more.")
+    try:
+        task = pickle.dumps((fn, tuple(args), dict(settings)))
+    except Exception as error:
+        raise TypeError(
+            f"spawn: fn and args must be picklable ({error}). Define fn at a module's top level."
+        ) from error
+    preparation = _preparation(needs_main=b"__main__" in task)
+    job = Job(nprocs, load_settings({k: v for k, v in settings.items() if k != "config"}, settings.get("config")))
+    try:
+        (job.folder / "task").write_bytes(pickle.dumps((preparation, task)))
+        job.start(["-c", f"import {__name__} as rank; rank.serve()", str(job.folder)])
+    except BaseException:
+        job.close()
+        raise
+    return job
+
+
+def error_of(job: Job, failure: Failure) -> CommError:
+    """Turn a job's first failure into an error. One of commlayer's keeps its type."""
+    reports = sorted(job.folder.glob(f"{'*' if failure.rank is None else failure.rank}.error"), key=_written_at)
+    if not reports:
+        return CommError(f"spawn: {failure}.")
+    kind, text = pickle.loads(reports[0].read_bytes())
+    error: CommError = getattr(errors, kind, CommError)(f"spawn: rank {reports[0].stem} failed.\n\n{text}")
+    return error
+
+
+def _written_at(path: Path) -> int:
+    return path.stat().st_mtime_ns
+
+
+def _preparation(*, needs_main: bool) -> dict[str, Any]:
+    """Say what a rank needs to unpickle the task, in the terms of multiprocessing."""
+    preparation: dict[str, Any] = {"sys_path": sys.path, "sys_argv": sys.argv}
+    main = sys.modules["__main__"]
+    if needs_main and getattr(main, "__spec__", None) is not None:
+        preparation["init_main_from_name"] = main.__spec__.name  # type: ignore[union-attr]
+    elif needs_main and Path(getattr(main, "__file__", None) or "").is_file():
+        preparation["init_main_from_path"] = str(Path(main.__file__ or "").absolute())
+    return preparation
+
+
+def serve() -> None:
+    """Be one rank: run the task in the folder that the command line names."""
+    global _loading_task
+    folder, rank = Path(sys.argv[1]), detect().rank
+
+    def record(suffix: str, value: object) -> None:
+        scratch = folder / f"{rank}.partial"
+        scratch.write_bytes(pickle.dumps(value))
+        scratch.rename(scratch.with_suffix(suffix))
+
+    comm = None
+    try:
+        preparation, task = pickle.loads((folder / "task").read_bytes())
+        _loading_task = True
+        multiprocessing.spawn.prepare(preparation)
+        try:
+            fn, args, settings = pickle.loads(task)
+        except AttributeError as error:
+            raise LaunchError(
+                f"A rank cannot import fn or args ({error}). Define them in a file, at its top."
+            ) from None
+        _loading_task = False
+        comm = init(**settings)
+        record(".result", fn(comm, *args))
+        comm.close()
+    except Exception as error:
+        record(".error", (type(error).__name__, traceback.format_exc()))
+        if comm is not None:
+            comm._close(wait=False)
+        sys.exit(1)

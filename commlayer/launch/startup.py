@@ -1,0 +1,155 @@
+"""``init()``: from settings and a launcher's variables to an open Communicator, and its end at exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from commlayer import bridge
+from commlayer.backend import Backend, Group
+from commlayer.core import registry, world
+from commlayer.core.communicator import Communicator
+from commlayer.core.settings import Settings, load_settings
+from commlayer.errors import CommError, ConfigError
+from commlayer.launch import presence, rendezvous
+from commlayer.launch.devices import device_index
+from commlayer.watch import exits
+
+
+def init(
+    backend: str | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    init_method: str | None = None,
+    **settings: Any,
+) -> Communicator:
+    """Connect this process to the job's other ranks, and initialise torch.distributed over the same backend.
+
+    ``backend`` and ``settings`` override the ``COMMLAYER_<KEY>`` variables and the settings file, which ``config``
+    names. ``rank``, ``world_size`` and ``init_method`` are for processes that no launcher started. If
+    torch.distributed is already initialised, its ranks are used and it is left open.
+    """
+    if world.is_open():
+        raise ConfigError(f"init() was called while {world.current()} is open. Use commlayer.current(), or close it.")
+    chosen = load_settings({"backend": backend, **settings}, config)
+    name, adapter, device_type = choose_backend(chosen)
+    timeout = timedelta(seconds=chosen["timeout"])
+    _handle_exit()
+    meeting = rendezvous.meet(rank, world_size, init_method, timeout)
+    if meeting.world_size > 1:
+        exits.follow_sys_exit()
+        _write_whole_lines()
+    with contextlib.ExitStack() as undo:
+        undo.callback(meeting.release_host)
+        group = Group(
+            rank=meeting.rank,
+            ranks=tuple(range(meeting.world_size)),
+            local_rank=meeting.local_rank,
+            local_world_size=meeting.local_world_size,
+            one_host=meeting.local_world_size == meeting.world_size,
+            device=_take_device(device_type, meeting.local_rank, chosen),
+            store=meeting.store,
+            timeout=timeout,
+            options=chosen.options_of(name),
+        )
+        comm = Communicator(_connect(adapter, name, group), name, check=chosen["check"])
+        comm._on_closing = meeting.report_closing
+        comm._cleanup.callback(meeting.release_host)
+        comm._cleanup.callback(world.set_current, None)
+        undo.push(comm)
+        world.set_current(comm)
+        if not dist.is_initialized():
+            bridge.start_torch_distributed(comm)
+        undo.pop_all()
+    return comm
+
+
+def choose_backend(settings: Settings) -> tuple[str, type[Backend], str]:
+    """Settle ``auto``: give the backend's name, its adapter and the type of device."""
+    name, device = settings["backend"], settings["device"]
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(
+            f'device is "cuda" ({settings.entries["device"].source}), but torch {torch.__version__} sees no GPU. '
+            'Check the driver and CUDA_VISIBLE_DEVICES, or set device = "cpu".'
+        )
+    best = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "auto":
+        name = registry.DEFAULTS[best if device == "auto" else device]
+    adapter = registry.load_usable(name)
+    if device == "auto":
+        device = best if best in adapter.runs_on else "cpu"
+    if device not in adapter.runs_on:
+        raise ConfigError(
+            f'Backend {name!r} does not run with device = "{device}" ({settings.entries["device"].source}). '
+            f"Change either; the default backend for that device is {registry.DEFAULTS[device]!r}."
+        )
+    return name, adapter, device
+
+
+def _write_whole_lines() -> None:
+    """Launchers run Python unbuffered, where each piece of a print() is a write, and the ranks' lines get mixed."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream is not None and not stream.closed and stream.write_through:
+            stream.reconfigure(line_buffering=True, write_through=False)
+
+
+def _take_device(device_type: str, local_rank: int, settings: Settings) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    device = torch.device("cuda", device_index(local_rank, torch.cuda.device_count(), settings["devices"]))
+    torch.cuda.set_device(device)
+    return device
+
+
+def _connect(adapter: type[Backend], name: str, group: Group) -> Backend:
+    try:
+        return adapter(group)
+    except CommError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise adapter.classify(error)(
+            f"init on rank {group.rank}: backend {name!r} did not connect: {cause}"
+        ) from error
+
+
+@functools.cache
+def _handle_exit() -> None:
+    atexit.register(_at_exit, os.getpid())
+
+
+def _at_exit(pid: int) -> None:
+    if os.getpid() != pid:  # A forked child shares the connections, and must leave them alone.
+        return
+    status = exits.failure_status()
+    if status:
+        _abort_mpi_at_exit(status)
+    try:
+        if world.is_open():
+            world.current()._close(wait=not status)
+    except CommError as error:
+        # Python would print an exception from here, and still exit with status 0.
+        print(f"commlayer: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)
+    if not status:
+        presence.wait_for_peers()
+
+
+def _abort_mpi_at_exit(status: int) -> None:
+    """Else MPI_Finalize would wait for ranks that wait for this one, and the job would hang."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(status)

@@ -1,0 +1,1 @@
+"""What watches from outside the adapters: counters, the comparison of calls across ranks, the exit status."""

@@ -1,0 +1,60 @@
+"""What ranks must agree on in a call, and the report when they do not."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from commlayer.errors import MismatchError
+
+#: A call's name, then what must be equal on all ranks. It is a plain tuple because every call builds one.
+Signature = tuple[Any, ...]
+
+_LIBRARIES = tuple(f"{folder}/" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
+
+
+def describe(signature: Signature) -> str:
+    """Write a call as ``all_reduce(float32[128], sum)``."""
+    name, *details = signature
+    return f"{name}({_listed([f'rank {detail}' if isinstance(detail, int) else detail for detail in details])})"
+
+
+def _listed(details: Sequence[Any]) -> str:
+    text = ""
+    for before, detail in zip([None, *details], details, strict=False):
+        if isinstance(before, torch.dtype) and isinstance(detail, tuple):
+            text += f"[{', '.join(map(str, detail))}]"
+        else:
+            item = f"[{_listed(detail)}]" if isinstance(detail, list) else str(detail).removeprefix("torch.")
+            text += f", {item}" if text else item
+    return text
+
+
+def source_line() -> str:
+    """Give the file and line of the nearest caller outside commlayer and torch."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "torch"
+
+
+def compare(number: int, calls: Sequence[Sequence[str]]) -> None:
+    """Raise if the ranks' calls differ. ``calls`` has each rank's description and source line."""
+    if len({description for description, _ in calls}) == 1:
+        return
+    ranks_by_call: dict[tuple[str, ...], list[str]] = {}
+    for rank, call in enumerate(calls):
+        ranks_by_call.setdefault(tuple(call), []).append(str(rank))
+    lines = [
+        f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {description[:300]} at {line}"
+        for (description, line), ranks in ranks_by_call.items()
+    ]
+    raise MismatchError(
+        "\n".join([f"Call #{number} differs between ranks:", *lines])
+        + "\nEvery rank must make the same calls in the same order, with the same dtype, shape, op and root."
+    )
