@@ -1,0 +1,25 @@
+"""The conformance suite: the contract as tests that any adapter must pass. It needs pytest and hypothesis.
+
+from commlayer.testing import Conformance
+
+class TestMine(Conformance):
+    backend = "mine"
+"""
+
+from typing import TYPE_CHECKING
+
+from commlayer.testing.pool import RankPool
+
+__all__ = ["Conformance", "RankPool"]
+
+if TYPE_CHECKING:
+    from commlayer.testing.suite import Conformance
+else:
+
+    def __getattr__(name):
+        """Ranks import this package too, and have no use for pytest and hypothesis."""
+        if name != "Conformance":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from commlayer.testing.suite import Conformance
+
+        return Conformance

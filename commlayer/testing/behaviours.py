@@ -1,0 +1,260 @@
+"""The contract's promises about values and arguments, each as a function that every rank runs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from commlayer.backend import ReduceOp
+from commlayer.core.communicator import Communicator
+from commlayer.errors import MismatchError
+from commlayer.testing.cases import Case, reduced, values
+from commlayer.testing.layouts import LAYOUTS, Placed, on_host, same_bits
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@contextlib.contextmanager
+def raises(kind: type[Exception], *words: str) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        message = str(error)
+    else:
+        raise AssertionError(f"no {kind.__name__} was raised")
+    assert all(word in message for word in words), f"{message!r} lacks one of {words}"
+
+
+def rank_sum(comm: Communicator) -> int:
+    return sum(range(comm.world_size))
+
+
+def nan_on_any_rank_reaches_all(comm: Communicator) -> None:
+    for dtype, op in itertools.product(_FLOATS, ("sum", "avg", "max", "min", "prod")):
+        t = torch.full((comm.world_size + 1,), comm.rank + 1.0, dtype=dtype, device=comm.device)
+        t[comm.rank] = math.nan
+        expected = [True] * comm.world_size + [False]
+        share = comm.reduce_scatter(t.repeat(comm.world_size), op)
+        assert share.isnan().tolist() == expected, f"reduce_scatter, {op} of {dtype}: {share}"
+        at_root = comm.reduce(t.clone(), 0, op)
+        assert comm.rank or at_root.isnan().tolist() == expected, f"reduce, {op} of {dtype}: {at_root}"
+        assert comm.all_reduce(t, op).isnan().tolist() == expected, f"all_reduce, {op} of {dtype}: {t}"
+
+
+def infinities_survive_max_and_min(comm: Communicator) -> None:
+    for dtype, (op, pick) in itertools.product(_FLOATS, (("max", max), ("min", min))):
+        rows = [[-math.inf, math.inf, math.inf if rank else -math.inf] for rank in range(comm.world_size)]
+        t = comm.all_reduce(torch.tensor(rows[comm.rank], dtype=dtype, device=comm.device), op)
+        assert t.tolist() == [pick(column) for column in zip(*rows, strict=True)], f"{op} of {dtype}: {t}"
+
+
+def half_averages_do_not_overflow(comm: Communicator) -> None:
+    for dtype in (torch.float16, torch.bfloat16):
+        largest = torch.finfo(dtype).max
+        t = torch.full((comm.world_size,), largest, dtype=dtype, device=comm.device)
+        assert comm.reduce_scatter(t, "avg").tolist() == [largest], dtype
+        assert comm.all_reduce(t, "avg").tolist() == [largest] * comm.world_size, dtype
+
+
+def half_sums_of_unlike_magnitudes_are_right(comm: Communicator) -> None:
+    t = torch.tensor([1.0, 15360.0] * 20, dtype=torch.float16, device=comm.device).roll(comm.rank) * (comm.rank < 2)
+    expected = [1.0, 15360.0] * 20 if comm.world_size == 1 else [15360.0] * 40
+    assert comm.all_reduce(t).tolist() == expected, t
+
+
+def no_dtype_is_narrowed(comm: Communicator) -> None:
+    big = comm.all_reduce(torch.tensor(2**60 + comm.rank, device=comm.device))
+    assert big.item() == (2**60 * comm.world_size + rank_sum(comm) + 2**63) % 2**64 - 2**63
+    fine = comm.all_reduce(torch.tensor(1 + 2.0**-45 * comm.rank, dtype=torch.float64, device=comm.device))
+    assert fine.item() == comm.world_size + 2.0**-45 * rank_sum(comm)
+
+
+def ops_take_every_spelling(comm: Communicator) -> None:
+    inputs = [torch.tensor([rank + 2.0]) for rank in range(comm.world_size)]
+    for name in ("sum", "avg", "max", "min", "prod"):
+        theirs = getattr(dist.ReduceOp, "PRODUCT" if name == "prod" else name.upper())
+        for op in (name.upper(), name.title(), ReduceOp(name), theirs, dist.ReduceOp(theirs)):
+            t = comm.allreduce(inputs[comm.rank].to(comm.device, copy=True), op)
+            torch.testing.assert_close(t.cpu(), reduced(inputs, name), msg=f"op={op!r} gave {t}")
+
+
+def bad_arguments_raise_before_anything_is_sent(comm: Communicator) -> None:
+    """Only one rank makes the bad calls, so the last call would go wrong if any of them had sent something."""
+    size = comm.world_size
+    t = torch.ones(size, 2, device=comm.device)
+    locked = np.ones(2)
+    locked.flags.writeable = False
+    bad: list[tuple[type[Exception], str, str, tuple[Any, ...], dict[str, Any]]] = [
+        (TypeError, "list", "all_reduce", ([1.0],), {}),
+        (TypeError, "avg", "all_reduce", (t.long(), "avg"), {}),
+        (TypeError, "avg", "reduce_scatter", (t.bool(), "avg"), {}),
+        (TypeError, "complex", "reduce", (t.to(torch.complex64), 0, "max"), {}),
+        (TypeError, "complex", "all_reduce_many", ([t, t.to(torch.complex64)], "prod"), {}),
+        (TypeError, "list of tensors", "all_reduce_many", (t,), {}),
+        (TypeError, "sparse", "all_reduce", (t.to_sparse(),), {}),
+        (TypeError, "dtype", "broadcast", (np.array(["text"]),), {}),
+        (TypeError, "op", "all_reduce", (t, 0), {}),
+        (TypeError, "src", "broadcast", (t, 0.0), {}),
+        (TypeError, "dtype", "all_gather", (t,), {"out": t.repeat(size, 1).double()}),
+        (TypeError, "pickled", "all_gather_object", (lambda: None,), {}),
+        (TypeError, "color", "split", (1.5,), {}),
+        (ValueError, "mean", "all_reduce", (t, "mean"), {}),
+        (ValueError, "BAND", "all_reduce", (t, dist.ReduceOp.BAND), {}),
+        (ValueError, "expanded", "all_reduce", (t[:1].expand(3, 2),), {}),
+        (ValueError, "expanded", "broadcast", (t.new_ones(4).unfold(0, 2, 1),), {}),
+        (ValueError, "expanded", "all_gather", (t,), {"out": t[:1, :1].expand(size * size, 2)}),
+        (ValueError, "read-only", "all_reduce", (locked,), {}),
+        (ValueError, "meta", "all_gather", (t.to("meta"),), {}),
+        (ValueError, "src", "broadcast", (t, size), {}),
+        (ValueError, "dst", "gather", (t, -1), {}),
+        (ValueError, "itself", "send", (t, size - 1), {}),
+        (ValueError, "shape", "all_gather", (t,), {"out": t.new_ones(1, 3)}),
+        (ValueError, "splits", "all_gather", (t,), {"splits": [size + 1] * size}),
+        (ValueError, "splits", "reduce_scatter", (t,), {"splits": [2] * size}),
+        (ValueError, "splits", "all_to_all", (t, [size] + [0] * size), {}),
+        (ValueError, "recv_splits", "all_to_all", (t,), {"recv_splits": [2] * size}),
+        (ValueError, "0-d", "reduce_scatter", (t[0, 0],), {}),
+    ]
+    for kind, word, call, args, kwargs in bad if comm.rank == size - 1 else []:
+        with raises(kind, call, f"rank {comm.rank}", word):
+            getattr(comm, call)(*args, **kwargs)
+    assert comm.all_reduce(t).eq(size).all()
+
+
+def rows_of_different_width_are_refused_on_all_ranks(comm: Communicator) -> None:
+    t = torch.ones(comm.world_size, 2 + (comm.rank == 1), device=comm.device)
+    for call, kwargs in (("all_gather", {"uneven": True}), ("all_to_all", {}), ("gather", {})):
+        with raises(MismatchError, call, "rank 1") if comm.world_size > 1 else contextlib.nullcontext():
+            getattr(comm, call)(t, **kwargs)
+    with raises(ValueError, "out has 99 rows") if comm.rank == 0 else contextlib.nullcontext():
+        comm.all_gather(t[:, 0], uneven=True, out=None if comm.rank else t.new_empty(99))
+    assert comm.all_gather_object(comm.rank) == list(range(comm.world_size))
+
+
+def autograd_sees_nothing(comm: Communicator) -> None:
+    for op, dtype in (("sum", torch.float32), ("avg", torch.float32), ("max", torch.bfloat16)):
+        parameter = torch.nn.Parameter(torch.ones(3, 2, dtype=dtype, device=comm.device).t())
+        loss = parameter.square().sum()
+        assert comm.all_reduce(parameter, op) is parameter
+        assert comm.broadcast(parameter, async_op=True).wait() is parameter
+        assert not comm.all_gather(parameter * 2).requires_grad
+        assert parameter.is_leaf
+        loss.backward()  # It raises if the parameter's version has changed.
+
+
+def inference_mode_makes_no_difference(comm: Communicator) -> None:
+    ranks = list(range(comm.world_size))
+    with torch.inference_mode():
+        t = torch.full((2, 3), float(comm.rank), device=comm.device)
+        assert comm.all_gather(t[0, 0]).tolist() == ranks
+        assert comm.all_gather(t[0, :1], uneven=True, async_op=True).wait().tolist() == ranks
+        assert comm.all_reduce(t[:, 0], "max").tolist() == ranks[-1:] * 2
+        assert comm.all_reduce_many([t[0, 1], t[1, 1]], "min", async_op=True).wait()[1].item() == 0
+        assert comm.all_gather_object(comm.rank) == ranks
+    assert comm.all_reduce(t[:, 2], "avg").tolist() == [rank_sum(comm) / comm.world_size] * 2
+
+
+def out_may_overlap_the_input(comm: Communicator) -> None:
+    out = torch.full((comm.world_size, 40_000), -1.0, device=comm.device)
+    out[comm.rank] = comm.rank
+    comm.all_gather(out[comm.rank : comm.rank + 1], out=out)
+    assert out.eq(torch.arange(comm.world_size, device=comm.device)[:, None]).all()
+    comm.reduce_scatter(out, out=out[:1])
+    assert out[0].eq(comm.rank * comm.world_size).all()
+
+
+def expanded_and_unusual_inputs_are_read(comm: Communicator) -> None:
+    expected = [[rank] * 3 for rank in range(comm.world_size)]
+    assert comm.all_gather(torch.tensor(comm.rank, device=comm.device).expand(1, 3)).tolist() == expected
+    negated = torch.tensor([complex(0, -comm.rank)], device=comm.device).conj().imag
+    assert comm.all_gather(negated).tolist() == list(range(comm.world_size))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert comm.all_gather(np.broadcast_to(np.int64(comm.rank), (1, 3))).tolist() == expected
+    records = np.zeros(3, dtype=[("flag", "u1"), ("value", "f8")])
+    records["flag"], records["value"] = 7, comm.rank
+    comm.all_reduce(records["value"])
+    assert records.tolist() == [(7, rank_sum(comm))] * 3
+    assert comm.all_reduce(np.full(2, comm.rank, dtype=">i4")).tolist() == [rank_sum(comm)] * 2
+
+
+def scatter_takes_a_meta_tensor(comm: Communicator) -> None:
+    src = comm.world_size - 1
+    whole = torch.arange(14.0, device=comm.device).view(7, 2)
+    share = comm.scatter(whole if comm.rank == src else whole.to("meta"), src)
+    assert torch.equal(share, whole.tensor_split(comm.world_size)[comm.rank])
+    joined = comm.gather(share, src)
+    assert torch.equal(joined, whole) if joined is not None else comm.rank != src
+
+
+def many_tensors_equal_one_by_one(comm: Communicator) -> None:
+    shapes = [(), (0, 2), (3, 2), (300_000,), (2, 3, 2, 2), (5,)]
+    dtypes = (torch.float32, torch.int16, torch.bool, torch.bfloat16, torch.int64)
+    inputs = [
+        [values(Case("all_reduce", dtype, seed=seed), rank, shape) for rank in range(comm.world_size)]
+        for seed, (shape, dtype) in enumerate(itertools.product(shapes, dtypes))
+    ]
+    for call, argument, async_op in (("all_reduce_many", "max", False), ("broadcast_many", comm.world_size - 1, True)):
+        placed = [
+            Placed(each[comm.rank], LAYOUTS[(index + comm.rank) % len(LAYOUTS)], "torch", comm.device)
+            for index, each in enumerate(inputs)
+        ]
+        result = getattr(comm, call)((p.array for p in placed), argument, async_op=async_op)
+        for each, p, returned in zip(inputs, placed, result.wait() if async_op else result, strict=True):
+            assert returned is p.array
+            assert same_bits(on_host(returned), reduced(each, "max") if call == "all_reduce_many" else each[-1]), call
+            assert p.surroundings_intact()
+    assert comm.all_reduce_many([]) == []
+    for count in (2, 300_000):
+        tied = torch.ones(count, device=comm.device)
+        comm.all_reduce_many([tied, tied])
+        assert tied.eq(comm.world_size).all(), "a tensor that is listed twice was summed twice"
+
+
+def objects_arrive_whole(comm: Communicator) -> None:
+    def made_by(rank: int) -> Any:
+        return {"rank": rank, "text": "é" * (400_000 if rank == 1 else rank), "none": None}
+
+    assert comm.all_gather_object(made_by(comm.rank)) == [made_by(rank) for rank in range(comm.world_size)]
+    for src in range(comm.world_size):
+        assert comm.broadcast_object(made_by(src) if comm.rank == src else None, src) == made_by(src)
+    assert comm.broadcast_object(None) is None
+
+
+def stats_count_each_call_once(comm: Communicator) -> None:
+    before = comm.stats().get("all_reduce", {"calls": 0, "bytes": 0, "seconds": 0.0})
+    t = torch.ones(10, device=comm.device)
+    comm.all_reduce(t)
+    comm.all_reduce(t, async_op=True).wait()
+    comm.all_reduce(t[::2], "max", async_op=True).wait()
+    after = comm.stats()["all_reduce"]
+    assert (after["calls"] - before["calls"], after["bytes"] - before["bytes"]) == (3, 100), after
+    assert after["seconds"] > before["seconds"]
+
+
+BEHAVIOURS = (
+    nan_on_any_rank_reaches_all,
+    infinities_survive_max_and_min,
+    half_averages_do_not_overflow,
+    half_sums_of_unlike_magnitudes_are_right,
+    no_dtype_is_narrowed,
+    ops_take_every_spelling,
+    bad_arguments_raise_before_anything_is_sent,
+    rows_of_different_width_are_refused_on_all_ranks,
+    autograd_sees_nothing,
+    inference_mode_makes_no_difference,
+    out_may_overlap_the_input,
+    expanded_and_unusual_inputs_are_read,
+    scatter_takes_a_meta_tensor,
+    many_tensors_equal_one_by_one,
+    objects_arrive_whole,
+    stats_count_each_call_once,
+)
