@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -20,11 +21,13 @@ __all__ = [
     "default_store",
     "destroy_group",
     "exclude_from_ddp",
+    "keep_alive",
     "new_group",
     "start_processes",
     "tomllib",
-    "work_from_future",
 ]
+
+_recent_work: deque[dist.Work] = deque(maxlen=16 if torch.__version__ < "2.8" else 0)
 
 
 def default_store() -> dist.Store:
@@ -62,10 +65,9 @@ def destroy_group(group: dist.ProcessGroup) -> None:
         dist.destroy_process_group(group)
 
 
-def work_from_future(future: torch.futures.Future[Any]) -> dist.Work:
-    create: Any = torch._C._distributed_c10d
-    work: dist.Work = create._create_work_from_future(future)
-    return work
+def keep_alive(work: dist.Work) -> None:
+    """Older torch drops the Python half of a handle that only its C++ holds. That waits on one within a few calls."""
+    _recent_work.append(work)
 
 
 def exclude_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer import compat
+from commlayer.bridge.work import BridgeWork
 from commlayer.core.communicator import Communicator
 from commlayer.errors import UnsupportedError
 
@@ -94,29 +94,17 @@ class BridgeGroup(dist.ProcessGroup):
     _allgather_base: Any = all_gather_single
     _reduce_scatter_base: Any = reduce_scatter_single
 
-    def barrier(self, opts: Any = None, timeout: object = None) -> dist.Work:
+    def barrier(self, opts: Any = None, *_: Any, **__: Any) -> dist.Work:  # type: ignore[override]
         return self._start(self._comm.barrier, [], opts)
 
     def _start(self, call: Callable[[], object], results: list[Tensor], opts: Any) -> dist.Work:
-        devices = {t.device for t in results}
-        outcome: torch.futures.Future[Any] = torch.futures.Future(devices=[d for d in devices if d.type == "cuda"])
-        if not getattr(opts, "asyncOp", True):
-            call()
-            outcome.set_result(results)
-            return compat.work_from_future(outcome)
-
-        def deliver(done: Future[Any]) -> None:
-            error = done.exception()
-            if error is None:
-                outcome.set_result(results)
-            else:
-                outcome.set_exception(error)
-
-        self._comm._dispatcher.require_open("torch.distributed")
-        # set_exception only stores the error as a value. Raised again in a callback, it reaches torch's C++ too.
-        work = compat.work_from_future(outcome.then(lambda future: future.wait()))
-        self._comm._dispatcher.submit(call, devices).future.add_done_callback(deliver)
-        return work
+        dispatcher = self._comm._dispatcher
+        dispatcher.require_open("torch.distributed")
+        if getattr(opts, "asyncOp", True):
+            return BridgeWork(dispatcher.submit(call, {t.device for t in results}).future, results)
+        done: Future[object] = Future()
+        done.set_result(call())
+        return BridgeWork(done, results)
 
 
 def _op(opts: Any) -> Any:

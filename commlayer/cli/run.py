@@ -46,10 +46,12 @@ def run(
     with Job(nprocs, settings) as job:
         job.start([*(["-m"] if module else []), script, *(arguments or [])], variables)
         failure = job.wait(interrupted=lambda: received)
-        if received:
-            job.stop(received[0], impatient=lambda: len(received) > 1)
-            raise typer.Exit(128 + received[0])
-        if failure is not None:
-            job.stop(impatient=lambda: received)
-            print(f"commlayer: {failure}.", file=sys.stderr)
-            raise typer.Exit(shell_status(failure.returncode))
+        interrupted_by = received[:1]
+        job.stop(
+            received[0] if interrupted_by else signal.SIGTERM, impatient=lambda: len(received) > len(interrupted_by)
+        )
+    if interrupted_by:
+        raise typer.Exit(128 + interrupted_by[0])
+    if failure is not None:
+        print(f"commlayer: {failure}.", file=sys.stderr)
+        raise typer.Exit(shell_status(failure.returncode))

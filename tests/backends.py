@@ -1,0 +1,3 @@
+"""The backends that the tests run on."""
+
+BACKENDS = ("gloo", "mpi")

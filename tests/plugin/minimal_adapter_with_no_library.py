@@ -1,0 +1,3 @@
+"""A plug-in whose library is not installed."""
+
+import a_library_that_is_not_installed  # noqa: F401

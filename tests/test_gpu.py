@@ -1,0 +1,75 @@
+"""The contract and the training on real GPUs. One is enough: gloo and MPI share it between two ranks."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from commlayer import nn
+from commlayer.testing import Conformance, RankPool
+from tests.programs import launcher, succeeds
+from tests.test_example import EXAMPLE
+from tests.test_training import UNEVEN, assert_equals_one_process
+
+pytestmark = pytest.mark.gpu
+
+GPUS = max(1, torch.cuda.device_count())
+KINDS = ("torch", "numpy", *(["cupy"] if importlib.util.find_spec("cupy") else []))
+SETTINGS = {"device": "cuda", "devices": [rank % GPUS for rank in range(3)]}
+NCCL_SIZES = tuple(range(1, min(GPUS, 3) + 1))
+JOBS = [("gloo", 2), ("mpi", 2), *(("nccl", size) for size in NCCL_SIZES)]
+
+
+class TestGloo(Conformance):
+    backend, settings, kinds, world_sizes = "gloo", SETTINGS, KINDS, (2,)
+
+
+class TestMpi(Conformance):
+    backend, settings, kinds, world_sizes = "mpi", SETTINGS, KINDS, (2,)
+
+
+class TestNccl(Conformance):
+    backend, settings, kinds, world_sizes = "nccl", SETTINGS, KINDS, NCCL_SIZES
+
+
+@pytest.fixture(params=JOBS, ids=str)
+def on_gpus(request):
+    return RankPool.shared(request.param[1], backend=request.param[0], **SETTINGS)
+
+
+def reduce_behind_a_slow_kernel(comm, kind, async_op):
+    t = torch.zeros(1000, device=comm.device)
+    array = t
+    if kind == "cupy":
+        import cupy
+
+        array = cupy.from_dlpack(t)
+    torch.cuda.synchronize()
+    producer = torch.cuda.Stream()
+    with torch.cuda.stream(producer):
+        torch.cuda._sleep(200_000_000)
+        t.fill_(1)
+    # The call is made, and its result read, with the producer as the current stream of the array's own library.
+    with cupy.cuda.ExternalStream(producer.cuda_stream) if kind == "cupy" else torch.cuda.stream(producer):
+        result = comm.all_reduce(array, async_op=async_op)
+        return float((result.wait() if async_op else result).sum()) / 1000
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize("kind", ["torch", "cupy"])
+def test_calls_wait_for_the_producing_stream(on_gpus, kind, async_op):
+    if kind not in KINDS:
+        pytest.skip("CuPy is not installed: pip install '.[cupy-cuda12]' or '.[cupy-cuda13]'")
+    assert on_gpus.run(reduce_behind_a_slow_kernel, kind, async_op) == [on_gpus.nprocs] * on_gpus.nprocs
+
+
+def test_training_equals_one_process(on_gpus):
+    assert_equals_one_process(on_gpus, nn.ArcFace(), UNEVEN)
+
+
+@pytest.mark.parametrize(("backend", "nprocs"), JOBS)
+def test_the_example(backend, nprocs):
+    devices = ",".join(map(str, SETTINGS["devices"]))
+    command = [*launcher("run", nprocs), "--backend", backend, "--devices", devices, EXAMPLE]
+    last_line = succeeds(*command, env={"COMMLAYER_DEVICE": "cuda"}).stdout.splitlines()[-1]
+    assert float(last_line.split()[2].rstrip("%")) >= 95
