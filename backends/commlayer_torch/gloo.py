@@ -14,7 +14,8 @@ from commlayer_torch.base import TorchBackend
 
 # gloo refuses int16, and its sum of bools stores a 2.
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
-_NUMBERS = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# In torch 2.1 it refuses bfloat16, and in float16 the sum of 1 and 15360 is 1.
+_NUMBERS = (*_INTEGERS, torch.float32, torch.float64)
 
 
 class Gloo(TorchBackend):

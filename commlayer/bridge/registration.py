@@ -53,7 +53,7 @@ def _adopt(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
 def _backend_for(comm: Communicator) -> Iterator[str]:
     """Give the name under which torch makes a group for ``comm``."""
     native = comm._adapter.torch_backend
-    if native is None:
+    if native is None and not hasattr(dist.Backend, NAME.upper()):
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     _registering.append(comm)
     try:

@@ -84,7 +84,11 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
                 return [count * factor for count in argument]
             return op if isinstance(argument, ReduceOp) else argument
 
-        return Route(lambda *arguments: inner.call(*map(convert, arguments)), inner.native)
+        def call(*arguments: Any) -> Pending | None:
+            with torch.inference_mode(False):  # A library's threads could not write to a view made in that mode.
+                return inner.call(*map(convert, arguments))
+
+        return Route(call, inner.native)
 
     def _sum_then_divide(self, primitive: str) -> Route:
         def average(result: Tensor, *arguments: Any) -> None:

@@ -116,8 +116,9 @@ class WorkQueue:
     def stop(self) -> None:
         """End the thread once it has run what is queued, and wait for that only if nothing is."""
         self._tasks.put(None)
-        if self._thread is not None and not self.thread_is_busy() and not self.is_current_thread():
-            self._thread.join()
+        if self._thread is not None and not self.is_current_thread():
+            # A thread that is inside torch when Python exits aborts the process, so let a busy one end or block first.
+            self._thread.join(0.25 if self.thread_is_busy() else None)
 
     def _serve(self) -> None:
         streams: dict[torch.device, Any] = {}

@@ -155,6 +155,7 @@ def inference_mode_makes_no_difference(comm: Communicator) -> None:
     with torch.inference_mode():
         t = torch.full((2, 3), float(comm.rank), device=comm.device)
         assert comm.all_gather(t[0, 0]).tolist() == ranks
+        assert comm.all_gather(t[0, 0].short()).tolist() == ranks
         assert comm.all_gather(t[0, :1], uneven=True, async_op=True).wait().tolist() == ranks
         assert comm.all_reduce(t[:, 0], "max").tolist() == ranks[-1:] * 2
         assert comm.all_reduce_many([t[0, 1], t[1, 1]], "min", async_op=True).wait()[1].item() == 0
