@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.distributed import PrefixStore, Store
 
+from commlayer.environment import loopback_interface, variables
 from commlayer.errors import (
     BackendUnavailableError,
     CommError,
@@ -35,15 +37,19 @@ __all__ = [
     "CommError",
     "CommTimeoutError",
     "ConfigError",
+    "Engine",
     "Group",
     "LaunchError",
     "Option",
     "PeerLostError",
     "Pending",
     "ReduceOp",
+    "Replica",
     "UnsupportedError",
     "boolean",
+    "loopback_interface",
     "one_of",
+    "variables",
     "word",
 ]
 
@@ -114,6 +120,16 @@ class Group:
     def world_size(self) -> int:
         return len(self.ranks)
 
+    def hosts(self) -> list[list[int]]:
+        """Give the group's ranks, host by host. Every member calls this."""
+        if self.one_host:
+            return [list(range(self.world_size))]
+        self.store.set(f"hosts/{self.rank}", socket.gethostname())
+        hosts: dict[bytes, list[int]] = {}
+        for rank, host in enumerate(self.store.multi_get([f"hosts/{rank}" for rank in range(self.world_size)])):
+            hosts.setdefault(host, []).append(rank)
+        return list(hosts.values())
+
     def subgroup(self, ranks: Sequence[int], name: str) -> Group:
         """Describe the group of this one's ``ranks``, which include this process."""
         return dataclasses.replace(
@@ -123,6 +139,31 @@ class Group:
             store=PrefixStore(name, self.store),
             name=f"{self.name}/{name}",
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Replica:
+    """What a data-parallel engine is to keep equal across the ranks."""
+
+    #: Each trained parameter once, with equal values on all ranks. No shard is among them.
+    parameters: Sequence[torch.nn.Parameter]
+    #: These two are as the user gave them to DistributedDataParallel.
+    algorithm: Any
+    optimizers: Sequence[torch.optim.Optimizer]
+    bucket_bytes: int
+
+
+class Engine(Protocol):
+    """A library's own data parallelism. Its public attributes show on DistributedDataParallel."""
+
+    def before_forward(self, synchronise: bool) -> None:
+        """Prepare for a forward pass with gradients. ``synchronise`` is false under ``no_sync()``."""
+
+    def last_gradient_is_ready(self) -> None:
+        """Have the ranks' results in place by the time the current backward pass ends."""
+
+    def close(self) -> None:
+        """Take all hooks off the parameters, without waiting for the peers."""
 
 
 class Backend(ABC):
@@ -151,7 +192,7 @@ class Backend(ABC):
     reductions: Mapping[ReduceOp, Collection[torch.dtype]] = {}
 
     def __init__(self, group: Group) -> None:
-        """Connect the group. Every member calls this."""
+        """Connect the group. Every member calls this. Without `subgroup`, it is called again for a second channel."""
         self.group = group
 
     @classmethod
@@ -168,6 +209,10 @@ class Backend(ABC):
         """Whether the library can read this device's memory. It must reach the CPU or the group's device."""
         return device.type == "cpu"
 
+    def reduces(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> bool:
+        """Whether a reducing primitive is native. Override it where `reductions` is not the same for all three."""
+        return self.defines(primitive) and dtype in self.reductions.get(op, ())
+
     @classmethod
     def classify(cls, error: Exception) -> type[CommError]:
         """Say which of commlayer's errors one of the library's amounts to."""
@@ -175,6 +220,10 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what the group holds, without waiting for the peers."""
+
+    def abort(self) -> None:
+        """Like `close`, after a failure: the peers may be inside a call that this rank will never join."""
+        self.close()
 
     # Required primitives.
 
@@ -219,6 +268,10 @@ class Backend(ABC):
         only the tensors. They are contiguous host memory of the same dtype and size, but may have any shape and
         require a gradient, so it should use nothing but their addresses.
         """
+        raise NotImplementedError
+
+    def data_parallel(self, replica: Replica) -> Engine:
+        """Start the library's own data parallelism, or raise `UnsupportedError` on all ranks to leave it to torch's."""
         raise NotImplementedError
 
     # Without these three, subgroups and point-to-point calls run on the device's default backend.

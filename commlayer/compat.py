@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.utils import _to_kwargs
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -21,7 +22,9 @@ __all__ = [
     "default_store",
     "destroy_group",
     "exclude_from_ddp",
+    "excluded_from_ddp",
     "keep_alive",
+    "moved_like_ddp",
     "new_group",
     "start_processes",
     "tomllib",
@@ -59,8 +62,10 @@ def new_group(
     return group
 
 
-def destroy_group(group: dist.ProcessGroup) -> None:
-    """Destroy a process group, unless the user's code already has."""
+def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
+    """Destroy a process group, unless the user's code already has. Without ``abort``, NCCL waits for its peers."""
+    if abort and group in c10d._world.pg_map and hasattr(group, "abort"):
+        group.abort()
     if group in c10d._world.pg_map:
         dist.destroy_process_group(group)
 
@@ -70,9 +75,19 @@ def keep_alive(work: dist.Work) -> None:
     _recent_work.append(work)
 
 
+def excluded_from_ddp(module: torch.nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def moved_like_ddp(inputs: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
+    """Move the tensors in a call's arguments, however nested, as DDP does when it has ``device_ids``."""
+    moved, moved_kwargs = _to_kwargs(inputs, kwargs, device, False)
+    return (moved[0], moved_kwargs[0]) if moved else (inputs, kwargs)
+
+
 def exclude_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:
     """Keep the named parameters out of DDP's broadcast and averaging, beside any excluded before."""
-    excluded = sorted({*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names})
+    excluded = sorted({*excluded_from_ddp(module), *names})
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, excluded)
 
 

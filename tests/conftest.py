@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import sys
 import textwrap
@@ -5,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from commlayer.testing import RankPool
-from tests.backends import BACKENDS
+from tests.backends import BACKENDS, close_busy_pools, device_of, pool
 
 # Puts the test plug-ins' entry points in sight of this process and of the ranks that it spawns.
 sys.path.append(str(Path(__file__).with_name("plugin")))
@@ -15,19 +15,57 @@ for variable in [name for name in os.environ if name.startswith("COMMLAYER_")]:
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail where a test would be skipped")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Put the tests that share Horovod ranks last, by size: only one such pool can be open at a time."""
+
+    def size_of_shared_horovod_pool(item):
+        if not item.get_closest_marker("horovod") or not shares_ranks(item):
+            return 0
+        return getattr(getattr(item, "callspec", None), "params", {}).get(
+            "ranks", 3 + ("on_gloo_controller" in item.fixturenames)
+        )
+
+    items.sort(key=size_of_shared_horovod_pool)
+
+
+def shares_ranks(item):
+    return item.cls is None and not {"ranks", "three_ranks", "on_gloo_controller"}.isdisjoint(item.fixturenames)
+
+
+def pytest_runtest_setup(item):
+    if not shares_ranks(item):
+        close_busy_pools()
+    if item.get_closest_marker("horovod") and importlib.util.find_spec("horovod") is None:
+        pytest.skip("Horovod is not built. To add it: make horovod")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"Skipped under --no-skips: {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture(params=BACKENDS)
-def backend(request):
+def backend(request, monkeypatch):
+    monkeypatch.setenv("COMMLAYER_DEVICE", device_of(request.param))
     return request.param
 
 
 @pytest.fixture(params=[1, 2, 3])
 def ranks(request, backend):
-    return RankPool.shared(request.param, backend=backend, device="cpu")
+    return pool(request.param, backend)
 
 
 @pytest.fixture
 def three_ranks(backend):
-    return RankPool.shared(3, backend=backend, device="cpu")
+    return pool(3, backend)
 
 
 @pytest.fixture

@@ -65,6 +65,9 @@ class DeviceTensor(torch.Tensor):
     is_cuda = True
     is_cpu = False
 
+    def record_stream(self, stream):
+        assert stream is current_stream()
+
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -118,6 +121,7 @@ def install():
 
     torch.empty, torch.from_dlpack = empty, _cupy_to_torch
     torch.cuda.Stream, torch.cuda.current_stream, torch.cuda.stream = Stream, current_stream, use_stream
+    torch.cuda.set_device = lambda device: None
     cupy = sys.modules["cupy"] = types.ModuleType("cupy")
     cupy.ndarray = CupyArray
     cupy.flip = lambda array, axes: CupyArray(np.flip(array.host, axes))

@@ -19,7 +19,7 @@ COMMLAYER = [sys.executable, "-m", "commlayer"]
 def started(*command, env=None, cwd=None):
     with subprocess.Popen(
         [str(part) for part in command],
-        env=os.environ | {"COMMLAYER_DEVICE": "cpu"} | (env or {}),
+        env={"COMMLAYER_DEVICE": "cpu", **os.environ, **(env or {})},
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -58,6 +58,11 @@ def launcher(name, nprocs=2):
     if name == "mpiexec":
         variables = [f"{key}={value}" for key, value in DEFAULT_VARIABLES.items()]
         return ["env", *variables, find_mpiexec(), "-n", nprocs, sys.executable]
+    if name == "horovodrun":
+        return [Path(sys.executable).with_name(name), "--gloo", "-np", nprocs, sys.executable]
+    if name == "bagua":
+        address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+        return [sys.executable, "-m", "bagua.distributed.launch", "--nproc_per_node", nprocs, *address]
     if name == "torchrun":
         address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
         return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", nprocs, *address]

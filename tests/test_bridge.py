@@ -5,12 +5,13 @@ import torch
 import torch.distributed as dist
 
 import commlayer
-from commlayer.testing import RankPool
+from commlayer.nn import functional
+from tests.backends import pool
 
 
 @pytest.fixture
 def over_mpi():
-    return RankPool.shared(3, backend="mpi", device="cpu")
+    return pool(3, "mpi")
 
 
 def collectives(comm):
@@ -65,6 +66,55 @@ def test_errors_reach_the_caller(over_mpi):
     assert over_mpi.run(failing_calls) == [[0, 1, 2]] * 3
 
 
+class Branches(torch.nn.Module):
+    """Rank 1 skips ``b``, so that bucket leaves before the model's own backward collective there, and after it here."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.ones(300_000)) for _ in range(2))
+
+    def forward(self, rank):
+        extra = 0 if rank == 1 else (self.b * 6).sum()
+        return extra + functional.all_reduce(self.a * (rank + 1)).sum()
+
+
+def gradients_of_branches(comm):
+    model = commlayer.nn.DistributedDataParallel(Branches(), find_unused_parameters=True, bucket_cap_mb=0.1)
+    model(comm.rank).backward()
+    return [parameter.grad.unique().tolist() for parameter in model.parameters()]
+
+
+def test_ddps_calls_never_pair_with_the_models_own(three_ranks):
+    assert three_ranks.run(gradients_of_branches) == [[[6], [4]]] * 3
+
+
+def sparse_gradient(comm):
+    model = commlayer.nn.DistributedDataParallel(torch.nn.Embedding(4, 1, sparse=True))
+    (3 * model(torch.tensor([0, comm.rank]))).sum().backward()
+    return model.module.weight.grad.to_dense().flatten().tolist()
+
+
+def test_sparse_gradients(over_mpi):
+    assert over_mpi.run(sparse_gradient) == [[4, 1, 1, 0]] * 3
+
+
+def gradient_with_a_chained_hook(comm):
+    def twice(state, bucket):
+        def again(future):
+            return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(again)
+
+    model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    model.register_comm_hook(None, twice)
+    model(torch.tensor([comm.rank + 1.0])).backward()
+    return model.module.weight.grad.item()
+
+
+def test_a_comm_hook_may_wait_for_a_call_in_its_callback(over_mpi):
+    assert over_mpi.run(gradient_with_a_chained_hook) == [18] * 3
+
+
 def calls_made_by_ddp(comm):
     model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(2, 2))
     before = comm.stats().get("all_reduce", {"calls": 0})["calls"]
@@ -75,4 +125,4 @@ def calls_made_by_ddp(comm):
 
 @pytest.mark.parametrize(("backend", "calls"), [("gloo", 0), ("mpi", 1)])
 def test_ddp_goes_through_the_communicator_only_where_torch_lacks_the_library(backend, calls):
-    assert RankPool.shared(2, backend=backend, device="cpu").run(calls_made_by_ddp) == [calls] * 2
+    assert pool(2, backend).run(calls_made_by_ddp) == [calls] * 2

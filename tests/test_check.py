@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import commlayer
-from commlayer.testing import RankPool
+from tests.backends import pool
 
 #: name: (a call that differs by rank, what the error shows of rank 0, and of rank 1)
 MISMATCHES = {
@@ -20,7 +20,7 @@ MISMATCHES = {
 
 @pytest.fixture
 def checking():
-    return RankPool.shared(2, backend="mpi", device="cpu", check=True)
+    return pool(2, "mpi", check=True)
 
 
 def mismatch(comm, name):

@@ -1,3 +1,5 @@
+import pytest
+
 from commlayer.testing import Conformance
 
 
@@ -7,6 +9,24 @@ class TestGloo(Conformance):
 
 class TestMpi(Conformance):
     backend = "mpi"
+
+
+@pytest.mark.horovod
+class TestHorovodOnMpi(Conformance):
+    backend = "horovod"
+
+
+@pytest.mark.horovod
+class TestHorovodOnGloo(Conformance):
+    backend = "horovod"
+    settings = {"device": "cpu", "horovod": {"controller": "gloo"}}  # noqa: RUF012
+    examples = 100
+
+
+@pytest.mark.bagua
+class TestBagua(Conformance):
+    backend = "bagua"
+    settings = {"device": "cuda"}  # noqa: RUF012
 
 
 class TestRequiredPrimitivesAlone(Conformance):

@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from commlayer.testing.layouts import as_kind
 
+NO_COPY = ("lift_fresh.default", "resize_.default")  # Horovod resizes out to the size that it already has.
+
 
 class Operations(TorchDispatchMode):
     """Lists torch's operations other than views. Those on other threads are the library's own."""
@@ -17,7 +19,7 @@ class Operations(TorchDispatchMode):
         self.seen, self.thread = [], threading.get_ident()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if threading.get_ident() == self.thread and not func.is_view and "lift_fresh" not in str(func):
+        if threading.get_ident() == self.thread and not func.is_view and func.__name__ not in NO_COPY:
             self.seen.append(str(func))
         return func(*args, **(kwargs or {}))
 

@@ -1,3 +1,4 @@
+import importlib.util
 import re
 import sys
 
@@ -5,7 +6,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.backends import BACKENDS
 from tests.programs import ROOT, launcher, run, succeeds
 
 EXAMPLE = ROOT / "examples" / "partial_fc.py"
@@ -18,7 +18,7 @@ def test_it_names_no_backend():
 def test_the_demo_reaches_95_percent_with_one_loss_on_every_backend():
     table = succeeds(sys.executable, ROOT / "examples" / "demo.py", deadline=280).stdout
     rows = {name: figures for name, *figures in re.findall(r"^(\w+) +([\d.]+) +([\d.]+)%", table, re.MULTILINE)}
-    assert set(rows) >= set(BACKENDS)
+    assert set(rows) >= {"gloo", "mpi", *(["horovod"] if importlib.util.find_spec("horovod") else [])}
     for loss, accuracy in rows.values():
         assert float(accuracy) >= 95
         assert float(loss) == pytest.approx(float(rows["gloo"][0]), abs=2e-4)

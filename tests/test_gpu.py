@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from commlayer import nn
-from commlayer.testing import Conformance, RankPool
+from commlayer.testing import Conformance
+from tests.backends import pool
 from tests.programs import launcher, succeeds
 from tests.test_example import EXAMPLE
 from tests.test_training import UNEVEN, assert_equals_one_process
@@ -32,9 +33,14 @@ class TestNccl(Conformance):
     backend, settings, kinds, world_sizes = "nccl", SETTINGS, KINDS, NCCL_SIZES
 
 
+@pytest.mark.horovod
+class TestHorovod(Conformance):
+    backend, settings, kinds, world_sizes = "horovod", SETTINGS, KINDS, NCCL_SIZES
+
+
 @pytest.fixture(params=JOBS, ids=str)
 def on_gpus(request):
-    return RankPool.shared(request.param[1], backend=request.param[0], **SETTINGS)
+    return pool(request.param[1], request.param[0], **SETTINGS)
 
 
 def reduce_behind_a_slow_kernel(comm, kind, async_op):

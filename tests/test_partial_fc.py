@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -96,6 +97,17 @@ def test_ignored_labels_count_for_nothing(three_ranks):
     assert_all_equal(three_ranks.run(step, weight, embeddings, torch.full((7,), -100)), nothing)
 
 
+def step_with_a_plain_empty_batch(comm, weight, embeddings, labels):
+    local = embeddings.clone().requires_grad_() if comm.rank == 0 else torch.empty(0, 4, dtype=torch.float64)
+    head_with(weight)(local, labels[: len(local)]).backward()
+    return comm.broadcast_object(local.grad)
+
+
+def test_a_rank_whose_embeddings_need_no_gradient_joins_the_backward_pass(three_ranks):
+    data = problem(11, 3)
+    assert_all_equal(three_ranks.run(step_with_a_plain_empty_batch, *data), 3 * dense_step(*data)[2])
+
+
 def test_the_loss_is_never_capped(three_ranks):
     weight, labels = torch.tensor([[-1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]), torch.tensor([0])
     loss, *gradients = three_ranks.run(step, weight, weight[1:2], labels)[0]
@@ -133,6 +145,8 @@ def state_dicts(comm):
     head = nn.PartialFC(4, 12)
     assert list(head.class_range) == mine(comm, torch.arange(12)).tolist()
     states = comm.all_gather_object(head.state_dict())
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(head)
     other = copy.deepcopy(head)
     torch.nn.init.zeros_(other.weight)
     with pytest.raises(ValueError, match=r"holds classes .* but the state dict has classes"):

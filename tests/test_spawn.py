@@ -15,7 +15,7 @@ def gathered(comm, offset):
 
 def test_results_come_in_rank_order_and_the_caller_is_left_as_it_was(backend):
     before = signal.getsignal(signal.SIGINT), dict(os.environ)
-    results = commlayer.spawn(gathered, 3, args=(10,), backend=backend, device="cpu")
+    results = commlayer.spawn(gathered, 3, args=(10,), backend=backend)
     assert [(name, rank, t.tolist()) for name, rank, t in results] == [(backend, r, [10, 11, 12]) for r in range(3)]
     assert (signal.getsignal(signal.SIGINT), dict(os.environ)) == before
 
@@ -28,7 +28,7 @@ def raise_on_rank_1(comm):
 
 def test_the_first_error_comes_back_with_its_rank_and_traceback(backend):
     with pytest.raises(commlayer.CommError, match=r"(?s)rank 1 failed.*raise_on_rank_1.*KeyError: 'lost'"):
-        commlayer.spawn(raise_on_rank_1, 2, backend=backend, device="cpu")
+        commlayer.spawn(raise_on_rank_1, 2, backend=backend)
 
 
 def test_mistakes_are_refused_before_any_process_starts():

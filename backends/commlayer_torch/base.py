@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-import socket
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -13,7 +12,16 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer.backend import Backend, CommError, CommTimeoutError, Group, PeerLostError, Pending, ReduceOp
+from commlayer.backend import (
+    Backend,
+    CommError,
+    CommTimeoutError,
+    Group,
+    PeerLostError,
+    Pending,
+    ReduceOp,
+    loopback_interface,
+)
 
 _OPS = {
     ReduceOp.SUM: dist.ReduceOp.SUM,
@@ -50,8 +58,7 @@ class TorchBackend(Backend):
         # Left set until close(), for the groups that torch makes meanwhile.
         self._chose_interface = group.one_host and not os.environ.get(self.interface_variable)
         if self._chose_interface:
-            names = (name for _, name in socket.if_nameindex())
-            os.environ[self.interface_variable] = next((name for name in names if re.fullmatch(r"lo\d*", name)), "lo")
+            os.environ[self.interface_variable] = loopback_interface()
         self._library = self._connect(dist.PrefixStore("library", group.store))
 
     @abstractmethod

@@ -47,6 +47,11 @@ class Nccl(TorchBackend):
         settings._timeout = self.group.timeout
         return nccl(store, self.group.rank, self.group.world_size, settings)
 
+    def abort(self) -> None:
+        if hasattr(self._library, "abort"):
+            self._library.abort()  # Else shutting down would wait for the peers.
+        self.close()
+
     def reaches(self, device: torch.device) -> bool:
         return device == self.group.device
 

@@ -32,12 +32,11 @@ _NOT_BRIDGED = {
 
 
 class BridgeGroup(dist.ProcessGroup):
-    """Its calls take their place in the communicator's order, and run on its thread while the caller computes."""
+    """It owns its communicator, whose thread carries out the calls while the caller computes."""
 
-    def __init__(self, comm: Communicator, *, owned: bool = False) -> None:
+    def __init__(self, comm: Communicator) -> None:
         super().__init__(comm.rank, comm.world_size)  # type: ignore[call-arg]
         self._comm = comm
-        self._owned = owned
         self._name = ""
 
     def getBackendName(self) -> str:
@@ -50,11 +49,21 @@ class BridgeGroup(dist.ProcessGroup):
         self._name = name
 
     def shutdown(self) -> None:
-        if self._owned:
-            self._comm.close()
+        self._comm.close()
+
+    def abort(self) -> None:
+        self._comm._close(wait=False)
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
-        return self._start(lambda: self._comm.all_reduce(tensors[0], _op(opts)), tensors, opts)
+        reduce = self._all_reduce_sparse if tensors[0].is_sparse else self._comm.all_reduce
+        return self._start(lambda: reduce(tensors[0], _op(opts)), tensors, opts)
+
+    def _all_reduce_sparse(self, t: Tensor, op: Any) -> None:
+        if self._comm._checks["all_reduce"].op(op, t.dtype) != "sum":
+            raise ValueError(f"all_reduce on rank {self._comm.rank}: a sparse tensor can only be summed.")
+        mine = t.detach().coalesce()
+        indices, values = (self._comm.all_gather(part, uneven=True) for part in (mine.indices().T, mine.values()))
+        t.detach_().copy_(torch.sparse_coo_tensor(indices.T, values, t.shape, check_invariants=False).coalesce())
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
         return self._start(lambda: self._comm.broadcast(tensors[0], opts.rootRank if opts else 0), tensors, opts)
@@ -100,7 +109,8 @@ class BridgeGroup(dist.ProcessGroup):
     def _start(self, call: Callable[[], object], results: list[Tensor], opts: Any) -> dist.Work:
         dispatcher = self._comm._dispatcher
         dispatcher.require_open("torch.distributed")
-        if getattr(opts, "asyncOp", True):
+        # A comm hook's callback runs on the queue's thread, which cannot wait for a task of its own.
+        if getattr(opts, "asyncOp", True) and not dispatcher.queue.is_current_thread():
             return BridgeWork(dispatcher.submit(call, {t.device for t in results}).future, results)
         done: Future[object] = Future()
         done.set_result(call())

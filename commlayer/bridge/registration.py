@@ -45,7 +45,7 @@ def process_group(comm: Communicator) -> dist.ProcessGroup:
 def _adopt(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
     comm._process_group = group
     comm._cleanup.callback(setattr, comm, "_process_group", None)
-    comm._cleanup.callback(compat.destroy_group, group)
+    comm._cleanup.callback(lambda: compat.destroy_group(group, abort=comm._abandoned and comm.device.type == "cuda"))
     return group
 
 
@@ -64,8 +64,7 @@ def _backend_for(comm: Communicator) -> Iterator[str]:
 
 def _create(request: Any, _options: object) -> BridgeGroup:
     if _registering:
-        return BridgeGroup(_registering[-1])
+        # DDP sends a bucket as soon as this rank has it, so its calls and the user's interleave differently by rank.
+        return BridgeGroup(_registering[-1]._duplicate("bridge"))
     # From dist.new_group, which only the members get through.
-    return BridgeGroup(
-        current()._subgroup(list(request.global_ranks_in_group), f"torch-{request.group_id}"), owned=True
-    )
+    return BridgeGroup(current()._subgroup(list(request.global_ranks_in_group), f"torch-{request.group_id}"))

@@ -57,9 +57,9 @@ def _run(
 
 
 def _buckets(operands: Sequence[Operand]) -> Iterator[list[Operand]]:
-    """Group by dtype and size alone, which all ranks agree on. A tensor that is listed twice counts once."""
+    """Group by dtype and size alone, which all ranks agree on. Memory that is listed twice counts once."""
     filling: dict[torch.dtype, tuple[list[Operand], int]] = {}
-    for x in {id(x.value): x for x in operands}.values():
+    for x in {x.identity(): x for x in operands}.values():
         if x.nbytes >= _ALONE_BYTES:
             yield [x]
             continue

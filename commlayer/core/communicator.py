@@ -6,7 +6,7 @@ import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast, overload
 
 import torch
 
@@ -59,7 +59,7 @@ class Communicator:
         self._process_group: ProcessGroup | None = None
         self._on_closing: Callable[[], None] = lambda: None  # Runs before any connection is dropped.
         self._cleanup = contextlib.ExitStack()
-        self._closed = False
+        self._closed = self._abandoned = False
 
     def __repr__(self) -> str:
         state = ", closed" if self._closed else ""
@@ -67,6 +67,9 @@ class Communicator:
 
     def __deepcopy__(self, memo: object) -> Communicator:
         return self  # A copy of a module that holds one talks to the same ranks.
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Communicator cannot be pickled. To save a module that holds one, save its state_dict().")
 
     @overload
     def broadcast(self, t: T, src: int = 0, *, async_op: Blocking = False) -> T: ...
@@ -281,6 +284,15 @@ class Communicator:
         adapter, backend = self._dispatcher.guard(
             ("split",), subgroups.connect, self._adapter, self.backend, ranks, name
         )
+        return self._child(adapter, backend)
+
+    def _duplicate(self, name: str) -> Communicator:
+        """Give the same ranks an order of calls of their own. Its calls count in this communicator's `stats`."""
+        child = self._child(self._dispatcher.guard((name,), subgroups.duplicate, self._adapter, name), self.backend)
+        child._dispatcher.counters = self._dispatcher.counters
+        return child
+
+    def _child(self, adapter: Backend, backend: str) -> Communicator:
         child = Communicator(adapter, backend, check=self._dispatcher.check)
         self._children[child] = None
         child._cleanup.callback(self._children.pop, child)
@@ -298,6 +310,7 @@ class Communicator:
         if self._closed:
             return
         self._closed = True
+        self._abandoned = not wait or self._dispatcher.failed
         with self._cleanup as last:  # It unwinds in reverse: children, pending calls, links, then what was registered.
             last.callback(self._links.close)
             last.callback(self._dispatcher.close, wait=wait)

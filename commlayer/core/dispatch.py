@@ -85,7 +85,7 @@ class Dispatcher:
             return self.attempt(signature, size, step)
 
         task = self.submit(in_turn, (x.device for x in operands))
-        return Work(task, lambda: _delivered(self._wait(signature, task)))
+        return Work(task, lambda: _delivered(_kept_for_this_stream(self._wait(signature, task))))
 
     def submit(self, function: Callable[[], T], devices: Iterable[torch.device]) -> Task[T]:
         """Run a function on the queue's thread. Blocking calls that it makes take its place in the order."""
@@ -117,6 +117,10 @@ class Dispatcher:
         except Exception as error:
             raise self.explained(signature, error) from error
 
+    @property
+    def failed(self) -> bool:
+        return self._refusal is not None
+
     def require_open(self, call: str) -> None:
         if self._refusal is not None:
             kind, reason = self._refusal
@@ -127,11 +131,12 @@ class Dispatcher:
             if wait and self._refusal is None:
                 self.guard(("close",), self.queue.drain)
         finally:
+            abort = not wait or self.failed
             self._refusal = ConfigError, "the communicator is closed. Make the call before close(), or init() again."
             self.on_refusal()
             self.queue.stop()
             if self.queue.latest is None or self.queue.latest.is_completed():
-                self._transport.close()
+                self._transport.close(abort=abort)
             else:
                 # Freeing a library's group waits for its calls, even at exit, and this one may never end.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -168,6 +173,13 @@ class Dispatcher:
         self.on_refusal()
         where = f"{call} failed on rank {self._transport.rank} ({self._backend_name})"
         return kind(f"{where}: {cause}.{_REMEDIES.get(kind, '')}")
+
+
+def _kept_for_this_stream(outcome: T) -> T:
+    """The queue's stream may have allocated the result, and would reuse its memory while the caller's still reads."""
+    if isinstance(outcome, Operand) and outcome.tensor.is_cuda:
+        outcome.tensor.record_stream(torch.cuda.current_stream(outcome.device))
+    return outcome
 
 
 def _delivered(outcome: Operand | list[Operand] | None) -> Any:

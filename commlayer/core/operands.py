@@ -56,6 +56,10 @@ class Operand:
     def write_from(self, flat: Tensor) -> None:
         self.tensor.copy_(flat.view(self.shape))
 
+    def identity(self) -> object:
+        """Equal for two views of the very same elements, such as tied weights in a state dict."""
+        return self.device, self.tensor.data_ptr(), self.dtype, self.shape, self.tensor.stride()
+
     def check_writable(self) -> None:
         if self.flat is None and _overlaps_itself(self.shape, self.tensor.stride()):
             raise ValueError("is expanded: several of its elements share one memory location. Pass a clone of it.")
@@ -95,6 +99,9 @@ class _NumpyOperand(Operand):
             super().write_from(flat)
         else:
             self._array[...] = flat.cpu().numpy().reshape(self.shape)
+
+    def identity(self) -> object:
+        return super().identity() if self._shared else (self._array.ctypes.data, self.shape, self._array.strides)
 
     def check_writable(self) -> None:
         if not self._array.flags.writeable:

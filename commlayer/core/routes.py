@@ -61,7 +61,7 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
 
     def _reduction(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> Route:
         backend = self._backend
-        if hasattr(backend, primitive) and backend.defines(primitive) and dtype in backend.reductions.get(op, ()):
+        if hasattr(backend, primitive) and backend.reduces(primitive, dtype, op):
             return Route(getattr(backend, primitive), native=True)
         if dtype is torch.bool:
             return self._reinterpreted(primitive, dtype, torch.uint8, _ON_BOOL.get(op, op))

@@ -19,6 +19,14 @@ def connect(parent: Backend, parent_name: str, ranks: Sequence[int], name: str) 
     return _on_default_backend(parent, ranks, name)
 
 
+def duplicate(parent: Backend, name: str) -> Backend:
+    """Connect all of a group's ranks a second time, on the same backend."""
+    everyone = range(parent.group.world_size)
+    if parent.defines("subgroup"):
+        return parent.subgroup(everyone, name)
+    return type(parent)(parent.group.subgroup(everyone, name))
+
+
 def _on_default_backend(parent: Backend, ranks: Sequence[int], name: str) -> tuple[Backend, str]:
     default = registry.DEFAULTS[parent.group.device.type]
     adapter = registry.load_usable(default)

@@ -151,7 +151,7 @@ class Transport:
         self.run("all_gather", Operand(target, target), Operand(source, source))
         return target.tolist()
 
-    def close(self) -> None:
+    def close(self, *, abort: bool = False) -> None:
         self._pinned.clear()
         self._routes.clear()
-        self.backend.close()
+        self.backend.abort() if abort else self.backend.close()

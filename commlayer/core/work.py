@@ -40,6 +40,8 @@ class Task(Generic[T]):
 
     def __init__(self, function: Callable[[], T], devices: Collection[torch.device]) -> None:
         self.future: Future[T] = Future()
+        #: Set once the future's callbacks, which may make calls of their own, have run too.
+        self.settled = threading.Event()
         self._function: Callable[[], T] | None = function
         self._ready = {d: torch.cuda.current_stream(d).record_event() for d in devices if d.type == "cuda"}
 
@@ -55,17 +57,19 @@ class Task(Generic[T]):
         try:
             with contextlib.ExitStack() as stack:
                 for device, ready in self._ready.items():
+                    torch.cuda.set_device(device)  # A new thread is on GPU 0, and would go back and claim memory there.
                     if device not in streams:
                         streams[device] = torch.cuda.Stream(device)
                     streams[device].wait_event(ready)
                     stack.enter_context(torch.cuda.stream(streams[device]))
-                    # Only this thread waits. A finished task's memory is then safe to use or free on any stream.
+                    # Only this thread waits. A finished task's inputs are then safe to free.
                     stack.callback(streams[device].synchronize)
                 result = function()
         except BaseException as error:
             self.future.set_exception(error)
         else:
             self.future.set_result(result)
+        self.settled.set()
 
 
 class WorkQueue:
@@ -108,7 +112,7 @@ class WorkQueue:
         if latest is None or self.is_current_thread():
             return
         if isinstance(latest, Task):
-            latest.future.exception()
+            latest.settled.wait()
         else:
             latest.wait()
         self.latest = None

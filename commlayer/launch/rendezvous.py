@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from commlayer import compat
 from commlayer.errors import CommTimeoutError, ConfigError, LaunchError
-from commlayer.launch import presence
+from commlayer.launch import addresses, presence
 from commlayer.launch.launchers import Launch, detect
 
 LOOPBACK = "127.0.0.1"
@@ -152,7 +152,7 @@ def _root_store(launch: Launch, init_method: str | None, timeout: timedelta) -> 
         return _stores[key], None
     one_host = launch.local_world_size == launch.world_size
     if launch.master_addr is None or launch.master_port is None:
-        return _store_through_mpi(launch, one_host, timeout)
+        return _store_on_a_free_port(launch, one_host, timeout)
     rank_0_hosts = not _launcher_hosts_store(init_method)
     private = rank_0_hosts and (one_host or _is_loopback(launch.master_addr))
     address = LOOPBACK if private else launch.master_addr
@@ -173,28 +173,14 @@ def _is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
-def _store_through_mpi(launch: Launch, one_host: bool, timeout: timedelta) -> tuple[dist.Store, str]:
-    """An MPI launcher gives no address to meet at, so rank 0 picks one and sends it through MPI."""
-    need_address = f"Rank {launch.rank} of {launch.world_size} does not know where to meet the others."
-    cure = "Set MASTER_ADDR and MASTER_PORT on all ranks, or start the job with commlayer run."
-    if launch.launcher not in ("openmpi", "mpich"):
-        raise LaunchError(f"{need_address} {cure}")
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise LaunchError(
-            f"{need_address} Under mpiexec it needs mpi4py for that (pip install mpi4py). {cure}"
-        ) from error
-    if MPI.COMM_WORLD.Get_size() != launch.world_size:
-        raise LaunchError(
-            f"mpiexec started {launch.world_size} ranks, but mpi4py sees {MPI.COMM_WORLD.Get_size()}: they come from "
-            f"different MPI libraries. Use the mpiexec of {MPI.get_vendor()[0]}, or commlayer run."
-        )
-    address, store = LOOPBACK if one_host else launch.master_addr or socket.gethostname(), None
+def _store_on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta) -> tuple[dist.Store, str]:
+    courier = addresses.courier_for(launch, str(len(_stores)), timeout)
+    store, mine = None, None
     if launch.rank == 0:
         store = host_store(LOOPBACK if one_host else "", 0, timeout)
-    address, port = MPI.COMM_WORLD.bcast((address, store.port) if store is not None else None)
-    _stores[address, port] = dist.TCPStore(address, port, None, False, timeout) if store is None else store
+        mine = f"{LOOPBACK if one_host else launch.master_addr or socket.gethostname()} {store.port}"
+    address, port = courier(mine).split()
+    _stores[address, port] = dist.TCPStore(address, int(port), None, False, timeout) if store is None else store
     return _stores[address, port], address
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -18,7 +19,7 @@ from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
-from commlayer.errors import CommError, ConfigError
+from commlayer.errors import CommError, ConfigError, LaunchError, PeerLostError
 from commlayer.launch import presence, rendezvous
 from commlayer.launch.devices import device_index
 from commlayer.watch import exits
@@ -57,7 +58,7 @@ def init(
             local_rank=meeting.local_rank,
             local_world_size=meeting.local_world_size,
             one_host=meeting.local_world_size == meeting.world_size,
-            device=_take_device(device_type, meeting.local_rank, chosen),
+            device=_take_device(device_type, meeting, chosen),
             store=meeting.store,
             timeout=timeout,
             options=chosen.options_of(name),
@@ -103,10 +104,17 @@ def _write_whole_lines() -> None:
             stream.reconfigure(line_buffering=True, write_through=False)
 
 
-def _take_device(device_type: str, local_rank: int, settings: Settings) -> torch.device:
+def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settings) -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", device_index(local_rank, torch.cuda.device_count(), settings["devices"]))
+    device = torch.device("cuda", device_index(meeting.local_rank, torch.cuda.device_count(), settings["devices"]))
+    # A rank that sees one GPU cannot tell by itself whether it is its own. Older torch does not give the UUID.
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
+    if uuid is not None and settings["devices"] is None and meeting.store.add(f"gpu/{uuid}", 1) > 1:
+        raise LaunchError(
+            f"Rank {meeting.rank} would share its GPU with another rank. Start fewer ranks, or allow it with "
+            f"devices = {[0] * meeting.local_world_size} on a backend that can share one; NCCL cannot."
+        )
     torch.cuda.set_device(device)
     return device
 
@@ -132,6 +140,8 @@ def _at_exit(pid: int) -> None:
     if os.getpid() != pid:  # A forked child shares the connections, and must leave them alone.
         return
     status = exits.failure_status()
+    if status and isinstance(getattr(sys, "last_value", None), PeerLostError):
+        time.sleep(1)  # Launchers report the first rank to end, which should be the one that was lost.
     if status:
         _abort_mpi_at_exit(status)
     try:

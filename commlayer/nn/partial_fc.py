@@ -82,7 +82,9 @@ class PartialFC(torch.nn.Module):
             )
         if labels.shape != embeddings.shape[:1]:
             raise ValueError(f"{self._where}: labels has shape {list(labels.shape)}, but needs [{len(embeddings)}].")
-        splits = self._batch_sizes(embeddings)
+        splits, needs_grad = self._batch_sizes(embeddings)
+        if needs_grad and not embeddings.requires_grad:  # Such as torch.empty(0, d): its rank must join the backward.
+            embeddings = embeddings.detach().requires_grad_()
         labels = self.comm.all_gather(labels.to(self.weight.device, torch.int64), splits=splits)
         counted = labels != self.ignore_index
         self._check_range(labels, counted, splits)
@@ -99,7 +101,7 @@ class PartialFC(torch.nn.Module):
         """Give, for this rank's embeddings, the ``k`` highest cosines over all classes, and those classes."""
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"{self._where}: k is {k}, but must lie between 1 and num_classes, {self.num_classes}.")
-        splits = self._batch_sizes(embeddings)
+        splits, _ = self._batch_sizes(embeddings)
         with torch.autocast(self.weight.device.type, enabled=False):
             cosines = self._cosines(embeddings, self.weight, splits)
         if cosines.shape[1] < k:
@@ -134,24 +136,25 @@ class PartialFC(torch.nn.Module):
         seed = int(torch.randint(2**62, (), device="cpu"))
         return torch.Generator(self.weight.device).manual_seed(seed + self.comm.rank)
 
-    def _batch_sizes(self, embeddings: Tensor) -> list[int]:
-        """Give each rank's number of embeddings, and make sure on the way that the ranks' heads belong together."""
+    def _batch_sizes(self, embeddings: Tensor) -> tuple[list[int], bool]:
+        """Give each rank's number of embeddings, and whether any needs a gradient. Check that the heads match."""
         if not embeddings.is_floating_point():
             raise TypeError(f"{self._where}: embeddings has dtype {embeddings.dtype}, not a floating-point one.")
         if embeddings.dim() != 2 or embeddings.shape[1] != self.embedding_size:
             raise ValueError(
                 f"{self._where}: embeddings has shape {list(embeddings.shape)}, not [batch, {self.embedding_size}]."
             )
-        mine = [len(embeddings), self.num_classes, self.embedding_size, DTYPES.index(self.weight.dtype)]
+        head = [self.num_classes, self.embedding_size, DTYPES.index(self.weight.dtype)]
+        mine = [len(embeddings), embeddings.requires_grad, *head]
         everyone = self.comm.all_gather(torch.tensor([mine], device="cpu")).tolist()
         for rank, theirs in enumerate(everyone):
-            if theirs[1:] != everyone[0][1:]:
-                first, other = (f"{n} classes of {d} x {DTYPES[t]}" for _, n, d, t in (everyone[0], theirs))
+            if theirs[2:] != everyone[0][2:]:
+                first, other = (f"{n} classes of {d} x {DTYPES[t]}" for *_, n, d, t in (everyone[0], theirs))
                 raise MismatchError(
                     f"PartialFC differs between ranks: {first} on rank 0, {other} on rank {rank}. "
                     "Build it with the same arguments everywhere; num_classes counts all ranks' classes."
                 )
-        return [size for size, *_ in everyone]
+        return [theirs[0] for theirs in everyone], any(theirs[1] for theirs in everyone)
 
     def _check_range(self, labels: Tensor, counted: Tensor, splits: list[int]) -> None:
         wrong = counted & ((labels < 0) | (labels >= self.num_classes))

@@ -122,6 +122,7 @@ def bad_arguments_raise_before_anything_is_sent(comm: Communicator) -> None:
         (ValueError, "splits", "all_to_all", (t, [size] + [0] * size), {}),
         (ValueError, "recv_splits", "all_to_all", (t,), {"recv_splits": [2] * size}),
         (ValueError, "0-d", "reduce_scatter", (t[0, 0],), {}),
+        (ValueError, "0-d", "all_to_all", (t[0, 0],), {}),
     ]
     for kind, word, call, args, kwargs in bad if comm.rank == size - 1 else []:
         with raises(kind, call, f"rank {comm.rank}", word):
@@ -216,7 +217,7 @@ def many_tensors_equal_one_by_one(comm: Communicator) -> None:
     assert comm.all_reduce_many([]) == []
     for count in (2, 300_000):
         tied = torch.ones(count, device=comm.device)
-        comm.all_reduce_many([tied, tied])
+        comm.all_reduce_many([tied, tied, tied.detach()])
         assert tied.eq(comm.world_size).all(), "a tensor that is listed twice was summed twice"
 
 

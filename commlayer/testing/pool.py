@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from commlayer.core.communicator import Communicator
 from commlayer.launch import spawning
@@ -27,21 +27,11 @@ _STRAGGLER_SECONDS = 3.0
 class RankPool:
     """``nprocs`` real ranks with an open communicator. They start on first use, and again after a failure."""
 
-    _shared: ClassVar[dict[str, RankPool]] = {}
-
     def __init__(self, nprocs: int, **settings: Any) -> None:
         self.nprocs = nprocs
         self.settings = settings
         self._job: Job | None = None
         self._ranks: dict[Connection, int] = {}
-
-    @classmethod
-    def shared(cls, nprocs: int, **settings: Any) -> RankPool:
-        """Give this process's one pool with these settings. It closes at exit."""
-        key = repr((nprocs, sorted(settings.items())))
-        if key not in cls._shared:
-            cls._shared[key] = cls(nprocs, **settings)
-        return cls._shared[key]
 
     def run(self, fn: Callable[..., T], *args: Any, deadline: float = 120.0) -> list[T]:
         """Give each rank's ``fn(comm, *args)``. Raise AssertionError if one raises, dies or misses the deadline."""

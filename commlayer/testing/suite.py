@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pytest
@@ -59,9 +59,11 @@ class Conformance:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("world_size", self.world_sizes, scope="class")
 
-    @pytest.fixture
-    def ranks(self, world_size: int) -> RankPool:
-        return RankPool.shared(world_size, backend=self.backend, **self.settings)
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ranks(cls, world_size: int) -> Iterator[RankPool]:
+        with RankPool(world_size, backend=cls.backend, **cls.settings) as pool:
+            yield pool
 
     @pytest.mark.parametrize("call", _CALLS)
     def test_every_dtype_and_op(self, ranks: RankPool, call: str) -> None:

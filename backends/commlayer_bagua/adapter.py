@@ -1,0 +1,98 @@
+"""Bagua's collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commlayer.backend import Backend, Engine, Group, ReduceOp, Replica
+from commlayer_bagua import algorithms, library
+
+_INTEGERS = (torch.uint8, torch.int64)
+_NUMBERS = (*_INTEGERS, torch.float16, torch.float32)  # It knows no others.
+
+
+class Bagua(Backend):
+    runs_on = ("cuda",)
+    options = algorithms.OPTIONS
+    dtypes = _NUMBERS
+    reductions = {  # noqa: RUF012
+        ReduceOp.SUM: _NUMBERS,
+        ReduceOp.PROD: _NUMBERS,
+        ReduceOp.MAX: _INTEGERS,  # NCCL promises nothing about a NaN in max and min.
+        ReduceOp.MIN: _INTEGERS,
+    }
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        algorithms.check(group.options)
+        self._bagua = bagua = library.load()
+        # Its numbers differ from torch's, which it accepts and misreads.
+        ops = bagua.ReduceOp
+        self._ops = {ReduceOp.SUM: ops.SUM, ReduceOp.PROD: ops.PRODUCT, ReduceOp.MAX: ops.MAX, ReduceOp.MIN: ops.MIN}
+        self._comm = library.connect(group, range(group.world_size), "collectives")
+        self._pairs: dict[int, Any] = {}
+        self._engines = count()
+
+    @classmethod
+    def probe(cls) -> str:
+        library.load()
+        import bagua
+
+        return f"Bagua {bagua.__version__}"
+
+    def reaches(self, device: torch.device) -> bool:
+        return device == self.group.device
+
+    def _call(self, function: Callable[..., None], *arguments: Any, comm: Any = None) -> None:
+        with torch.cuda.device(self.group.device):  # It orders itself after the current device's stream.
+            function(*arguments, comm=comm or self._comm)
+
+    def broadcast(self, t: Tensor, src: int) -> None:
+        self._call(self._bagua.broadcast, t, src)
+
+    def all_reduce(self, t: Tensor, op: ReduceOp) -> None:
+        self._call(self._bagua.allreduce_inplace, t, self._ops[op])
+
+    def reduce(self, t: Tensor, dst: int, op: ReduceOp) -> None:
+        self._call(self._bagua.reduce_inplace, t, dst, self._ops[op])
+
+    def all_gather(self, out: Tensor, t: Tensor) -> None:
+        self._call(self._bagua.allgather, t, out)
+
+    def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
+        self._call(self._bagua.reduce_scatter, t, out, self._ops[op])
+
+    def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
+        self._call(self._bagua.alltoall_v, *_pieces(t, send_counts), *_pieces(out, recv_counts))
+
+    def send(self, t: Tensor, dst: int) -> None:
+        self._call(self._bagua.send, t, int(dst > self.group.rank), comm=self._pair(dst))
+
+    def recv(self, t: Tensor, src: int) -> None:
+        self._call(self._bagua.recv, t, int(src > self.group.rank), comm=self._pair(src))
+
+    def _pair(self, peer: int) -> Any:
+        """On the group's own communicator, a message would queue behind pending collectives."""
+        if peer not in self._pairs:
+            pair = sorted((self.group.rank, peer))
+            self._pairs[peer] = library.connect(self.group, pair, f"pair-{pair[0]}-{pair[1]}")
+        return self._pairs[peer]
+
+    def subgroup(self, ranks: Sequence[int], name: str) -> Backend:
+        return type(self)(self.group.subgroup(ranks, name))
+
+    def data_parallel(self, replica: Replica) -> Engine:
+        from commlayer_bagua.engine import BaguaEngine  # It imports Bagua.
+
+        everyone = range(self.group.world_size)
+        return BaguaEngine(self.group.subgroup(everyone, f"engine-{next(self._engines)}"), replica)
+
+
+def _pieces(t: Tensor, counts: list[int]) -> tuple[Tensor, list[int], list[int]]:
+    """An empty tensor has no address for Bagua to hold."""
+    return t if len(t) else t.new_empty(1), counts, [0, *accumulate(counts[:-1])]

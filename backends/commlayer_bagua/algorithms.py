@@ -1,0 +1,65 @@
+"""Bagua's training algorithms as settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from commlayer.backend import ConfigError, Option, boolean, one_of, word
+
+#: The algorithms that need nothing but plain values, with the arguments that each takes.
+_ARGUMENTS = {
+    "gradient_allreduce": ("hierarchical", "average"),
+    "bytegrad": ("hierarchical", "average"),
+    "decentralized": ("hierarchical", "peer_selection_mode", "communication_interval"),
+}
+_AS_OBJECTS = ("low_precision_decentralized", "qadam", "async")
+
+
+def _algorithm(value: object) -> str:
+    if word(value) in _AS_OBJECTS:
+        raise ValueError("that one is no setting; pass it to DistributedDataParallel as algorithm=, with optimizers=")
+    return one_of(*_ARGUMENTS)(value)
+
+
+def _steps(value: object) -> int:
+    if not word(value).isdecimal() or int(word(value)) < 1:
+        raise ValueError("expected a number of steps, 1 or more")
+    return int(word(value))
+
+
+#: An argument that is left unset keeps Bagua's default.
+OPTIONS = {
+    "algorithm": Option("gradient_allreduce", _algorithm),
+    "hierarchical": Option(None, boolean),
+    "average": Option(None, boolean),
+    "peer_selection_mode": Option(None, one_of("all", "shift_one")),
+    "communication_interval": Option(None, _steps),
+}
+
+
+def check(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the arguments that are set, and refuse one that the chosen algorithm would not use."""
+    name = options["algorithm"]
+    given = {key: value for key, value in options.items() if key != "algorithm" and value is not None}
+    for key in given:
+        if key not in _ARGUMENTS[name]:
+            raise ConfigError(f"bagua.{key} is set, but algorithm {name!r} takes only {', '.join(_ARGUMENTS[name])}.")
+    return given
+
+
+def choose(argument: Any, options: Mapping[str, Any]) -> Any:
+    """Give Bagua's object for DistributedDataParallel's ``algorithm``, or for the settings if that is None."""
+    from bagua.torch_api.algorithms import Algorithm, GlobalAlgorithmRegistry
+
+    if argument is None:
+        return Algorithm.init(options["algorithm"], **check(options))
+    if isinstance(argument, Algorithm):
+        return argument
+    names = [name for name in GlobalAlgorithmRegistry.available_algorithms() if name != "qadam"]
+    if argument not in names:
+        raise ValueError(
+            f"DistributedDataParallel: algorithm is {argument!r}. Pass an object from bagua.torch_api.algorithms, "
+            f"or one of {', '.join(names)}."
+        )
+    return Algorithm.init(argument)

@@ -1,0 +1,119 @@
+"""Bagua's data-parallel engine, on a group of commlayer's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from bagua.torch_api import communication
+from bagua.torch_api.data_parallel.bagua_distributed import BaguaDistributedDataParallel
+
+from commlayer.backend import Group, Replica, UnsupportedError, variables
+from commlayer_bagua import algorithms, library
+
+
+class _ProcessGroup:
+    """What Bagua's algorithms ask of a group. Its own class would tell hosts apart by their GPU indices."""
+
+    def __init__(self, group: Group) -> None:
+        self.ranks = list(group.ranks)
+        self.stream = torch.cuda.Stream(group.device, priority=-1)
+        self._group = group
+        self._communicators: dict[str, Any] = {}
+        self._hosts = functools.cache(group.hosts)
+
+    def _communicator(self, name: str, ranks: Sequence[int]) -> Any:
+        if self._group.rank not in ranks:
+            return communication.CommMember.NON_COMM_MEMBER
+        if name not in self._communicators:
+            self._communicators[name] = library.connect(self._group, ranks, f"{name}-{ranks[0]}", self.stream)
+        return self._communicators[name]
+
+    def get_global_communicator(self) -> Any:
+        return self._communicator("global", range(self._group.world_size))
+
+    def get_inter_node_communicator(self) -> Any:
+        return self._communicator("inter", [members[0] for members in self._hosts()])
+
+    def get_intra_node_communicator(self) -> Any:
+        return self._communicator("intra", next(members for members in self._hosts() if self._group.rank in members))
+
+
+class _Parameters(torch.nn.Module):
+    """All that Bagua sees of the model. Its names for parameters on a root module never match, so none is there."""
+
+    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        super().__init__()
+        self.replicated = torch.nn.ParameterList(parameters)
+
+    def forward(self) -> None:
+        """Do nothing: Bagua works in this call's hooks."""
+
+
+class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
+    """Bagua's engine, with no autotune server and no broadcast of its own."""
+
+    def __init__(self, group: Group, replica: Replica) -> None:
+        self._bucket_bytes = replica.bucket_bytes
+        algorithm = algorithms.choose(replica.algorithm, group.options)
+        process_group = _ProcessGroup(group)
+        communication._pg_group_ranks[process_group] = {rank: index for index, rank in enumerate(group.ranks)}
+        name = f"{group.name}@{id(self)}"
+        with variables({"LOCAL_RANK": group.device.index, "WORLD_SIZE": max(group.ranks) + 1, "BAGUA_AUTOTUNE": 0}):
+            super().__init__(_Parameters(replica.parameters), list(replica.optimizers), algorithm, process_group, name)
+
+    def _bagua_init_algorithm(self) -> None:
+        if hasattr(self.bagua_algorithm, "thread_group"):  # The async algorithm makes this one from Bagua's globals.
+            group = self.process_group._group
+            if not isinstance(self.bagua_algorithm.thread_group, _ProcessGroup):
+                self.bagua_algorithm.thread_group = _ProcessGroup(group.subgroup(range(group.world_size), "async"))
+        super()._bagua_init_algorithm()
+
+    def _bagua_broadcast_parameters(self) -> None:
+        """The wrapper has done this. Bagua would also overwrite all optimizer state, a sharded head's too."""
+
+    def _bagua_autotune_step(self) -> None: ...
+
+    def _bagua_autotune_register_tensors(self) -> None: ...
+
+    def _bagua_autotune_get_buckets(self) -> list[list[torch.Tensor]]:
+        buckets: list[list[torch.Tensor]] = []
+        room = 0
+        for tensor in self._bagua_tensors:
+            if room <= 0 or tensor.dtype is not buckets[-1][0].dtype:
+                buckets.append([])
+                room = self._bucket_bytes
+            buckets[-1].append(tensor)
+            room -= tensor.nbytes
+        return buckets
+
+
+class BaguaEngine:
+    def __init__(self, group: Group, replica: Replica) -> None:
+        for parameter in replica.parameters:
+            if parameter.dtype not in (torch.float32, torch.float16):
+                raise UnsupportedError(f"it has no {parameter.dtype}")
+            if parameter.device != group.device:
+                raise UnsupportedError(f"a parameter is on {parameter.device}, not {group.device}")
+        for parameter in replica.parameters:
+            vars(parameter).pop("_bagua_backend_tensor", None)  # Else an earlier wrapper's name sticks to it.
+        #: Under the name that Bagua's own wrapper has for it, which ``bagua_algorithm.abort(model)`` looks for.
+        self.inner = _Inner(group, replica)
+        self.bagua_algorithm = self.inner.bagua_algorithm
+
+    def before_forward(self, synchronise: bool) -> None:
+        self.inner.require_backward_grad_sync = synchronise
+        if synchronise:
+            self.inner.module()
+        # Bagua would wait for its buckets when the backward pass of the first gradient ends. Under reentrant
+        # checkpointing that is an inner pass, and too early.
+        self.inner._is_post_backward_callback_queued = True
+
+    def last_gradient_is_ready(self) -> None:
+        self.inner._is_post_backward_callback_queued = False
+
+    def close(self) -> None:
+        self.inner._reset_algorithm_state()
+        communication._pg_group_ranks.pop(self.inner.process_group, None)

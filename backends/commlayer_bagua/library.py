@@ -1,0 +1,60 @@
+"""Loads Bagua, and makes its communicators.
+
+Bagua's ``init_process_group`` is never called. It works once per process, takes GPUs from ``LOCAL_RANK``, and forks an
+unauthenticated autotune server that listens on every interface. Its collectives and its engine need none of that.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from commlayer.backend import BackendUnavailableError, Group
+
+_INSTALL = "pip install 'torch==2.1.*' '.[bagua]' (in commlayer's source folder, with Python 3.10)"
+
+
+def load() -> Any:
+    """Give ``bagua.torch_api.communication``."""
+    installed = importlib.util.find_spec("bagua") is not None
+    if not torch.cuda.is_available():
+        raise BackendUnavailableError(
+            "Bagua runs on NVIDIA GPUs only, and torch sees none.",
+            "use a machine with a GPU" + ("" if installed else f", and there: {_INSTALL}"),
+        )
+    if not installed:
+        python = "" if sys.version_info[:2] == (3, 10) else " Its last wheels are for Python 3.10."
+        raise BackendUnavailableError(f"Bagua is not installed.{python}", _INSTALL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It is unmaintained, and its dependencies say so at length.
+            from bagua.torch_api import communication
+    except Exception as error:
+        fix = "python -c 'import torch; print(torch.cuda.nccl.version())' and put that NCCL on LD_LIBRARY_PATH"
+        raise BackendUnavailableError(
+            f"Bagua does not load ({error}).", fix if "nccl" in str(error) else _INSTALL
+        ) from error
+    return communication
+
+
+def connect(group: Group, ranks: Sequence[int], key: str, stream: Any = None) -> Any:
+    """Make a communicator of some of a group's ranks. Only they call this, where Bagua's ``new_group`` needs all."""
+    from bagua_core import BaguaSingleCommunicatorPy as Communicator
+
+    if group.rank == ranks[0]:
+        group.store.set(f"bagua/{key}", Communicator.generate_nccl_unique_id_str())
+    stream = stream or torch.cuda.Stream(group.device, priority=-1)
+    communicator = Communicator(
+        rank=ranks.index(group.rank),
+        nranks=len(ranks),
+        device_id=group.device.index,
+        stream_ptr=stream.cuda_stream,
+        nccl_unique_id_str=group.store.get(f"bagua/{key}").decode(),
+    )
+    communicator.cuda_stream = stream
+    return communicator

@@ -1,0 +1,123 @@
+"""Horovod's collectives."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import math
+import time
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commlayer.backend import Backend, CommError, CommTimeoutError, Group, Option, PeerLostError, ReduceOp, one_of, word
+from commlayer_horovod import library
+
+# It refuses to reduce 8- and 16-bit integers, and on its Gloo controller the float16 sum of 1 and 15360 is 1.
+_SUMMED = (torch.int32, torch.int64, torch.float32, torch.float64)
+# Its max and min drop a NaN.
+_COMPARED = (torch.int32, torch.int64)
+_SPIN_SECONDS = 0.1
+_yield_core = ctypes.CDLL(None).sched_yield  # Unlike os.sched_yield before Python 3.12, this releases the GIL.
+
+
+def _milliseconds(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(word(value).removesuffix("ms"))) < math.inf:
+            return number
+    raise ValueError("expected a number of milliseconds, 0 or more")
+
+
+class Horovod(Backend):
+    """It has no send or recv, and no subgroup that only its members make, so the core supplies those.
+
+    It is not `asynchronous`: Horovod runs pending calls in any order.
+    """
+
+    options = {  # noqa: RUF012
+        "controller": Option("auto", one_of("auto", "mpi", "gloo")),
+        "cycle_time_ms": Option(None, _milliseconds),
+    }
+    dtypes = (torch.uint8, torch.int8, torch.int16, torch.float16, *_SUMMED)
+    # Its average truncates integers and overflows float16, so the core divides a sum instead.
+    reductions = {  # noqa: RUF012
+        ReduceOp.SUM: _SUMMED,
+        ReduceOp.PROD: _SUMMED,
+        ReduceOp.MAX: _COMPARED,
+        ReduceOp.MIN: _COMPARED,
+    }
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._hvd = hvd = library.load()
+        self._everyone = hvd.global_process_set
+        self._ops = {ReduceOp.SUM: hvd.Sum, ReduceOp.PROD: hvd.Product, ReduceOp.MAX: hvd.Max, ReduceOp.MIN: hvd.Min}
+        # Calls match by name. Horovod's own numbering also counts the user's calls that only some ranks make.
+        self._names = (f"commlayer.{group.name}.{number}" for number in itertools.count())
+        self._timeout = group.timeout.total_seconds()
+        self._session = contextlib.ExitStack()
+        self._session.enter_context(library.running(hvd, group))
+
+    @classmethod
+    def probe(cls) -> str:
+        controllers = library.controllers(library.load())
+        return f"Horovod {version('horovod')}, with controllers: {', '.join(controllers)}"
+
+    @classmethod
+    def needs_mpiexec(cls, options: Mapping[str, Any]) -> bool:
+        return library.controller_for(options, under_mpiexec=True) == "mpi"
+
+    @classmethod
+    def classify(cls, error: Exception) -> type[CommError]:
+        text = str(error).lower()
+        if "timed out" in text:
+            return CommTimeoutError
+        return PeerLostError if "shut down" in text or "connection" in text else CommError
+
+    def reaches(self, device: torch.device) -> bool:
+        return device.type == "cpu" or (device == self.group.device and bool(self._hvd.nccl_built()))
+
+    def reduces(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> bool:
+        return super().reduces(primitive, dtype, op) and (primitive != "reduce_scatter" or op is ReduceOp.SUM)
+
+    def _finish(self, handle: int) -> None:
+        """Horovod's own wait spins for ever, and holds back signals."""
+        start, poll = time.monotonic(), self._hvd.poll
+        while not poll(handle):
+            waited = time.monotonic() - start
+            if waited > self._timeout:
+                raise CommTimeoutError(f"not every rank joined it within {self._timeout:g} s")
+            if waited < _SPIN_SECONDS:
+                _yield_core()
+            else:
+                time.sleep(min(waited / 100, 0.01))
+        self._hvd.synchronize(handle)
+
+    # The public forms of the last three allocate their result, which would then have to be copied.
+
+    def broadcast(self, t: Tensor, src: int) -> None:
+        self._finish(self._hvd.broadcast_async_(t, src, next(self._names)))
+
+    def all_reduce(self, t: Tensor, op: ReduceOp) -> None:
+        self._finish(self._hvd.allreduce_async_(t, name=next(self._names), op=self._ops[op]))
+
+    def all_gather(self, out: Tensor, t: Tensor) -> None:
+        self._finish(self._hvd._allgather_async(t, out, next(self._names), self._everyone))
+
+    def all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> None:
+        self.all_gather(out, t)
+
+    def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
+        self._finish(self._hvd._reducescatter_async(t, out, next(self._names), self._ops[op], self._everyone, 1.0, 1.0))
+
+    def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
+        arrived = torch.empty(len(recv_counts), dtype=torch.int32, device="cpu")
+        self._finish(self._hvd._alltoall_async(t, send_counts, out, arrived, next(self._names), self._everyone))
+
+    def close(self) -> None:
+        """This shuts down every rank's Horovod, but only after the calls that this rank has finished."""
+        self._session.close()

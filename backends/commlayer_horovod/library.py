@@ -1,0 +1,143 @@
+"""Loads Horovod, and starts it under any launcher."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib.util
+import io
+import math
+import os
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from commlayer.backend import BackendUnavailableError, Group, LaunchError, loopback_interface, variables
+
+BUILD = "python -m commlayer_horovod.build"
+# Horovod sleeps this long between looks at its queue. Its own default of 1 ms is most of a small call's time, and 0
+# takes a whole core. On the Gloo controller a shorter cycle does not help.
+_MPI_CYCLE_MS = 0.1
+_SET_BY_MPI_LAUNCHERS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+
+
+def load() -> Any:
+    """Give ``horovod.torch.mpi_ops``, without starting anything."""
+    if importlib.util.find_spec("horovod") is None:
+        raise BackendUnavailableError("Horovod is not installed.", BUILD)
+    try:
+        # Without its compiled part it imports all the same, with a printed warning and no functions.
+        with contextlib.redirect_stdout(io.StringIO()):
+            import horovod.torch
+    except Exception as error:
+        raise BackendUnavailableError(f"Horovod does not load with this torch ({error}).", BUILD) from error
+    if not hasattr(horovod.torch, "init"):
+        raise BackendUnavailableError("Horovod is installed without its compiled part for torch.", BUILD)
+    return horovod.torch.mpi_ops
+
+
+def controllers(hvd: Any) -> list[str]:
+    """Name the controllers that can start, the faster first."""
+    usable = {"mpi": hvd.mpi_built() and importlib.util.find_spec("mpi4py") is not None, "gloo": hvd.gloo_built()}
+    return [name for name, present in usable.items() if present]
+
+
+def controller_for(options: Mapping[str, Any], *, under_mpiexec: bool) -> str:
+    usable, chosen = controllers(load()), options["controller"]
+    if chosen == "auto":
+        chosen = "mpi" if "mpi" in usable and (under_mpiexec or "gloo" not in usable) else "gloo"
+    if chosen not in usable:
+        raise BackendUnavailableError(f"Horovod lacks its {chosen} controller.", f"pip install mpi4py mpich && {BUILD}")
+    return str(chosen)
+
+
+@contextlib.contextmanager
+def running(hvd: Any, group: Group) -> Iterator[None]:
+    """Run Horovod on the group's ranks. One that the user's code has started is used as it is, and left running."""
+    with contextlib.ExitStack() as stack:
+        if not hvd.is_initialized():
+            _start(hvd, group, stack)
+            # Its own exit handler would run before commlayer's, and cut off calls that are still pending.
+            atexit.unregister(hvd._basics.shutdown)
+            stack.callback(hvd.shutdown)
+        if (hvd.rank(), hvd.size()) != (group.rank, group.world_size):
+            raise LaunchError(
+                f"This is rank {group.rank} of {group.world_size}, but Horovod runs as rank {hvd.rank()} of "
+                f"{hvd.size()}. Remove the call to hvd.init(): commlayer.init() starts it under any launcher."
+            )
+        yield
+
+
+def _start(hvd: Any, group: Group, stack: contextlib.ExitStack) -> None:
+    under_mpiexec = any(name in os.environ for name in _SET_BY_MPI_LAUNCHERS)
+    controller = controller_for(group.options, under_mpiexec=under_mpiexec)
+    settings: dict[str, object] = {"HOROVOD_CONTROLLER": controller, "HOROVOD_CPU_OPERATIONS": controller}
+    # No name is used twice, so its cache of names would only fill up and warn.
+    settings["HOROVOD_CACHE_CAPACITY"] = os.environ.get("HOROVOD_CACHE_CAPACITY", 0)
+    if group.options["cycle_time_ms"] is not None:
+        settings["HOROVOD_CYCLE_TIME"] = group.options["cycle_time_ms"]
+    elif controller == "mpi" and "HOROVOD_CYCLE_TIME" not in os.environ:
+        settings["HOROVOD_CYCLE_TIME"] = _MPI_CYCLE_MS
+    if controller == "mpi":
+        world = _mpi_world(group)
+        with variables(settings):
+            hvd.init(world)
+        world.Free()  # Horovod has made a copy.
+    else:
+        with variables(settings | _gloo_variables(group, stack)):
+            hvd.init()
+
+
+def _mpi_world(group: Group) -> Any:
+    """Let mpi4py own MPI: if Horovod started it, a second init would abort the process."""
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    if group.world_size > 1 and MPI.COMM_WORLD.Get_size() != group.world_size:
+        raise LaunchError(
+            f"The launcher started {group.world_size} ranks, but Horovod's MPI controller sees "
+            f"{MPI.COMM_WORLD.Get_size()}. Start the job with commlayer run or the mpiexec of {MPI.get_vendor()[0]}, "
+            'or set horovod.controller = "gloo".'
+        )
+    return (MPI.COMM_WORLD if group.world_size > 1 else MPI.COMM_SELF).Split(0, group.rank)
+
+
+def _gloo_variables(group: Group, stack: contextlib.ExitStack) -> dict[str, object]:
+    """Tell Horovod what horovodrun would. Without it, each process becomes rank 0 of 1."""
+    if group.rank == 0:
+        address = "127.0.0.1" if group.one_host else socket.gethostname()
+        group.store.set("horovod", f"{address} {stack.enter_context(_rendezvous_server(group))}")
+    address, port = group.store.get("horovod").decode().split()
+    hosts = group.hosts()
+    mine = next(index for index, members in enumerate(hosts) if group.rank in members)
+    local_rank = hosts[mine].index(group.rank)
+    across = [members[local_rank] for members in hosts if local_rank < len(members)]
+    interface = loopback_interface() if group.one_host else os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    return {
+        "HOROVOD_RANK": group.rank,
+        "HOROVOD_SIZE": group.world_size,
+        "HOROVOD_HOSTNAME": f"host{mine}",
+        "HOROVOD_LOCAL_RANK": local_rank,
+        "HOROVOD_LOCAL_SIZE": len(hosts[mine]),
+        "HOROVOD_CROSS_RANK": across.index(group.rank),
+        "HOROVOD_CROSS_SIZE": len(across),
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
+        "HOROVOD_GLOO_RENDEZVOUS_PORT": port,
+        "HOROVOD_GLOO_IFACE": os.environ.get("HOROVOD_GLOO_IFACE", interface),
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(group.timeout.total_seconds()),
+    }
+
+
+@contextlib.contextmanager
+def _rendezvous_server(group: Group) -> Iterator[int]:
+    """Serve Horovod's rendezvous, and give its port."""
+    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+    with RendezvousHTTPServer(("127.0.0.1" if group.one_host else "", 0), RendezvousHandler, False) as server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), name="horovod-rendezvous", daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()

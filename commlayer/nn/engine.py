@@ -1,0 +1,120 @@
+"""Gives a backend's data-parallel engine the behaviour of torch's DDP."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from commlayer import compat
+from commlayer.backend import Engine, Replica
+from commlayer.core.communicator import Communicator
+from commlayer.errors import MismatchError, UnsupportedError
+
+# torch's options that are honoured here, or that change nothing in the result.
+_HONOURED = frozenset(
+    {"device_ids", "output_device", "dim", "broadcast_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
+)
+
+
+class EngineRunner:
+    """Does all but the averaging: the first broadcast, buffers, moving inputs, and noticing unused parameters.
+
+    It raises `UnsupportedError`, before any hook is set, if the engine cannot run the model with these options.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        comm: Communicator,
+        options: dict[str, Any],
+        algorithm: Any,
+        optimizers: Sequence[torch.optim.Optimizer],
+    ) -> None:
+        if unsupported := sorted(options.keys() - _HONOURED):
+            raise UnsupportedError(f"it has no {unsupported[0]}")
+        if any(
+            isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and part.sparse for part in module.modules()
+        ):
+            raise UnsupportedError("it takes no sparse gradients")
+        self._module, self._comm = module, comm
+        self._excluded = compat.excluded_from_ddp(module)
+        self._moves_inputs = "device_ids" in options
+        self._broadcasts_buffers = options.get("broadcast_buffers", True)
+        replicated = {name: p for name, p in module.named_parameters() if name not in self._excluded}
+        trained = {name: parameter for name, parameter in replicated.items() if parameter.requires_grad}
+        if not trained:
+            raise UnsupportedError("it has no parameter to train")
+        _check_alike(comm, replicated)
+        comm.broadcast_many([*replicated.values(), *self._buffers()])
+
+        bucket_bytes = int((options.get("bucket_cap_mb") or 25) * 2**20)
+        optimizers = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else optimizers
+        self.engine = comm._adapter.data_parallel(Replica(list(trained.values()), algorithm, optimizers, bucket_bytes))
+        self._gradients = _Gradients(trained, self.engine)
+        self._last_forward_synchronised = True
+        weakref.finalize(self, self._gradients.close).atexit = False
+
+    def forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], *, synchronise: bool) -> Any:
+        if torch.is_grad_enabled() and (missing := self._gradients.missing()):
+            raise MismatchError(
+                f"DistributedDataParallel on rank {self._comm.rank}: {', '.join(missing[:5])} got no gradient in the "
+                "last backward pass, so the replicas would drift apart. Pass find_unused_parameters=True."
+            )
+        if self._last_forward_synchronised and (buffers := self._buffers()):
+            self._comm.broadcast_many(buffers)
+        self._last_forward_synchronised = synchronise and torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            self._gradients.counting = synchronise
+            self.engine.before_forward(synchronise)
+        if self._moves_inputs:
+            inputs, kwargs = compat.moved_like_ddp(inputs, kwargs, self._comm.device)
+        return self._module(*inputs, **kwargs)
+
+    def _buffers(self) -> list[torch.Tensor]:
+        named = self._module.named_buffers() if self._broadcasts_buffers else ()
+        return [buffer for name, buffer in named if name not in self._excluded]
+
+
+class _Gradients:
+    """Follows which parameters a backward pass has reached. The parameters keep this alive, and not the runner."""
+
+    def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine) -> None:
+        self.counting = False
+        self._names = list(parameters)
+        self._arrived: set[str] = set()
+        self._engine = engine
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))
+            for name, parameter in parameters.items()
+        ]
+
+    def _arrive(self, name: str, _parameter: torch.Tensor) -> None:
+        if self.counting:
+            self._arrived.add(name)
+            if len(self._arrived) == len(self._names):
+                self._arrived.clear()
+                self._engine.last_gradient_is_ready()
+
+    def missing(self) -> list[str]:
+        return [name for name in self._names if name not in self._arrived] if self._arrived else []
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._engine.close()
+
+
+def _check_alike(comm: Communicator, parameters: dict[str, torch.nn.Parameter]) -> None:
+    everyone = comm.all_gather_object([f"{name} {p.dtype}{list(p.shape)}" for name, p in parameters.items()])
+    for rank, theirs in enumerate(everyone):
+        if theirs != everyone[0]:
+            pairs = zip([*everyone[0], "nothing"], [*theirs, "nothing"], strict=False)
+            first, other = next(pair for pair in pairs if pair[0] != pair[1])
+            raise MismatchError(
+                f"DistributedDataParallel: the model has {first} on rank 0, but {other} on rank {rank}. "
+                "Build the same model on every rank."
+            )

@@ -1,0 +1,80 @@
+"""torch.cuda on host memory. Once a rank has taken GPU n, its tensors report the device ``cpu:n``.
+
+That passes Bagua's check against ``cpu``, and its core compares the index with its communicator's.
+"""
+
+import contextlib
+import sys
+import types
+
+import torch
+
+GPUS = 8
+taken = None
+
+
+class Event:
+    cuda_event = 0
+
+    def __init__(self, *args, **kwargs): ...
+    def synchronize(self): ...
+
+
+class Stream:
+    cuda_stream = 1
+
+    def __init__(self, *args, **kwargs): ...
+    def wait_event(self, event): ...
+    def wait_stream(self, stream): ...
+    def synchronize(self): ...
+
+    def record_event(self, event=None):
+        return event or Event()
+
+
+def only_for_us(fake, real):
+    """torch's own code must go on believing that there is no GPU."""
+
+    def call(*args, **kwargs):
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return (fake if caller.startswith(("commlayer", "bagua")) else real)(*args, **kwargs)
+
+    return call
+
+
+def patch_torch():
+    fakes = {
+        "is_available": lambda: True,
+        "device_count": lambda: GPUS,
+        "get_device_properties": lambda device: types.SimpleNamespace(),
+        "current_device": lambda: "cpu",
+        "current_stream": lambda *args: Stream(),
+        "stream": lambda stream: contextlib.nullcontext(),
+        "set_device": lambda device: None,
+        "synchronize": lambda *args: None,
+    }
+    for name, fake in fakes.items():
+        setattr(torch.cuda, name, only_for_us(fake, getattr(torch.cuda, name)))
+    torch.cuda.Stream, torch.cuda.Event = Stream, Event
+    torch.cuda.device = type("device", (contextlib.nullcontext,), {})
+    real_device = torch.Tensor.device
+
+    def device(tensor):
+        real = real_device.__get__(tensor)
+        return real if taken is None or real.type != "cpu" else taken
+
+    torch.Tensor.device = property(device)
+
+
+def patch_commlayer():
+    from commlayer.launch import startup
+
+    choose = startup._take_device
+
+    def take(*args):
+        global taken
+        device = choose(*args)
+        taken = torch.device("cpu", device.index) if device.type == "cuda" else None
+        return taken or device
+
+    startup._take_device = take

@@ -1,0 +1,103 @@
+"""Starting Bagua, and the traps in its collectives. The real library runs over the stand-in for CUDA."""
+
+import ast
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import commlayer
+from tests.backends import pool
+from tests.programs import COMMLAYER, launcher, run, succeeds
+
+pytestmark = pytest.mark.bagua
+
+ON_BAGUA = {"COMMLAYER_BACKEND": "bagua", "COMMLAYER_DEVICE": "auto"}
+
+
+@pytest.mark.parametrize("how", ["run", "torchrun", "bagua"])
+def test_every_launcher_honours_devices_and_a_second_init_works(script, how):
+    """Bagua's core refuses a tensor whose GPU is not its communicator's, so the sums prove the index."""
+    program = script("""
+        before = {name: os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK")}
+        for _ in range(2):
+            with commlayer.init() as comm:
+                model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1))
+                model(torch.tensor([comm.rank + 1.0])).backward()
+                total = comm.all_reduce(torch.tensor(comm.rank + 1)).item()
+                print("result", comm.rank, comm.device.index, total, model.module.weight.grad.item())
+        assert before == {name: os.environ.get(name) for name in before}
+    """)
+    done = succeeds(*launcher(how), program, env=ON_BAGUA | {"COMMLAYER_DEVICES": "2,3"})
+    assert sorted(re.findall("result (.*)", done.stdout)) == ["0 2 3 1.5"] * 2 + ["1 3 3 1.5"] * 2
+
+
+def test_no_server_is_forked_and_nothing_listens_beyond_loopback(script):
+    program = script("""
+        import psutil
+        with commlayer.init() as comm:
+            commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).backward()
+            me = psutil.Process()
+            print((me.children(), {c.laddr.ip for c in me.net_connections() if c.status == "LISTEN"}))
+    """)
+    done = succeeds(*launcher("bagua"), program, env=ON_BAGUA | {"BAGUA_AUTOTUNE": "1"})
+    assert [ast.literal_eval(line) for line in re.findall(r"^\(.*", done.stdout, re.M)] == [([], {"127.0.0.1"})] * 2
+
+
+def test_without_a_gpu_it_says_so(script):
+    done = run(*COMMLAYER, "run", script(""), env=ON_BAGUA | {"PYTHONPATH": ""})
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "Bagua runs on NVIDIA GPUs only, and torch sees none" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"device": "cpu"}, "does not run with device"),
+        ({"bagua": {"algorithm": "bytegard"}}, "did you mean 'bytegrad'"),
+        ({"bagua": {"algorithm": "qadam"}}, "algorithm=, with optimizers="),
+        ({"bagua": {"communication_interval": 2}}, "'gradient_allreduce' takes only hierarchical, average"),
+    ],
+)
+def test_settings_that_do_not_fit(settings, message):
+    with pytest.raises(commlayer.ConfigError, match=message):
+        commlayer.init("bagua", **settings)
+
+
+def bare_and_ours(comm):
+    """Give pairs of what Bagua's own call makes of an input, and what ours does."""
+    bagua, raw = comm._adapter._bagua, comm._adapter._comm
+
+    def both(make, bare, ours):
+        first, second = make(), make()
+        bare(first)
+        ours(second)
+        return first.tolist(), second.tolist()
+
+    def numbers():
+        return torch.tensor([comm.rank + 2.0])
+
+    def matrix():
+        return torch.tensor([[1.0, 10.0], [1.0, 10.0]])
+
+    pairs = {
+        name: both(
+            numbers, lambda t, op=op: bagua.allreduce_inplace(t, op, raw), lambda t, op=op: comm.all_reduce(t, op)
+        )
+        for name, op in (("avg", dist.ReduceOp.AVG), ("min", dist.ReduceOp.MIN))
+    }
+    pairs["column"] = both(
+        matrix, lambda m: bagua.allreduce_inplace(m[:, 0], comm=raw), lambda m: comm.all_reduce(m[:, 0])
+    )
+    with pytest.raises(BaseException, match=r"(?i)dtype|float64"):
+        bagua.allreduce_inplace(numbers().double(), comm=raw)
+    return pairs
+
+
+def test_bagua_alone_misreads_torchs_ops_and_ignores_strides():
+    assert pool(2, "bagua").run(bare_and_ours)[0] == {
+        "avg": ([6], [2.5]),
+        "min": ([3], [2]),
+        "column": ([[2, 20], [1, 10]], [[2, 10], [2, 10]]),
+    }
