@@ -58,7 +58,18 @@ def through_mpi4py(whole, share):
     }
 
 
-BARE = {"gloo": through_torch, "nccl": through_torch, "mpi": through_mpi4py}
+def through_horovod(whole, share):
+    import horovod.torch as hvd
+
+    return {
+        "all_reduce": lambda: hvd.allreduce_(whole, op=hvd.Sum),
+        "broadcast": lambda: hvd.broadcast_(whole, 0),
+        "all_gather": lambda: hvd.allgather(share),
+        "reduce_scatter": lambda: hvd.reducescatter(whole, op=hvd.Sum),
+    }
+
+
+BARE = {"gloo": through_torch, "nccl": through_torch, "mpi": through_mpi4py, "horovod": through_horovod}
 
 
 def target(backend, size):
