@@ -84,7 +84,7 @@ def indices(value: object) -> tuple[int, ...] | None:
         return None
     else:
         items = word(value).strip("[]()").replace(",", " ").split()
-    items = [item.removeprefix("cuda:") for item in items]
+    items = [item.removeprefix("cuda:").removesuffix(".0") for item in items]
     if not items or not all(item.isdecimal() for item in items):
         raise ValueError("expected GPU indices, such as [2, 3] or '2,3'")
     return tuple(map(int, items))

@@ -105,7 +105,7 @@ def test_what_is_no_timeout(value):
         load(timeout=value)
 
 
-@pytest.mark.parametrize("value", [[2, 0], "2,0", " 2, 0 ", "[2, 0]", "2 0", "cuda:2,cuda:0"])
+@pytest.mark.parametrize("value", [[2, 0], [2.0, 0.0], "2,0", " 2, 0 ", "[2, 0]", "2 0", "cuda:2,cuda:0"])
 def test_devices(value):
     assert load(devices=value)["devices"] == (2, 0)
 
@@ -146,6 +146,7 @@ def test_other_programs_variables_are_left_alone():
         ("a.json", '{"backend": "mpi", "Backend": "gloo"}', "'backend' is set twice"),
         ("a.yaml", "backend = mpi", "keys with values"),
         ("a.json", "[" * 100_000, "Cannot parse"),
+        ("a.json", '{"backend": "mpi",}', "trailing commas"),
         ("a.ini", "backend = mpi", "must end in"),
         ("a.toml", "#" * 2**21, "1 MiB"),
         ("pyproject.toml", "[project]", r"no \[tool.commlayer\]"),

@@ -21,7 +21,7 @@ from commlayer_horovod import library
 _SUMMED = (torch.int32, torch.int64, torch.float32, torch.float64)
 # Its max and min drop a NaN.
 _COMPARED = (torch.int32, torch.int64)
-_SPIN_SECONDS = 0.1
+_SPINS = 2000
 _yield_core = ctypes.CDLL(None).sched_yield  # Unlike os.sched_yield before Python 3.12, this releases the GIL.
 
 
@@ -86,15 +86,16 @@ class Horovod(Backend):
 
     def _finish(self, handle: int) -> None:
         """Horovod's own wait spins for ever, and holds back signals."""
-        start, poll = time.monotonic(), self._hvd.poll
+        start, poll = time.monotonic(), self._hvd.mpi_lib.horovod_torch_poll
+        for _ in itertools.repeat(None, _SPINS):  # Kept bare: it shares a core with the thread that does the work.
+            if poll(handle):
+                break
+            _yield_core()
         while not poll(handle):
             waited = time.monotonic() - start
             if waited > self._timeout:
                 raise CommTimeoutError(f"not every rank joined it within {self._timeout:g} s")
-            if waited < _SPIN_SECONDS:
-                _yield_core()
-            else:
-                time.sleep(min(waited / 100, 0.01))
+            time.sleep(min(waited / 100, 0.01))
         self._hvd.synchronize(handle)
 
     # The public forms of the last three allocate their result, which would then have to be copied.

@@ -91,6 +91,8 @@ def _hint(error: Exception, text: str) -> str:
         return ' Replace its curly quotes with plain ones (").'
     if isinstance(error, tomllib.TOMLDecodeError):
         return ' TOML is written key = "text", with quotes around words and times such as "10m".'
+    if isinstance(error, json.JSONDecodeError):
+        return " JSON takes no comments, single quotes or trailing commas."
     if isinstance(error, yaml.YAMLError) and "\t" in text:
         return " YAML is indented with spaces, not tabs."
     return ""
