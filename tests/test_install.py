@@ -17,7 +17,7 @@ def wheel(folder):
 
 
 def git_url(folder):
-    return f"commlayer[mpi,examples] @ git+{ROOT.as_uri()}"
+    return f"commlayer[mpi,examples] @ git+file://localhost{ROOT}"  # Older pip refuses one with no host.
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
