@@ -151,13 +151,18 @@ class Replica:
     algorithm: Any
     optimizers: Sequence[torch.optim.Optimizer]
     bucket_bytes: int
+    #: Why no engine can run this model, if commlayer knows of a reason.
+    obstacle: str | None
 
 
 class Engine(Protocol):
     """A library's own data parallelism. Its public attributes show on DistributedDataParallel."""
 
-    def before_forward(self, synchronise: bool) -> None:
-        """Prepare for a forward pass with gradients. ``synchronise`` is false under ``no_sync()``."""
+    def listen(self, on: bool) -> None:
+        """Start or stop acting on gradients. An engine starts out not listening."""
+
+    def start_step(self) -> None:
+        """Begin a step that synchronises. This comes once, before the step's first gradient."""
 
     def last_gradient_is_ready(self) -> None:
         """Have the ranks' results in place by the time the current backward pass ends."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,7 @@ else:
     import tomli as tomllib
 
 __all__ = [
+    "after_backward",
     "default_store",
     "destroy_group",
     "exclude_from_ddp",
@@ -73,6 +74,11 @@ def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
 def keep_alive(work: dist.Work) -> None:
     """Older torch drops the Python half of a handle that only its C++ holds. That waits on one within a few calls."""
     _recent_work.append(work)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run a function when the backward pass that is under way ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def excluded_from_ddp(module: torch.nn.Module) -> set[str]:

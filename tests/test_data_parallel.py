@@ -123,6 +123,29 @@ def test_no_sync(three_ranks):
     assert three_ranks.run(accumulated) == [[1, 4], [2, 4], [3, 4]]
 
 
+def spans_that_synchronise(comm):
+    layer, x = torch.nn.Linear(1, 1, bias=False), torch.tensor([comm.rank + 1.0])
+    model, seen = nn.DistributedDataParallel(layer), []
+
+    def record(output):
+        output.backward()
+        seen.append(layer.weight.grad.item())
+        layer.zero_grad()
+
+    record(layer(x))
+    first = model(x)
+    with model.no_sync():
+        second = model(x)
+    record(first + second)
+    record(layer(x))
+    record(model.eval()(x))
+    return seen
+
+
+def test_a_backward_pass_synchronises_if_any_of_its_forward_passes_asked_for_it(three_ranks):
+    assert three_ranks.run(spans_that_synchronise) == [[own, 4, own, 2] for own in (1, 2, 3)]
+
+
 class Branching(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -175,8 +198,11 @@ def test_an_algorithm_is_not_silently_ignored():
 def one_decentralized_step(comm):
     model = nn.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
     torch.nn.init.constant_(model.module.weight, comm.rank)
-    with torch.no_grad():
-        model(torch.ones(1)) if comm.rank == 0 else None  # One rank's evaluation must start no exchange.
+    if comm.rank == 0:  # One rank's evaluation must start no exchange.
+        with torch.no_grad():
+            model(torch.ones(1))
+        model.eval()(torch.ones(1))
+        model.train()
     seen = []
     for _ in range(2):
         model.zero_grad()
@@ -234,10 +260,18 @@ def test_algorithms_passed_as_arguments(name, expected):
 
 
 def misuse_the_engine(comm):
+    from bagua.torch_api.algorithms.gradient_allreduce import GradientAllReduceAlgorithm
+    from bagua.torch_api.algorithms.q_adam import QAdamAlgorithm
+
     with pytest.raises(commlayer.MismatchError, match=r"\[1, 1\] on rank 0, but weight .*\[2, 1\] on rank 1"):
         nn.DistributedDataParallel(torch.nn.Linear(1, comm.rank + 1))
     with pytest.raises(commlayer.UnsupportedError, match="comm hooks"):
         nn.DistributedDataParallel(torch.nn.Linear(1, 1)).register_comm_hook(None, lambda state, bucket: None)
+    with pytest.raises(TypeError, match=r"Deep-copy \.module"):
+        copy.deepcopy(nn.DistributedDataParallel(torch.nn.Linear(1, 1)))
+    for algorithm in (GradientAllReduceAlgorithm(average=False), QAdamAlgorithm(None)):
+        with pytest.raises(commlayer.ConfigError, match="wrong results"):
+            nn.DistributedDataParallel(Branching(), find_unused_parameters=True, algorithm=algorithm)
     with pytest.raises(ValueError, match="one of gradient_allreduce"):
         nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm="fast")
     return comm.all_gather_object(comm.rank)

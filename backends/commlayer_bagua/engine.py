@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 from bagua.torch_api import communication
+from bagua.torch_api.algorithms.bytegrad import ByteGradAlgorithm
+from bagua.torch_api.algorithms.gradient_allreduce import GradientAllReduceAlgorithm
+from bagua.torch_api.algorithms.q_adam import QAdamAlgorithm
 from bagua.torch_api.data_parallel.bagua_distributed import BaguaDistributedDataParallel
 
-from commlayer.backend import Group, Replica, UnsupportedError, variables
+from commlayer.backend import ConfigError, Group, Replica, UnsupportedError, variables
 from commlayer_bagua import algorithms, library
 
 
@@ -55,9 +58,8 @@ class _Parameters(torch.nn.Module):
 class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
     """Bagua's engine, with no autotune server and no broadcast of its own."""
 
-    def __init__(self, group: Group, replica: Replica) -> None:
+    def __init__(self, group: Group, replica: Replica, algorithm: Any) -> None:
         self._bucket_bytes = replica.bucket_bytes
-        algorithm = algorithms.choose(replica.algorithm, group.options)
         process_group = _ProcessGroup(group)
         communication._pg_group_ranks[process_group] = {rank: index for index, rank in enumerate(group.ranks)}
         name = f"{group.name}@{id(self)}"
@@ -90,23 +92,42 @@ class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
         return buckets
 
 
+def _obstacle(group: Group, replica: Replica, algorithm: Any) -> str | None:
+    for parameter in replica.parameters:
+        if parameter.dtype not in (torch.float32, torch.float16):
+            return f"it has no {parameter.dtype}"
+        if parameter.device != group.device:
+            return f"a parameter is on {parameter.device}, not {group.device}"
+    # The algorithms that average weights put them all into one bucket.
+    keeps_buckets = isinstance(algorithm, (GradientAllReduceAlgorithm, ByteGradAlgorithm, QAdamAlgorithm))
+    if not keeps_buckets and len({parameter.dtype for parameter in replica.parameters}) > 1:
+        return f"{type(algorithm).__name__} takes parameters of one dtype only"
+    return None
+
+
 class BaguaEngine:
     def __init__(self, group: Group, replica: Replica) -> None:
-        for parameter in replica.parameters:
-            if parameter.dtype not in (torch.float32, torch.float16):
-                raise UnsupportedError(f"it has no {parameter.dtype}")
-            if parameter.device != group.device:
-                raise UnsupportedError(f"a parameter is on {parameter.device}, not {group.device}")
+        algorithm = algorithms.choose(replica.algorithm, group.options)
+        if obstacle := replica.obstacle or _obstacle(group, replica, algorithm):
+            # QAdam's optimizer stops reading gradients after its warm-up, and a sum is not an average.
+            if isinstance(algorithm, QAdamAlgorithm) or not getattr(algorithm, "average", True):
+                raise ConfigError(
+                    f"Bagua's engine cannot run this model: {obstacle}. torch's DDP could, but would give wrong "
+                    f"results in place of this {type(algorithm).__name__}. Use gradient_allreduce with average = true."
+                )
+            raise UnsupportedError(obstacle)
         for parameter in replica.parameters:
             vars(parameter).pop("_bagua_backend_tensor", None)  # Else an earlier wrapper's name sticks to it.
         #: Under the name that Bagua's own wrapper has for it, which ``bagua_algorithm.abort(model)`` looks for.
-        self.inner = _Inner(group, replica)
+        self.inner = _Inner(group, replica, algorithm)
         self.bagua_algorithm = self.inner.bagua_algorithm
+        self.listen(False)
 
-    def before_forward(self, synchronise: bool) -> None:
-        self.inner.require_backward_grad_sync = synchronise
-        if synchronise:
-            self.inner.module()
+    def listen(self, on: bool) -> None:
+        self.inner.require_backward_grad_sync = on
+
+    def start_step(self) -> None:
+        self.inner.module()
         # Bagua would wait for its buckets when the backward pass of the first gradient ends. Under reentrant
         # checkpointing that is an inner pass, and too early.
         self.inner._is_post_backward_callback_queued = True

@@ -69,7 +69,16 @@ def build_options(with_mpi: bool) -> dict[str, str]:
 
 def cache_folder(root: Path, mpi: str | None, options: Mapping[str, str]) -> Path:
     """One folder for each combination of the things that a wheel is tied to."""
-    ties = (sysconfig.get_config_var("SOABI"), mpi, sorted(options.items()), PATCHES)
+    import torch
+
+    ties = (
+        sysconfig.get_config_var("SOABI"),
+        torch.version.cuda,
+        torch.compiled_with_cxx11_abi(),
+        mpi,
+        sorted(options.items()),
+        PATCHES,
+    )
     digest = hashlib.sha256(repr(ties).encode()).hexdigest()[:12]
     return root / f"horovod-{RELEASE}-torch-{version('torch')}-{digest}"
 

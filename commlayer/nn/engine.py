@@ -12,7 +12,7 @@ import torch
 from commlayer import compat
 from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
-from commlayer.errors import MismatchError, UnsupportedError
+from commlayer.errors import MismatchError
 
 # torch's options that are honoured here, or that change nothing in the result.
 _HONOURED = frozenset(
@@ -34,32 +34,27 @@ class EngineRunner:
         algorithm: Any,
         optimizers: Sequence[torch.optim.Optimizer],
     ) -> None:
-        if unsupported := sorted(options.keys() - _HONOURED):
-            raise UnsupportedError(f"it has no {unsupported[0]}")
-        if any(
-            isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and part.sparse for part in module.modules()
-        ):
-            raise UnsupportedError("it takes no sparse gradients")
         self._module, self._comm = module, comm
         self._excluded = compat.excluded_from_ddp(module)
         self._moves_inputs = "device_ids" in options
         self._broadcasts_buffers = options.get("broadcast_buffers", True)
         replicated = {name: p for name, p in module.named_parameters() if name not in self._excluded}
         trained = {name: parameter for name, parameter in replicated.items() if parameter.requires_grad}
-        if not trained:
-            raise UnsupportedError("it has no parameter to train")
         _check_alike(comm, replicated)
         comm.broadcast_many([*replicated.values(), *self._buffers()])
 
         bucket_bytes = int((options.get("bucket_cap_mb") or 25) * 2**20)
         optimizers = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else optimizers
-        self.engine = comm._adapter.data_parallel(Replica(list(trained.values()), algorithm, optimizers, bucket_bytes))
+        replica = Replica(
+            list(trained.values()), algorithm, optimizers, bucket_bytes, _obstacle(module, trained, options)
+        )
+        self.engine = comm._adapter.data_parallel(replica)
         self._gradients = _Gradients(trained, self.engine)
         self._last_forward_synchronised = True
         weakref.finalize(self, self._gradients.close).atexit = False
 
     def forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], *, synchronise: bool) -> Any:
-        if torch.is_grad_enabled() and (missing := self._gradients.missing()):
+        if missing := self._gradients.missing():
             raise MismatchError(
                 f"DistributedDataParallel on rank {self._comm.rank}: {', '.join(missing[:5])} got no gradient in the "
                 "last backward pass, so the replicas would drift apart. Pass find_unused_parameters=True."
@@ -67,9 +62,9 @@ class EngineRunner:
         if self._last_forward_synchronised and (buffers := self._buffers()):
             self._comm.broadcast_many(buffers)
         self._last_forward_synchronised = synchronise and torch.is_grad_enabled()
-        if torch.is_grad_enabled():
-            self._gradients.counting = synchronise
-            self.engine.before_forward(synchronise)
+        if self._last_forward_synchronised:
+            # In eval mode a backward pass seldom follows, and a step that never ends would leave the peers waiting.
+            self._gradients.expect(start_now=self._module.training)
         if self._moves_inputs:
             inputs, kwargs = compat.moved_like_ddp(inputs, kwargs, self._comm.device)
         return self._module(*inputs, **kwargs)
@@ -80,10 +75,13 @@ class EngineRunner:
 
 
 class _Gradients:
-    """Follows which parameters a backward pass has reached. The parameters keep this alive, and not the runner."""
+    """Follows a step from its first forward pass to its last gradient. As in torch, only that span synchronises.
+
+    The parameters' hooks keep this object alive, and not the runner.
+    """
 
     def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine) -> None:
-        self.counting = False
+        self._expected = self._started = False
         self._names = list(parameters)
         self._arrived: set[str] = set()
         self._engine = engine
@@ -92,12 +90,27 @@ class _Gradients:
             for name, parameter in parameters.items()
         ]
 
+    def expect(self, *, start_now: bool) -> None:
+        self._expected = True
+        self._engine.listen(True)
+        if start_now:
+            self._start()
+
+    def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._engine.start_step()
+
     def _arrive(self, name: str, _parameter: torch.Tensor) -> None:
-        if self.counting:
-            self._arrived.add(name)
-            if len(self._arrived) == len(self._names):
-                self._arrived.clear()
-                self._engine.last_gradient_is_ready()
+        if not self._expected:
+            return
+        self._start()
+        self._arrived.add(name)
+        if len(self._arrived) == len(self._names):
+            self._arrived.clear()
+            self._expected = self._started = False
+            self._engine.last_gradient_is_ready()
+            compat.after_backward(lambda: self._engine.listen(False))
 
     def missing(self) -> list[str]:
         return [name for name in self._names if name not in self._arrived] if self._arrived else []
@@ -106,6 +119,14 @@ class _Gradients:
         for hook in self._hooks:
             hook.remove()
         self._engine.close()
+
+
+def _obstacle(module: torch.nn.Module, trained: dict[str, torch.nn.Parameter], options: dict[str, Any]) -> str | None:
+    if unsupported := sorted(options.keys() - _HONOURED):
+        return f"it has no {unsupported[0]}"
+    if any(isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and part.sparse for part in module.modules()):
+        return "it takes no sparse gradients"
+    return None if trained else "there is no parameter to train"
 
 
 def _check_alike(comm: Communicator, parameters: dict[str, torch.nn.Parameter]) -> None:

@@ -61,6 +61,11 @@ class DistributedDataParallel(TorchDDP):
             return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
         return self._runner.forward(inputs, kwargs, synchronise=self.require_backward_grad_sync)
 
+    def __getstate__(self) -> Any:
+        if self._runner is not None:
+            raise TypeError("A backend's own engine cannot be copied. Deep-copy .module, or save the state_dict().")
+        return super().__getstate__()  # type: ignore[no-untyped-call]
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
