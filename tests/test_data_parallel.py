@@ -156,6 +156,7 @@ class Branching(torch.nn.Module):
 
 
 def with_unused_parameters(comm):
+    nn.parallel._log_once.cache_clear()  # These ranks have run other tests.
     with mock.patch.object(logging.getLogger("commlayer"), "warning") as warning:
         for _ in range(2):
             model = nn.DistributedDataParallel(Branching(), find_unused_parameters=True)
