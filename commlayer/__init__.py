@@ -3,6 +3,7 @@
 Names that need torch load on first use, so importing this package is quick and starts nothing.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -33,20 +34,40 @@ __all__ = [
     "Work",
     "available_backends",
     "current",
+    "data",
+    "device_count",
+    "get_device",
+    "get_local_rank",
+    "get_local_world_size",
+    "get_rank",
+    "get_world_size",
     "init",
+    "is_launched",
     "launch",
     "nn",
+    "run_ranks",
+    "setting_flag",
     "spawn",
 ]
 
 if TYPE_CHECKING:
-    from commlayer import launch, nn
+    from commlayer import data, launch, nn
     from commlayer.backend import ReduceOp
     from commlayer.core.communicator import Communicator
     from commlayer.core.registry import available_backends
     from commlayer.core.work import Work
     from commlayer.core.world import current
-    from commlayer.launch.spawning import spawn
+    from commlayer.launch.flags import setting_flag
+    from commlayer.launch.place import (
+        device_count,
+        get_device,
+        get_local_rank,
+        get_local_world_size,
+        get_rank,
+        get_world_size,
+        is_launched,
+    )
+    from commlayer.launch.spawning import run_ranks, spawn
     from commlayer.launch.startup import init
 else:
     _HOMES = {
@@ -55,7 +76,16 @@ else:
         "Work": "core.work",
         "available_backends": "core.registry",
         "current": "core.world",
+        "device_count": "launch.place",
+        "get_device": "launch.place",
+        "get_local_rank": "launch.place",
+        "get_local_world_size": "launch.place",
+        "get_rank": "launch.place",
+        "get_world_size": "launch.place",
         "init": "launch.startup",
+        "is_launched": "launch.place",
+        "run_ranks": "launch.spawning",
+        "setting_flag": "launch.flags",
         "spawn": "launch.spawning",
     }
 
@@ -69,3 +99,6 @@ else:
 
     def __dir__():
         return sorted({*globals(), *__all__})
+
+    if "torch" in sys.modules:  # Before 2.5, torch does not look for the entry point that does this.
+        import_module(f"{__name__}.launch.torch_backend").register()

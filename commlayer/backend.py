@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import socket
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
@@ -16,7 +17,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed import PrefixStore, Store
+from torch.distributed import PrefixStore, Store, TCPStore
 
 from commlayer.environment import loopback_interface, variables
 from commlayer.errors import (
@@ -136,9 +137,20 @@ class Group:
             self,
             rank=ranks.index(self.rank),
             ranks=tuple(self.ranks[rank] for rank in ranks),
-            store=PrefixStore(name, self.store),
+            store=_reconnected(PrefixStore(name, self.store)),
             name=f"{self.name}/{name}",
         )
+
+
+def _reconnected(store: Store) -> Store:
+    """Give a subgroup a connection of its own: while one thread waits for a key, no other can use that connection."""
+    root: Any = store
+    while isinstance(root, PrefixStore):
+        root = root.underlying_store
+    if not isinstance(root, TCPStore):
+        return store
+    prefix = store.compare_set("prefix", "", uuid.uuid4().hex).decode()
+    return PrefixStore(prefix, TCPStore(root.host, root.port, None, False, root.timeout))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,10 +65,11 @@ def new_group(
 
 def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
     """Destroy a process group, unless the user's code already has. Without ``abort``, NCCL waits for its peers."""
-    if abort and group in c10d._world.pg_map and hasattr(group, "abort"):
+    if group not in c10d._world.pg_map:
+        return
+    if abort and hasattr(group, "abort"):
         group.abort()
-    if group in c10d._world.pg_map:
-        dist.destroy_process_group(group)
+    dist.destroy_process_group(group)
 
 
 def keep_alive(work: dist.Work) -> None:

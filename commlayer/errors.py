@@ -39,3 +39,8 @@ class CommTimeoutError(CommError):
 
 class PeerLostError(CommError):
     """A peer died or closed while this rank still needed it."""
+
+
+def first_line(error: BaseException) -> str:
+    """Give a library's message without the stack trace or advice that follows it."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

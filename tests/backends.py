@@ -6,6 +6,9 @@ from commlayer.testing import RankPool
 
 BACKENDS = ("gloo", "mpi", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("horovod", "bagua")))
 
+#: Those that torch.distributed reaches over the bridge.
+BRIDGED = BACKENDS[1:]
+
 _pools = {}
 
 

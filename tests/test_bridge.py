@@ -1,128 +1,264 @@
-"""torch.distributed's own calls, over MPI."""
+"""torch.distributed's own calls. Where gloo has a call too, it is the reference."""
+
+import sys
+import time
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
 
 import commlayer
-from commlayer.nn import functional
-from tests.backends import pool
+from tests.backends import BRIDGED, pool
+from tests.programs import launcher, succeeds
+
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-@pytest.fixture
-def over_mpi():
-    return pool(3, "mpi")
+@pytest.fixture(params=BRIDGED)
+def backend(request):
+    return request.param
 
 
-def collectives(comm):
-    def mine():
-        return torch.tensor([comm.rank + 1.0, 0.5])
-
-    largest, copy = mine(), mine()
-    work = dist.all_reduce(largest, dist.ReduceOp.MAX, async_op=True)
-    dist.broadcast(copy, 2)
-    work.wait()
-    parts, joined, share, objects = [torch.empty(2) for _ in range(3)], torch.empty(6), torch.empty(2), [None] * 3
-    dist.all_gather(parts, mine())
-    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(joined, mine())
-    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(share, joined)
-    dist.reduce_scatter(parts[0], [part.clone() for part in parts])
-    dist.all_gather_object(objects, f"rank {comm.rank}")
-    dist.barrier()
-    return dist.get_backend(), *(t.tolist() for t in (largest, copy, parts[2], joined, share, parts[0])), objects
+def of_rank(rank, rows=2):
+    return torch.arange(rows * 2.0).view(rows, 2) + 10 * rank + 1
 
 
-def test_collectives(over_mpi):
-    for rank, results in enumerate(over_mpi.run(collectives)):
-        share = [3 * (rank + 1), 1.5]
-        names = ["rank 0", "rank 1", "rank 2"]
-        assert results == ("commlayer", [3, 0.5], [3, 0.5], [3, 0.5], [1, 0.5, 2, 0.5, 3, 0.5], share, share, names)
+def of_all(rows=2):
+    return [of_rank(rank, rows) for rank in range(3)]
 
 
-def in_a_new_group(comm):
-    group, t = dist.new_group([0, 2]), torch.tensor(comm.rank + 1.0)
+def equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+def collectives(comm, async_op):
+    rank, checked = comm.rank, 0
+
+    def call(function, *arguments, gives, **keywords):
+        nonlocal checked
+        work = function(*arguments, **keywords, async_op=async_op)
+        if async_op:
+            work.wait()
+
+        equal(*gives)
+        checked += 1
+
+    def blank(rows=2):
+        return torch.zeros(2, rows).T  # Not contiguous.
+
+    total = sum(of_all())
+    call(dist.all_reduce, t := of_rank(rank), gives=(t, total))
+    call(dist.all_reduce, t := of_rank(rank), dist.ReduceOp.MAX, gives=(t, of_rank(2)))
+    call(dist.all_reduce, t := torch.tensor([3 << rank]), dist.ReduceOp.BXOR, gives=(t, torch.tensor([3 ^ 6 ^ 12])))
+    call(dist.all_reduce, t := of_rank(rank) * 1j, gives=(t, total * 1j))
+    call(dist.reduce, t := of_rank(rank), 1, gives=(t, total if rank == 1 else of_rank(rank)))
+    call(dist.broadcast, t := of_rank(rank), 2, gives=(t, of_rank(2)))
+    call(dist.all_gather, parts := [blank() for _ in range(3)], of_rank(rank), gives=(parts, of_all()))
+    uneven = [of_rank(r, r) for r in range(3)]
+    call(dist.all_gather, parts := [blank(r) for r in range(3)], uneven[rank], gives=(parts, uneven))
+    call(all_gather_single, t := blank(6), of_rank(rank), gives=(t, torch.cat(of_all())))
+    call(all_gather_single, t := torch.zeros(3, 2, 2), of_rank(rank), gives=(t, torch.stack(of_all())))
+    parts = [blank() for _ in range(3)] if rank == 2 else None
+    call(dist.gather, of_rank(rank), parts, dst=2, gives=(parts, of_all() if rank == 2 else None))
+    call(dist.scatter, t := blank(), of_all() if rank == 1 else None, src=1, gives=(t, of_rank(rank)))
+    call(dist.reduce_scatter, t := blank(rank), uneven, gives=(t, 3 * uneven[rank]))
+    call(reduce_scatter_single, t := blank(), of_rank(rank, 6), gives=(t, sum(of_all(6)).chunk(3)[rank]))
+    arriving = [part.chunk(3)[rank] for part in of_all(6)]
+    call(
+        dist.all_to_all, parts := [blank() for _ in range(3)], list(of_rank(rank, 6).chunk(3)), gives=(parts, arriving)
+    )
+    call(dist.all_to_all_single, t := blank(6), of_rank(rank, 6), gives=(t, torch.cat(arriving)))
+    arriving = torch.cat([part.split([0, 1, 2])[rank] for part in of_all(3)])
+    call(dist.all_to_all_single, t := blank(3 * rank), of_rank(rank, 3), [rank] * 3, [0, 1, 2], gives=(t, arriving))
+    call(dist.barrier, gives=(None, None))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch has deprecated this one for years.
+        call(dist.all_reduce_coalesced, pair := [of_rank(rank), of_rank(1)], gives=(pair, [total, 3 * of_rank(1)]))
+    return dist.get_backend(), checked
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_collectives(three_ranks, async_op):
+    assert three_ranks.run(collectives, async_op) == [("commlayer", 19)] * 3
+
+
+def objects(comm):
+    everyone, from_one, gathered, scattered = [None] * 3, [comm.rank, "x" * comm.rank], [None] * 3, [None]
+    dist.all_gather_object(everyone, {"rank": comm.rank})
+    dist.broadcast_object_list(from_one, src=2)
+    dist.gather_object("y" * comm.rank, gathered if comm.rank == 1 else None, dst=1)
+    dist.scatter_object_list(scattered, ["a", ["b"], None] if comm.rank == 0 else None, src=0)
+    return everyone, from_one, gathered, scattered, list(torch.utils.data.DistributedSampler(range(7), seed=3))
+
+
+def test_object_collectives_and_the_sampler(three_ranks):
+    assert three_ranks.run(objects) == pool(3, "gloo").run(objects)
+
+
+def in_new_groups(comm):
+    ends, t = dist.new_group([0, 2]), torch.tensor([comm.rank + 1.0])
+    everyone, on_gloo = dist.new_group(), dist.new_group(backend="gloo")
     if comm.rank != 1:
+        dist.all_reduce(t, group=ends)
+        (dist.send if comm.rank == 2 else dist.recv)(t.add_(comm.rank), 2 - comm.rank, group=ends)
+        dist.destroy_process_group(ends)
+    mine = t.item()
+    for group in (everyone, on_gloo):
         dist.all_reduce(t, group=group)
         dist.destroy_process_group(group)
-    return t.item()
+    return mine, t.item()
 
 
-def test_new_group(over_mpi):
-    assert over_mpi.run(in_a_new_group) == [4, 2, 4]
+def test_new_group(three_ranks):
+    assert three_ranks.run(in_new_groups) == [(6, 42), (2, 42), (6, 42)]
+
+
+def exchange_with_both_neighbours(comm):
+    """The messages are too large for any library to buffer, and every rank sends first."""
+    mine, peers = torch.full((500_000,), float(comm.rank)), [(comm.rank + step) % 3 for step in (1, 2)]
+    theirs = [torch.empty_like(mine) for _ in peers]
+    sends = [dist.P2POp(dist.isend, mine, peer) for peer in peers]
+    for work in dist.batch_isend_irecv([*sends, *map(dist.P2POp, [dist.irecv] * 2, theirs, peers)]):
+        work.wait()
+    return [t.unique().item() for t in theirs]
+
+
+def test_ranks_may_all_send_first(three_ranks):
+    assert three_ranks.run(exchange_with_both_neighbours) == [[1, 2], [2, 0], [0, 1]]
+
+
+def tagged(comm):
+    first, second, third = (torch.zeros(1) for _ in range(3))
+    if comm.rank == 0:
+        late = dist.irecv(third, 1, tag=3)
+        dist.recv(second, 1, tag=2)
+        dist.recv(first, 1, tag=1)
+        assert not late.is_completed()
+        dist.send(first, 1)
+        late.wait()
+    elif comm.rank == 1:
+        works = [dist.isend(torch.tensor([float(tag)]), 0, tag=tag) for tag in (1, 2)]
+        dist.recv(first, 0)
+        dist.send(first + 2, 0, tag=3)
+        assert all(work.wait() for work in works)
+    return first.item(), second.item(), third.item()
+
+
+def test_messages_match_by_tag(three_ranks):
+    assert three_ranks.run(tagged)[0] == (1, 2, 3)
+
+
+def from_any_rank(comm):
+    t = torch.tensor([10.0 * comm.rank])
+    if comm.rank == 0:
+        arrived = [(dist.recv(t), t.item())]
+        dist.send(t, 1)
+        return [*arrived, (dist.recv(t), t.item())]
+    if comm.rank == 1:
+        dist.recv(torch.empty(1), 0)
+    return dist.send(t, 0)
+
+
+def test_a_receive_from_any_rank_names_the_sender(three_ranks):
+    assert three_ranks.run(from_any_rank)[0] == [(2, 20), (1, 10)]
 
 
 def failing_calls(comm):
-    with pytest.raises(commlayer.UnsupportedError, match=r"current\(\).reduce"):
-        dist.reduce(torch.ones(1), 0)
     work = dist.all_reduce(torch.ones(1, dtype=torch.int64), dist.ReduceOp.AVG, async_op=True)
     with pytest.raises(TypeError, match=r"avg of torch\.int64"):
         work.wait()
     with pytest.raises(RuntimeError, match=r"avg of torch\.int64"):
         work.get_future().wait()
+    with pytest.raises(ValueError, match="the list has 2 tensors, but needs one for each of the 3 ranks"):
+        dist.all_gather([torch.ones(1)] * 2, torch.ones(1))
+    with pytest.raises(ValueError, match="4 rows do not divide among 3 ranks"):
+        dist.all_to_all_single(torch.ones(4), torch.ones(4))
+    if comm.rank == 0:
+        dist.send(torch.ones(3), 1)
+    if comm.rank == 1:
+        with pytest.raises(commlayer.MismatchError, match=r"holds 2 x torch\.float32, but rank 0 sent 3 x"):
+            dist.recv(torch.ones(2), 0)
     return comm.all_gather_object(comm.rank)
 
 
-def test_errors_reach_the_caller(over_mpi):
-    assert over_mpi.run(failing_calls) == [[0, 1, 2]] * 3
+def test_errors_reach_the_caller(three_ranks):
+    assert three_ranks.run(failing_calls) == [[0, 1, 2]] * 3
 
 
-class Branches(torch.nn.Module):
-    """Rank 1 skips ``b``, so that bucket leaves before the model's own backward collective there, and after it here."""
-
-    def __init__(self):
-        super().__init__()
-        self.a, self.b = (torch.nn.Parameter(torch.ones(300_000)) for _ in range(2))
-
-    def forward(self, rank):
-        extra = 0 if rank == 1 else (self.b * 6).sum()
-        return extra + functional.all_reduce(self.a * (rank + 1)).sum()
-
-
-def gradients_of_branches(comm):
-    model = commlayer.nn.DistributedDataParallel(Branches(), find_unused_parameters=True, bucket_cap_mb=0.1)
-    model(comm.rank).backward()
-    return [parameter.grad.unique().tolist() for parameter in model.parameters()]
+def in_the_background(comm):
+    t = torch.ones(1)
+    work = dist.all_reduce(t, async_op=True) if comm.rank == 0 else None
+    pending = work is not None and not work.is_completed()
+    comm.barrier()
+    work = work or dist.all_reduce(t, async_op=True)
+    deadline = time.monotonic() + 30
+    while not work.is_completed() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return pending, t.item()
 
 
-def test_ddps_calls_never_pair_with_the_models_own(three_ranks):
-    assert three_ranks.run(gradients_of_branches) == [[[6], [4]]] * 3
+def test_an_async_call_returns_at_once_and_ends_unattended(three_ranks):
+    assert three_ranks.run(in_the_background) == [(True, 3), (False, 3), (False, 3)]
 
 
-def sparse_gradient(comm):
-    model = commlayer.nn.DistributedDataParallel(torch.nn.Embedding(4, 1, sparse=True))
-    (3 * model(torch.tensor([0, comm.rank]))).sum().backward()
-    return model.module.weight.grad.to_dense().flatten().tolist()
+def gradients(comm):
+    calls = {
+        "all_reduce": differentiable.all_reduce,
+        "broadcast": lambda x: differentiable.broadcast(x, 1),
+        "all_gather": lambda x: torch.cat(differentiable.all_gather(x)),
+        "gather": lambda x: torch.cat(differentiable.gather(x, 2)),
+        "scatter": lambda x: differentiable.scatter(x.chunk(3), 1),
+        "all_to_all": lambda x: torch.cat(differentiable.all_to_all([torch.empty(1, 2) for _ in x], x.chunk(3))),
+        "all_to_all_single": lambda x: differentiable.all_to_all_single(torch.empty(3, 2), x),
+    }
+    results = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        for name, call in calls.items():
+            x = of_rank(comm.rank, 3).requires_grad_()
+            y = call(x)
+            (y.square().sum() * (comm.rank + 1)).backward()
+            results[name] = y.tolist(), x.grad.tolist()
+    return results
 
 
-def test_sparse_gradients(over_mpi):
-    assert over_mpi.run(sparse_gradient) == [[4, 1, 1, 0]] * 3
+def test_torchs_differentiable_collectives(three_ranks):
+    assert three_ranks.run(gradients) == pool(3, "gloo").run(gradients)
 
 
-def gradient_with_a_chained_hook(comm):
-    def twice(state, bucket):
-        def again(future):
-            return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+STARTED_BY_TORCH = """
+import sys
+import torch
+import torch.distributed as dist
+if torch.__version__ < "2.5":
+    import commlayer
 
-        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(again)
-
-    model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
-    model.register_comm_hook(None, twice)
-    model(torch.tensor([comm.rank + 1.0])).backward()
-    return model.module.weight.grad.item()
-
-
-def test_a_comm_hook_may_wait_for_a_call_in_its_callback(over_mpi):
-    assert over_mpi.run(gradient_with_a_chained_hook) == [18] * 3
-
-
-def calls_made_by_ddp(comm):
-    model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(2, 2))
-    before = comm.stats().get("all_reduce", {"calls": 0})["calls"]
-    model(torch.ones(1, 2)).sum().backward()
-    assert isinstance(model, torch.nn.parallel.DistributedDataParallel)
-    return comm.stats().get("all_reduce", {"calls": 0})["calls"] - before
+dist.init_process_group("commlayer")
+t = torch.ones(1)
+dist.all_reduce(t)
+import commlayer
+print("torch", t.item(), commlayer.current().backend)
+with commlayer.init() as comm:
+    print("ours", comm.all_reduce(t).item(), commlayer.current() is comm)
+dist.all_reduce(t, group=dist.new_group([0, 1]))
+print("again", commlayer.current().all_reduce(t).item())
+dist.destroy_process_group()
+"""
 
 
-@pytest.mark.parametrize(("backend", "calls"), [("gloo", 0), ("mpi", 1)])
-def test_ddp_goes_through_the_communicator_only_where_torch_lacks_the_library(backend, calls):
-    assert pool(2, backend).run(calls_made_by_ddp) == [calls] * 2
+@pytest.mark.parametrize("backend", ["gloo", *BRIDGED])
+def test_init_process_group_takes_the_backend_from_the_settings(backend, tmp_path):
+    (tmp_path / "program.py").write_text(STARTED_BY_TORCH)
+    env = {"COMMLAYER_BACKEND": backend, "COMMLAYER_DEVICE": "auto" if backend == "bagua" else "cpu"}
+    lines = succeeds(*launcher("run"), tmp_path / "program.py", env=env).stdout.splitlines()
+    assert sorted(lines) == sorted([f"torch 2.0 {backend}", "ours 4.0 True", "again 16.0"] * 2)
+
+
+def test_importing_torch_loads_no_more_of_commlayer_than_the_registration(script):
+    program = script("print(sorted(name for name in sys.modules if name.startswith('commlayer.')))")
+    loaded = succeeds(sys.executable, program).stdout
+    assert "torch_backend" in loaded
+    assert not any(name in loaded for name in ("core", "bridge", "startup"))

@@ -1,43 +1,117 @@
 """A torch process group that carries out torch's calls on a Communicator."""
 
+# torch's stubs declare overloads that its own code never calls.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer.bridge.work import BridgeWork
+from commlayer.bridge import collectives
+from commlayer.bridge.messages import Messages
+from commlayer.bridge.work import BridgeWork, all_of
 from commlayer.core.communicator import Communicator
-from commlayer.errors import UnsupportedError
 
 NAME = "commlayer"
 
-# Without these methods torch says "No backend type associated with device type cpu".
-_NOT_BRIDGED = {
-    "reduce": "reduce",
-    "gather": "gather",
-    "scatter": "scatter",
-    "send": "send",
-    "recv": "recv",
-    "recv_anysource": "recv",
-    "allreduce_coalesced": "all_reduce_many",
-    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), "all_to_all"),
-    **dict.fromkeys(("allgather_coalesced", "allgather_into_tensor_coalesced"), "all_gather"),
-    **dict.fromkeys(("reduce_scatter_tensor_coalesced",), "reduce_scatter"),
-}
+# torch wraps most arguments in a list of one, from the days when a process could drive several GPUs.
+Tensors = Sequence[Tensor]
+Lists = Sequence[Tensors]
+Work = dist.Work
 
 
 class BridgeGroup(dist.ProcessGroup):
-    """It owns its communicator, whose thread carries out the calls while the caller computes."""
+    """It owns its communicator, whose thread carries out the calls while the caller computes.
 
-    def __init__(self, comm: Communicator) -> None:
+    A method that is missing here shows as "No backend type associated with device type cpu".
+    """
+
+    supports_splitting = supports_coalescing = False
+
+    def __init__(self, comm: Communicator, on_shutdown: Callable[[], None] | None = None) -> None:
         super().__init__(comm.rank, comm.world_size)  # type: ignore[call-arg]
-        self._comm = comm
+        self.comm = comm
         self._name = ""
+        self._messages = Messages(comm)
+        self._batch: list[Future[Any]] | None = None
+        self._on_shutdown = on_shutdown or comm.close
+        comm._on_closing = self._messages.close
+
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None) -> Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        return self._start(tensors, opts, collectives.all_reduce, tensors[0], _op(opts) if op is None else op)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._start(tensors, opts, Communicator.all_reduce_many, tensors, _op(opts))
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        return self._start(tensors, opts, collectives.reduce, tensors[0], opts.rootRank, _op(opts))
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._start(tensors, opts, Communicator.broadcast, tensors[0], opts.rootRank if opts else 0)
+
+    def allgather(self, outputs: Lists, inputs: Tensors, opts: Any = None) -> Work:
+        return self._start(outputs[0], opts, collectives.all_gather, outputs[0], inputs[0])
+
+    def allgather_coalesced(self, outputs: Lists, inputs: Tensors, opts: Any = None) -> Work:
+        results = [t for of_one_rank in outputs for t in of_one_rank]
+        return self._start(results, opts, _each, collectives.all_gather, list(zip(*outputs, strict=True)), inputs)
+
+    def all_gather_single(self, output: Tensor, t: Tensor, opts: Any = None) -> Work:
+        return self._start([output], opts, collectives.all_gather_single, output, t)
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._start(outputs, opts, _each, collectives.all_gather_single, outputs, inputs)
+
+    def gather(self, outputs: Lists, inputs: Tensors, opts: Any) -> Work:
+        results = outputs[0] if outputs else []
+        return self._start(results, opts, collectives.gather, results, inputs[0], opts.rootRank, reads=inputs)
+
+    def scatter(self, outputs: Tensors, inputs: Lists, opts: Any) -> Work:
+        return self._start(outputs, opts, collectives.scatter, outputs[0], inputs[0] if inputs else [], opts.rootRank)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Lists, opts: Any = None) -> Work:
+        return self._start(outputs, opts, collectives.reduce_scatter, outputs[0], inputs[0], _op(opts))
+
+    def reduce_scatter_single(self, output: Tensor, t: Tensor, opts: Any = None) -> Work:
+        return self._start([output], opts, collectives.reduce_scatter_single, output, t, _op(opts))
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._start(outputs, opts, _each, collectives.reduce_scatter_single, outputs, inputs, _op(opts))
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._start(outputs, opts, collectives.all_to_all, outputs, inputs)
+
+    def all_to_all_single(
+        self, output: Tensor, t: Tensor, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = None
+    ) -> Work:
+        return self._start([output], opts, collectives.all_to_all_single, output, t, output_rows, input_rows)
+
+    def barrier(self, opts: Any = None, *_: Any, **__: Any) -> Work:
+        return self._start([], opts, Communicator.barrier)
+
+    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
+        self.comm._dispatcher.require_open("send")
+        return self._handle(self._messages.send(tensors[0], dst, tag), tensors)
+
+    def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
+        self.comm._dispatcher.require_open("recv")
+        return self._handle(self._messages.recv(tensors[0], src, tag), tensors)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+    # The names before torch 2.13.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
 
     def getBackendName(self) -> str:
         return NAME
@@ -49,87 +123,46 @@ class BridgeGroup(dist.ProcessGroup):
         self._name = name
 
     def shutdown(self) -> None:
-        self._comm.close()
+        self._on_shutdown()
 
     def abort(self) -> None:
-        self._comm._close(wait=False)
+        self.comm._close(wait=False)
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
-        reduce = self._all_reduce_sparse if tensors[0].is_sparse else self._comm.all_reduce
-        return self._start(lambda: reduce(tensors[0], _op(opts)), tensors, opts)
+    def _get_backend(self, device: object) -> Any:
+        return self
 
-    def _all_reduce_sparse(self, t: Tensor, op: Any) -> None:
-        if self._comm._checks["all_reduce"].op(op, t.dtype) != "sum":
-            raise ValueError(f"all_reduce on rank {self._comm.rank}: a sparse tensor can only be summed.")
-        mine = t.detach().coalesce()
-        indices, values = (self._comm.all_gather(part, uneven=True) for part in (mine.indices().T, mine.values()))
-        t.detach_().copy_(torch.sparse_coo_tensor(indices.T, values, t.shape, check_invariants=False).coalesce())
+    def _start_coalescing(self, device: object) -> None:
+        self._batch = []
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
-        return self._start(lambda: self._comm.broadcast(tensors[0], opts.rootRank if opts else 0), tensors, opts)
+    def _end_coalescing(self, device: object) -> Work:
+        batch, self._batch = self._batch or [], None
+        return BridgeWork(all_of(batch), [])
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
-        def run() -> None:
-            sizes = [output.numel() for output in outputs[0]]
-            joined = self._comm.all_gather(inputs[0].detach().reshape(-1), splits=sizes)
-            for output, piece in zip(outputs[0], joined.split(sizes), strict=True):
-                output.data.copy_(piece.view(output.shape))
-
-        return self._start(run, outputs[0], opts)
-
-    def all_gather_single(self, output: Tensor, t: Tensor, opts: Any = None) -> dist.Work:
-        def run() -> None:
-            stacked = t.dim() > 0 and output.dim() == t.dim() + 1
-            mine = t.reshape(-1) if output.dim() == 1 else t[None] if stacked else t
-            self._comm.all_gather(mine, out=output)
-
-        return self._start(run, [output], opts)
-
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> dist.Work:  # type: ignore[override]
-        def run() -> None:
-            pieces = [piece.detach().reshape(-1) for piece in inputs[0]]
-            share = self._comm.reduce_scatter(torch.cat(pieces), _op(opts), splits=[len(piece) for piece in pieces])
-            outputs[0].data.copy_(share.view(outputs[0].shape))
-
-        return self._start(run, outputs, opts)
-
-    def reduce_scatter_single(self, output: Tensor, t: Tensor, opts: Any = None) -> dist.Work:
-        def run() -> None:
-            self._comm.reduce_scatter(t.reshape(self._comm.world_size, *output.shape), _op(opts), out=output[None])
-
-        return self._start(run, [output], opts)
-
-    # The names before torch 2.13.
-    _allgather_base: Any = all_gather_single
-    _reduce_scatter_base: Any = reduce_scatter_single
-
-    def barrier(self, opts: Any = None, *_: Any, **__: Any) -> dist.Work:  # type: ignore[override]
-        return self._start(self._comm.barrier, [], opts)
-
-    def _start(self, call: Callable[[], object], results: list[Tensor], opts: Any) -> dist.Work:
-        dispatcher = self._comm._dispatcher
+    def _start(
+        self, results: Tensors, opts: Any, function: Callable[..., object], *arguments: Any, reads: Tensors = ()
+    ) -> Work:
+        comm, dispatcher = self.comm, self.comm._dispatcher
         dispatcher.require_open("torch.distributed")
         # A comm hook's callback runs on the queue's thread, which cannot wait for a task of its own.
         if getattr(opts, "asyncOp", True) and not dispatcher.queue.is_current_thread():
-            return BridgeWork(dispatcher.submit(call, {t.device for t in results}).future, results)
+            task = dispatcher.submit(lambda: function(comm, *arguments), {t.device for t in (*results, *reads)})
+            return self._handle(task.future, results)
         done: Future[object] = Future()
-        done.set_result(call())
-        return BridgeWork(done, results)
+        done.set_result(function(comm, *arguments))
+        return self._handle(done, results)
+
+    def _handle(self, call: Future[Any], results: Tensors) -> Work:
+        if self._batch is not None:
+            self._batch.append(call)
+        return BridgeWork(call, list(results))
 
 
 def _op(opts: Any) -> Any:
     return getattr(opts, "reduceOp", "sum" if opts is None else opts)
 
 
-def _refusal(method: str, ours: str) -> Callable[..., NoReturn]:
-    def refuse(self: BridgeGroup, *arguments: object, **keywords: object) -> NoReturn:
-        raise UnsupportedError(
-            f"torch.distributed's {method} does not run on backend {self._comm.backend!r} "
-            f"(rank {self._comm.rank}). Call commlayer.current().{ours} instead."
-        )
-
-    return refuse
-
-
-for _method, _ours in _NOT_BRIDGED.items():
-    setattr(BridgeGroup, _method, _refusal(_method, _ours))
+def _each(
+    comm: Communicator, function: Callable[..., None], outputs: Sequence[Any], inputs: Tensors, *arguments: Any
+) -> None:
+    for output, t in zip(outputs, inputs, strict=True):
+        function(comm, output, t, *arguments)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 from commlayer import compat
 from commlayer.bridge.group import NAME, BridgeGroup
+from commlayer.core import world
 from commlayer.core.communicator import Communicator
-from commlayer.core.world import current
 
 # torch's factory cannot be passed a communicator, so the one that is being registered waits here.
 _registering: list[Communicator] = []
+_default_groups = itertools.count()
 
 
 def start_torch_distributed(comm: Communicator) -> None:
@@ -52,19 +54,25 @@ def _adopt(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
 @contextlib.contextmanager
 def _backend_for(comm: Communicator) -> Iterator[str]:
     """Give the name under which torch makes a group for ``comm``."""
-    native = comm._adapter.torch_backend
-    if native is None and not hasattr(dist.Backend, NAME.upper()):
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     _registering.append(comm)
     try:
-        yield native or NAME
+        yield comm._adapter.torch_backend or NAME
     finally:
         _registering.pop()
 
 
-def _create(request: Any, _options: object) -> BridgeGroup:
+def create_group(request: Any, open_world: Callable[[Any], Communicator]) -> BridgeGroup:
+    """Be torch's factory for the backend. ``open_world`` serves an ``init_process_group`` that no init() preceded."""
+    # DDP sends a bucket as soon as this rank has it, so its calls and the user's interleave differently by rank.
     if _registering:
-        # DDP sends a bucket as soon as this rank has it, so its calls and the user's interleave differently by rank.
         return BridgeGroup(_registering[-1]._duplicate("bridge"))
-    # From dist.new_group, which only the members get through.
-    return BridgeGroup(current()._subgroup(list(request.global_ranks_in_group), f"torch-{request.group_id}"))
+    if dist.is_initialized():  # This is dist.new_group, which only the members get through.
+        default = dist.group.WORLD
+        parent = default.comm if isinstance(default, BridgeGroup) else world.current()
+        ranks = list(request.global_ranks_in_group) or range(parent.world_size)
+        return BridgeGroup(parent._subgroup(ranks, f"torch-{request.group_id}"))
+    name = f"bridge-{next(_default_groups)}"
+    if world.is_open() and not world.belongs_to_torch():
+        return BridgeGroup(world.current()._duplicate(name))
+    comm = open_world(request)
+    return BridgeGroup(comm._duplicate(name), on_shutdown=comm.close)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent import futures
 from datetime import timedelta
 from typing import Any
@@ -32,6 +33,16 @@ class BridgeWork(dist.Work):
     def is_completed(self) -> bool:
         return self._call.done()
 
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._results
+
+    def source_rank(self) -> int:
+        """Give the sender's rank, for a receive."""
+        return int(self._call.result())
+
+    _source_rank = source_rank
+
     def get_future(self) -> Any:
         results = self._results
         outcome: Any = torch.futures.Future(devices=list({t.device for t in results if t.is_cuda}))
@@ -41,3 +52,20 @@ class BridgeWork(dist.Work):
             lambda call: outcome.set_exception(call.exception()) if call.exception() else outcome.set_result(results)
         )
         return checked
+
+
+def all_of(calls: Sequence[futures.Future[Any]]) -> futures.Future[None]:
+    """Give a future that ends once all of these have, or with the first error in their order."""
+    together: futures.Future[None] = futures.Future()
+    remaining = iter(calls)
+
+    def follow(ended: futures.Future[Any] | None = None) -> None:
+        if ended is not None and ended.exception() is not None:
+            together.set_exception(ended.exception())
+        elif (call := next((call for call in remaining if not call.done() or call.exception()), None)) is None:
+            together.set_result(None)
+        else:
+            call.add_done_callback(follow)
+
+    follow()
+    return together

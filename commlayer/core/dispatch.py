@@ -16,7 +16,7 @@ from commlayer.core.plans import Plan
 from commlayer.core.rows import OutDoesNotFit
 from commlayer.core.transport import Transport
 from commlayer.core.work import Task, Work, WorkQueue
-from commlayer.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerLostError
+from commlayer.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerLostError, first_line
 from commlayer.watch import calls
 from commlayer.watch.calls import Signature
 from commlayer.watch.stats import Counters
@@ -168,7 +168,7 @@ class Dispatcher:
         """Translate an error. The ranks are now out of step, so no call may follow."""
         kind = type(error) if isinstance(error, CommError) else self._transport.backend.classify(error)
         call = calls.describe(signature)[:300]
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = first_line(error)
         self._refusal = self._refusal or (kind, f"the communicator is unusable since {call} failed: {cause}.")
         self.on_refusal()
         where = f"{call} failed on rank {self._transport.rank} ({self._backend_name})"

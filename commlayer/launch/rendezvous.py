@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 import torch.distributed as dist
 
 from commlayer import compat
-from commlayer.errors import CommTimeoutError, ConfigError, LaunchError
+from commlayer.errors import CommTimeoutError, ConfigError, LaunchError, first_line
 from commlayer.launch import addresses, presence
 from commlayer.launch.launchers import Launch, detect
 
@@ -88,7 +88,7 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
     except (LaunchError, ConfigError):
         raise
     except (RuntimeError, OSError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         kind = CommTimeoutError if "time" in cause.lower() else LaunchError
         raise kind(
             f"init on rank {launch.rank} of {launch.world_size}: the ranks did not all meet ({cause}). Check that "
@@ -96,6 +96,12 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
         ) from error
     launcher_store = root if _launcher_hosts_store(init_method) and not dist.is_initialized() else None
     return Meeting(launch.rank, launch.world_size, local_rank, local_world_size, store, launcher_store, attendance)
+
+
+def meet_at(store: dist.Store, rank: int, world_size: int) -> Meeting:
+    """Find the other ranks at a store where torch has already brought them together."""
+    store = dist.PrefixStore(f"commlayer/{next(_meetings)}", store)
+    return Meeting(rank, world_size, *_local_place(_given_place(rank, world_size), store), store)
 
 
 def _place(rank: int | None, world_size: int | None, init_method: str | None) -> Launch:
@@ -154,7 +160,7 @@ def _root_store(launch: Launch, init_method: str | None, timeout: timedelta) -> 
     if launch.master_addr is None or launch.master_port is None:
         return _store_on_a_free_port(launch, one_host, timeout)
     rank_0_hosts = not _launcher_hosts_store(init_method)
-    private = rank_0_hosts and (one_host or _is_loopback(launch.master_addr))
+    private = rank_0_hosts and (one_host or is_loopback(launch.master_addr))
     address = LOOPBACK if private else launch.master_addr
     key = (address, launch.master_port)
     if key not in _stores:
@@ -165,7 +171,7 @@ def _root_store(launch: Launch, init_method: str | None, timeout: timedelta) -> 
     return _stores[key], address if rank_0_hosts else None
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     """Judge by the spelling: a host's own name often resolves to loopback there, and to its real address elsewhere."""
     try:
         return ipaddress.ip_address(address).is_loopback

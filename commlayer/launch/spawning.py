@@ -1,4 +1,4 @@
-"""``spawn()``: a function on several ranks, from one Python process. Each rank runs this module."""
+"""``spawn()`` and ``run_ranks()``: a function on several ranks, from one Python process. Each rank runs this module."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from commlayer import errors
 from commlayer.core.settings import load_settings
 from commlayer.errors import CommError, LaunchError
+from commlayer.launch import place
 from commlayer.launch.job import Failure, Job
 from commlayer.launch.launchers import detect
 from commlayer.launch.startup import init
@@ -39,8 +40,26 @@ def spawn(fn: Callable[..., T], nprocs: int, args: Iterable[Any] = (), **setting
         return [pickle.loads(result.read_bytes()) for result in results]
 
 
-def start(fn: Callable[..., object], nprocs: int, args: Iterable[Any], settings: Mapping[str, Any]) -> Job:
-    """Start the ranks without waiting for them."""
+def run_ranks(fn: Callable[..., object], args: Iterable[Any] = (), nprocs: int = 1) -> None:
+    """Stand in for ``torch.multiprocessing.spawn``: run ``fn(local_rank, *args)`` as ``nprocs`` ranks of this host.
+
+    ``fn`` calls `init` itself. Under a launcher this process is one of the ranks already, so ``fn`` runs in it.
+    """
+    if not _loading_task and place.is_launched():
+        if nprocs != (started := place.get_local_world_size()):
+            raise LaunchError(
+                f"The script asks for {nprocs} ranks on this host, but its launcher started {started}. "
+                "Make the two equal, or run the script with plain python."
+            )
+        fn(place.get_local_rank(), *args)
+        return
+    with start(fn, nprocs, args, None) as job:
+        if (failure := job.wait()) is not None:
+            raise error_of(job, failure)
+
+
+def start(fn: Callable[..., object], nprocs: int, args: Iterable[Any], settings: Mapping[str, Any] | None) -> Job:
+    """Start the ranks without waiting for them. Without ``settings``, ``fn`` gets its rank and no communicator."""
     if _loading_task:
         raise LaunchError('spawn ran again while a rank imported your script. Call it under if __name__ == "__main__".')
     if not callable(fn):
@@ -48,13 +67,15 @@ def start(fn: Callable[..., object], nprocs: int, args: Iterable[Any], settings:
     if not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"spawn: nprocs is {nprocs!r}. Pass the number of ranks, 1 or more.")
     try:
-        task = pickle.dumps((fn, tuple(args), dict(settings)))
+        task = pickle.dumps((fn, tuple(args), None if settings is None else dict(settings)))
     except Exception as error:
         raise TypeError(
             f"spawn: fn and args must be picklable ({error}). Define fn at a module's top level."
         ) from error
     preparation = _preparation(needs_main=b"__main__" in task)
-    job = Job(nprocs, load_settings({k: v for k, v in settings.items() if k != "config"}, settings.get("config")))
+    arguments = dict(settings or {})
+    config = arguments.pop("config", None)
+    job = Job(nprocs, load_settings(arguments, config))
     try:
         (job.folder / "task").write_bytes(pickle.dumps((preparation, task)))
         job.start(["-c", f"import {__name__} as rank; rank.serve()", str(job.folder)])
@@ -111,6 +132,9 @@ def serve() -> None:
                 f"A rank cannot import fn or args ({error}). Define them in a file, at its top."
             ) from None
         _loading_task = False
+        if settings is None:
+            fn(rank, *args)
+            return
         comm = init(**settings)
         record(".result", fn(comm, *args))
         comm.close()

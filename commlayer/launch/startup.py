@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -19,8 +20,8 @@ from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
-from commlayer.errors import CommError, ConfigError, LaunchError, PeerLostError
-from commlayer.launch import presence, rendezvous
+from commlayer.errors import CommError, ConfigError, LaunchError, PeerLostError, first_line
+from commlayer.launch import presence, rendezvous, torch_backend
 from commlayer.launch.devices import device_index
 from commlayer.watch import exits
 
@@ -40,13 +41,36 @@ def init(
     names. ``rank``, ``world_size`` and ``init_method`` are for processes that no launcher started. If
     torch.distributed is already initialised, its ranks are used and it is left open.
     """
-    if world.is_open():
+    if world.is_open() and not world.belongs_to_torch():
         raise ConfigError(f"init() was called while {world.current()} is open. Use commlayer.current(), or close it.")
     chosen = load_settings({"backend": backend, **settings}, config)
-    name, adapter, device_type = choose_backend(chosen)
-    timeout = timedelta(seconds=chosen["timeout"])
+    comm = _open(chosen, functools.partial(rendezvous.meet, rank, world_size, init_method), for_torch=False)
+    with contextlib.ExitStack() as undo:
+        undo.push(comm)
+        if not dist.is_initialized():
+            bridge.start_torch_distributed(comm)
+        undo.pop_all()
+    return comm
+
+
+def open_for_torch(request: Any) -> Communicator:
+    """Open the world that ``init_process_group("commlayer")`` asks for, with the usual settings."""
+    timeout = None if request.timeout == dist.default_pg_timeout else request.timeout
+    return _open(
+        load_settings({"timeout": timeout}),
+        lambda _: rendezvous.meet_at(request.store, request.group_rank, request.group_size),
+        for_torch=True,
+    )
+
+
+def _open(settings: Settings, meet: Callable[[timedelta], rendezvous.Meeting], *, for_torch: bool) -> Communicator:
+    name, adapter, device_type = choose_backend(settings)
+    timeout = timedelta(seconds=settings["timeout"])
+    if world.belongs_to_torch() and not dist.is_initialized():
+        world.current().close()  # Older torch destroys a group without telling it.
+    torch_backend.register()
     _handle_exit()
-    meeting = rendezvous.meet(rank, world_size, init_method, timeout)
+    meeting = meet(timeout)
     if meeting.world_size > 1:
         exits.follow_sys_exit()
         _write_whole_lines()
@@ -58,20 +82,18 @@ def init(
             local_rank=meeting.local_rank,
             local_world_size=meeting.local_world_size,
             one_host=meeting.local_world_size == meeting.world_size,
-            device=_take_device(device_type, meeting, chosen),
+            device=_take_device(device_type, meeting, settings),
             store=meeting.store,
             timeout=timeout,
-            options=chosen.options_of(name),
+            options=settings.options_of(name),
+            name="torch" if for_torch else "world",
         )
-        comm = Communicator(_connect(adapter, name, group), name, check=chosen["check"])
-        comm._on_closing = meeting.report_closing
-        comm._cleanup.callback(meeting.release_host)
-        comm._cleanup.callback(world.set_current, None)
-        undo.push(comm)
-        world.set_current(comm)
-        if not dist.is_initialized():
-            bridge.start_torch_distributed(comm)
+        comm = Communicator(_connect(adapter, name, group), name, check=settings["check"])
         undo.pop_all()
+    comm._on_closing = meeting.report_closing
+    comm._cleanup.callback(meeting.release_host)
+    comm._cleanup.callback(world.set_current, None, for_torch=for_torch)
+    world.set_current(comm, for_torch=for_torch)
     return comm
 
 
@@ -97,6 +119,10 @@ def choose_backend(settings: Settings) -> tuple[str, type[Backend], str]:
     return name, adapter, device
 
 
+def choose_gpu(local_rank: int, settings: Settings) -> torch.device:
+    return torch.device("cuda", device_index(local_rank, torch.cuda.device_count(), settings["devices"]))
+
+
 def _write_whole_lines() -> None:
     """Launchers run Python unbuffered, where each piece of a print() is a write, and the ranks' lines get mixed."""
     for stream in (sys.__stdout__, sys.__stderr__):
@@ -107,7 +133,7 @@ def _write_whole_lines() -> None:
 def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settings) -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", device_index(meeting.local_rank, torch.cuda.device_count(), settings["devices"]))
+    device = choose_gpu(meeting.local_rank, settings)
     # A rank that sees one GPU cannot tell by itself whether it is its own. Older torch does not give the UUID.
     uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
     if uuid is not None and settings["devices"] is None and meeting.store.add(f"gpu/{uuid}", 1) > 1:
@@ -125,10 +151,8 @@ def _connect(adapter: type[Backend], name: str, group: Group) -> Backend:
     except CommError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise adapter.classify(error)(
-            f"init on rank {group.rank}: backend {name!r} did not connect: {cause}"
-        ) from error
+        problem = f"init on rank {group.rank}: backend {name!r} did not connect: {first_line(error)}."
+        raise adapter.classify(error)(problem) from error
 
 
 @functools.cache
@@ -145,7 +169,7 @@ def _at_exit(pid: int) -> None:
     if status:
         _abort_mpi_at_exit(status)
     try:
-        if world.is_open():
+        while world.is_open():
             world.current()._close(wait=not status)
     except CommError as error:
         # Python would print an exception from here, and still exit with status 0.

@@ -1,8 +1,21 @@
-"""Training on any backend: differentiable collectives, data parallelism, margins and Partial FC."""
+"""Training on any backend: differentiable collectives, data parallelism, SyncBatchNorm, margins and Partial FC."""
 
 from commlayer.nn import functional
+from commlayer.nn.batch_norm import SyncBatchNorm
 from commlayer.nn.margins import ArcFace, CombinedMargin, CosFace, Margin
 from commlayer.nn.parallel import DistributedDataParallel
 from commlayer.nn.partial_fc import PartialFC
+from commlayer.nn.replicas import average_gradients, broadcast_parameters
 
-__all__ = ["ArcFace", "CombinedMargin", "CosFace", "DistributedDataParallel", "Margin", "PartialFC", "functional"]
+__all__ = [
+    "ArcFace",
+    "CombinedMargin",
+    "CosFace",
+    "DistributedDataParallel",
+    "Margin",
+    "PartialFC",
+    "SyncBatchNorm",
+    "average_gradients",
+    "broadcast_parameters",
+    "functional",
+]

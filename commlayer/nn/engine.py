@@ -13,6 +13,7 @@ from commlayer import compat
 from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError
+from commlayer.nn.replicas import require_alike
 
 # torch's options that are honoured here, or that change nothing in the result.
 _HONOURED = frozenset(
@@ -40,7 +41,7 @@ class EngineRunner:
         self._broadcasts_buffers = options.get("broadcast_buffers", True)
         replicated = {name: p for name, p in module.named_parameters() if name not in self._excluded}
         trained = {name: parameter for name, parameter in replicated.items() if parameter.requires_grad}
-        _check_alike(comm, replicated)
+        require_alike("DistributedDataParallel", replicated, comm)
         comm.broadcast_many([*replicated.values(), *self._buffers()])
 
         bucket_bytes = int((options.get("bucket_cap_mb") or 25) * 2**20)
@@ -127,15 +128,3 @@ def _obstacle(module: torch.nn.Module, trained: dict[str, torch.nn.Parameter], o
     if any(isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and part.sparse for part in module.modules()):
         return "it takes no sparse gradients"
     return None if trained else "there is no parameter to train"
-
-
-def _check_alike(comm: Communicator, parameters: dict[str, torch.nn.Parameter]) -> None:
-    everyone = comm.all_gather_object([f"{name} {p.dtype}{list(p.shape)}" for name, p in parameters.items()])
-    for rank, theirs in enumerate(everyone):
-        if theirs != everyone[0]:
-            pairs = zip([*everyone[0], "nothing"], [*theirs, "nothing"], strict=False)
-            first, other = next(pair for pair in pairs if pair[0] != pair[1])
-            raise MismatchError(
-                f"DistributedDataParallel: the model has {first} on rank 0, but {other} on rank {rank}. "
-                "Build the same model on every rank."
-            )

@@ -69,12 +69,16 @@ def patch_torch():
 def patch_commlayer():
     from commlayer.launch import startup
 
-    choose = startup._take_device
+    choose, take = startup.choose_gpu, startup._take_device
 
-    def take(*args):
+    def choose_gpu(*args):
         global taken
-        device = choose(*args)
-        taken = torch.device("cpu", device.index) if device.type == "cuda" else None
-        return taken or device
+        taken = torch.device("cpu", choose(*args).index)
+        return taken
 
-    startup._take_device = take
+    def take_device(*args):
+        global taken
+        taken = None
+        return take(*args)
+
+    startup.choose_gpu, startup._take_device = choose_gpu, take_device

@@ -1,0 +1,5 @@
+"""Dividing a dataset among the ranks."""
+
+from commlayer.data.sampler import EvalSampler
+
+__all__ = ["EvalSampler"]

@@ -1,0 +1,28 @@
+"""Makes a script's own command-line flag one of commlayer's settings."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+_KEYS = ("backend", "device", "devices", "timeout", "config")
+
+
+def setting_flag(key: str) -> type[argparse.Action]:
+    """Give an argparse action, as in ``add_argument("--backend", action=commlayer.setting_flag("backend"))``.
+
+    When the flag is given, its value is stored as usual and sets ``COMMLAYER_<KEY>``, for this process and the ranks
+    that it starts. The flag's default sets nothing, so the settings file still counts.
+    """
+    if key not in _KEYS:
+        raise ValueError(f"setting_flag: key is {key!r}. Use one of {', '.join(_KEYS)}.")
+
+    class Setting(argparse.Action):
+        def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+            setattr(namespace, self.dest, values)
+            if values is not None:
+                items = values if isinstance(values, list | tuple) else [values]
+                os.environ[f"COMMLAYER_{key.upper()}"] = ",".join(map(str, items))
+
+    return Setting

@@ -1,0 +1,180 @@
+"""Batch normalisation over the ranks' joined batch."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from commlayer.core import world
+from commlayer.core.communicator import Communicator
+
+
+class _TorchGroup:
+    """The two calls that the layer makes, on one of torch's process groups."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.world_size = dist.get_world_size(group)
+
+    def all_gather(self, t: Tensor) -> Tensor:
+        parts = [torch.empty_like(t) for _ in range(self.world_size)]
+        dist.all_gather(parts, t, self._group)
+        return torch.cat(parts)
+
+    def all_reduce(self, t: Tensor) -> Tensor:
+        dist.all_reduce(t, group=self._group)
+        return t
+
+
+class SyncBatchNorm(_BatchNorm):
+    """BatchNorm on the batch that all ranks hold together, with the arguments and state dict of torch's SyncBatchNorm.
+
+    It runs on the CPU too. Batch sizes may differ between ranks, or be 0. In ``eval()``, or with nothing to
+    communicate over, it is plain BatchNorm. It is no subclass of torch's, which DDP would refuse on the CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        comm: Communicator | None = None,
+    ) -> None:
+        if process_group is not None and comm is not None:
+            raise TypeError("SyncBatchNorm: pass process_group or comm, not both.")
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.process_group, self.comm = process_group, comm
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls,
+        module: torch.nn.Module,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        comm: Communicator | None = None,
+    ) -> torch.nn.Module:
+        """Replace every BatchNorm layer in ``module``, and give it. Parameters and buffers stay the same objects."""
+        converted: dict[torch.nn.Module, torch.nn.Module] = {}
+
+        def convert(part: torch.nn.Module) -> torch.nn.Module:
+            if part not in converted:
+                converted[part] = cls._like(part, process_group, comm) if isinstance(part, _BatchNorm) else part
+                for name, child in list(part._modules.items()):
+                    converted[part].add_module(name, None if child is None else convert(child))
+            return converted[part]
+
+        return convert(module)
+
+    @classmethod
+    def _like(cls, old: _BatchNorm, process_group: dist.ProcessGroup | None, comm: Communicator | None) -> _BatchNorm:
+        if isinstance(old, torch.nn.modules.lazy.LazyModuleMixin):
+            raise ValueError(f"convert_sync_batchnorm: a {type(old).__name__} has no size yet. Run one batch first.")
+        if type(old).forward not in (_BatchNorm.forward, torch.nn.SyncBatchNorm.forward, cls.forward):
+            warnings.warn(f"convert_sync_batchnorm drops {type(old).__name__}'s own forward().", stacklevel=2)
+        new = cls(
+            old.num_features, old.eps, old.momentum, old.affine, old.track_running_stats, process_group, comm=comm
+        )
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked", "qconfig"):
+            if hasattr(old, name):
+                setattr(new, name, getattr(old, name))
+        return new.train(old.training)
+
+    def _check_input_dim(self, x: Tensor) -> None:
+        if x.dim() < 2 or x.shape[1] != self.num_features:
+            raise ValueError(f"SyncBatchNorm: the input has shape {list(x.shape)}, not [N, {self.num_features}, ...].")
+
+    def _ranks(self) -> Communicator | _TorchGroup | None:
+        if self.process_group is None and (self.comm is not None or world.is_open()):
+            return self.comm or world.current()
+        return _TorchGroup(self.process_group) if dist.is_initialized() else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        ranks = self._ranks() if self.training else None
+        if ranks is None or ranks.world_size == 1:
+            return super().forward(input)
+        self._check_input_dim(input)
+        with torch.no_grad():
+            count, mean, variance = _joined_statistics(input, ranks)
+            # Reading the count waits for the GPU, and only a rank with next to no values has to.
+            few = int(count) if input.numel() <= self.num_features else None
+            if few == 1:
+                raise ValueError("SyncBatchNorm: the ranks hold 1 value for each channel together; training needs 2.")
+            if self.track_running_stats:
+                self._track(None if few == 0 else (mean, variance * (count / (count - 1))))
+        output: Tensor = _Normalise.apply(input, self.weight, self.bias, count, mean, variance, self.eps, ranks)  # type: ignore[no-untyped-call]
+        return output
+
+    def _track(self, statistics: tuple[Tensor, Tensor] | None) -> None:
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked.add_(1)
+        share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        for running, value in zip((self.running_mean, self.running_var), statistics or (), strict=False):
+            if running is not None:
+                running.copy_(running.to(value.dtype).lerp(value, share))
+
+
+def _precise(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _joined_statistics(x: Tensor, ranks: Communicator | _TorchGroup) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the count, and each channel's mean and variance. Sums of squares would cancel where the mean is large."""
+    x, channels = _precise(x), x.shape[1]
+    mine = torch.batch_norm_update_stats(x, None, None, 0.0) if x.numel() else (x.new_zeros(2 * channels),)
+    row = torch.cat([x.new_full((1,), x.numel() // channels), *mine])
+    counts, means, variances = ranks.all_gather(row[None]).split([1, channels, channels], dim=1)
+    count = counts.sum()
+    shares = counts / count.clamp(min=1)
+    mean = (shares * means).sum(0)
+    return count, mean, (shares * (variances + (means - mean).square())).sum(0)
+
+
+class _Normalise(torch.autograd.Function):
+    """The gradients of the weight and bias are this rank's part, as for any layer under data parallelism."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        count: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        eps: float,
+        ranks: Communicator | _TorchGroup,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, count, mean, variance)
+        ctx.eps, ctx.ranks = eps, ranks
+        scale, shift = (None if t is None else t.to(mean.dtype) for t in (weight, bias))
+        return torch.nn.functional.batch_norm(_precise(x), mean, variance, scale, shift, eps=eps).to(x.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, count, mean, variance = ctx.saved_tensors
+        by_channel, others = (-1, *[1] * (x.dim() - 2)), (0, *range(2, x.dim()))
+        inverse = (variance + ctx.eps).rsqrt()
+        grad, centred = _precise(grad), _precise(x) - mean.view(by_channel)
+        grad_weight, grad_bias, grad_x = (grad * centred).sum(others) * inverse, grad.sum(others), None
+        if ctx.needs_input_grad[0]:
+            along, level = ctx.ranks.all_reduce(torch.stack([grad_weight, grad_bias])) / count
+            scale = inverse if weight is None else inverse * weight
+            grad_x = centred.mul_((-along * inverse).view(by_channel)).add_(grad).sub_(level.view(by_channel))
+            grad_x = grad_x.mul_(scale.view(by_channel))
+        wanted = zip((grad_x, grad_weight, grad_bias), ctx.needs_input_grad, strict=False)
+        return *(t if needed else None for t, needed in wanted), *[None] * 5

@@ -1,0 +1,80 @@
+"""Keeps a model's replicas equal, for loops that use no wrapper."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from commlayer.bridge import collectives
+from commlayer.core.communicator import Communicator
+from commlayer.core.world import current
+from commlayer.errors import MismatchError
+from commlayer.nn.partial_fc import PartialFC
+
+# A gradient's form, of which the ranks take the largest. In between lies a sparse one's number of sparse dimensions.
+_NONE, _DENSE = 0, 255
+
+
+def broadcast_parameters(module: torch.nn.Module, src: int = 0, *, comm: Communicator | None = None) -> None:
+    """Overwrite the parameters and buffers with rank ``src``'s. The shard of a `PartialFC` stays as it is."""
+    comm = comm or current()
+    shards = _shards("broadcast_parameters", module)
+    state = {name: t for name, t in (*module.named_parameters(), *module.named_buffers()) if id(t) not in shards}
+    require_alike("broadcast_parameters", state, comm)
+    comm.broadcast_many(state.values(), src)
+
+
+@torch.no_grad()
+def average_gradients(module: torch.nn.Module, *, comm: Communicator | None = None) -> None:
+    """Average the gradients over the ranks, in few calls, apart from that of a `PartialFC`'s shard.
+
+    A gradient that is None on some ranks counts as zero there. One that is None on all of them stays None.
+    """
+    comm = comm or current()
+    shards = _shards("average_gradients", module)
+    parameters = [parameter for parameter in module.parameters() if id(parameter) not in shards]
+    forms = torch.tensor([_form(parameter.grad) for parameter in parameters], dtype=torch.uint8, device="cpu")
+    dense = []
+    for parameter, form in zip(parameters, comm.all_reduce(forms, "max").tolist(), strict=True):
+        if form == _NONE:
+            continue
+        grad = _zeros(parameter, form) if parameter.grad is None else parameter.grad
+        if form == _DENSE:
+            dense.append(grad := grad.to_dense())
+        else:
+            collectives.all_reduce(comm, grad, "sum")
+            grad = grad / comm.world_size
+        parameter.grad = grad
+    comm.all_reduce_many(dense, "avg")
+
+
+def require_alike(call: str, tensors: Mapping[str, Tensor], comm: Communicator) -> None:
+    """Raise on all ranks unless they have the same names, dtypes and shapes."""
+    everyone = comm.all_gather_object([f"{name} {t.dtype}{list(t.shape)}" for name, t in tensors.items()])
+    for rank, theirs in enumerate(everyone):
+        if theirs != everyone[0]:
+            pairs = zip([*everyone[0], "nothing"], [*theirs, "nothing"], strict=False)
+            first, other = next(pair for pair in pairs if pair[0] != pair[1])
+            raise MismatchError(
+                f"{call}: the model has {first} on rank 0, but {other} on rank {rank}. "
+                "Build the same model on every rank."
+            )
+
+
+def _shards(call: str, module: torch.nn.Module) -> set[int]:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"{call}: module is a {type(module).__name__}. Pass the torch.nn.Module itself.")
+    return {id(part.weight) for part in module.modules() if isinstance(part, PartialFC)}
+
+
+def _form(grad: Tensor | None) -> int:
+    return _NONE if grad is None else grad.sparse_dim() if grad.is_sparse else _DENSE
+
+
+def _zeros(parameter: Tensor, form: int) -> Tensor:
+    if form == _DENSE:
+        return torch.zeros_like(parameter)
+    indices, values = parameter.new_empty((form, 0), dtype=torch.int64), parameter.new_empty(0, *parameter.shape[form:])
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
