@@ -137,12 +137,12 @@ class Group:
             self,
             rank=ranks.index(self.rank),
             ranks=tuple(self.ranks[rank] for rank in ranks),
-            store=_reconnected(PrefixStore(name, self.store)),
+            store=_reconnected(PrefixStore(name, self.store), self.timeout),
             name=f"{self.name}/{name}",
         )
 
 
-def _reconnected(store: Store) -> Store:
+def _reconnected(store: Store, timeout: timedelta) -> Store:
     """Give a subgroup a connection of its own: while one thread waits for a key, no other can use that connection."""
     root: Any = store
     while isinstance(root, PrefixStore):
@@ -150,7 +150,7 @@ def _reconnected(store: Store) -> Store:
     if not isinstance(root, TCPStore):
         return store
     prefix = store.compare_set("prefix", "", uuid.uuid4().hex).decode()
-    return PrefixStore(prefix, TCPStore(root.host, root.port, None, False, root.timeout))
+    return PrefixStore(prefix, TCPStore(root.host, root.port, None, False, timeout))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,22 @@
+"""The mistakes that ``commlayer port --check`` finds. Where a check cannot tell, it says nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from commlayer.port.checks import bagua, buffers, ranks
+from commlayer.port.checks.finding import Finding
+from commlayer.port.checks.reach import Reach
+from commlayer.port.script import Script
+from commlayer.port.values import Values
+
+__all__ = ["MENDED_BY_PORT", "Finding", "findings"]
+
+MENDED_BY_PORT = frozenset({"CL101", "CL105"})
+
+
+def findings(values: Values) -> Iterator[Finding]:
+    scripts = [Script(source, values) for source in values.project.sources]
+    for check in (ranks.check, buffers.check, bagua.check):
+        yield from check(scripts)
+    yield from Reach(scripts).check()

@@ -1,0 +1,171 @@
+"""Reductions whose result goes unused, and lists where one tensor belongs."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Sequence
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+from commlayer.port.checks.finding import Finding, found, shown
+from commlayer.port.kinds import Kind
+from commlayer.port.script import Script
+from commlayer.port.syntax import Node
+
+Place = tuple[str, int]
+_SEND_THEN_RECV = ("send_tensor", 0), ("recv_tensor", 1)
+_OUTPUT_THEN_INPUT = ("input", 1), ("output", 0)
+_TAKE_ONE_TENSOR = tuple(f"{names.DIST}{name}" for name in ("reduce_scatter_tensor", "reduce_scatter_single"))
+#: The reductions that leave their input as it is, with the places of the input and of the result.
+_INTO_BUFFER: dict[str, tuple[Place, Place]] = {
+    **{f"{names.BAGUA}{name}": _SEND_THEN_RECV for name in ("allreduce", "reduce", "reduce_scatter")},
+    **dict.fromkeys(_TAKE_ONE_TENSOR, _OUTPUT_THEN_INPUT),
+    f"{names.DIST}reduce_scatter": (("input_list", 1), ("output", 0)),
+}
+_IN_PLACE = (f"{names.DIST}all_reduce", f"{names.DIST}reduce", f"{names.BAGUA}allreduce_inplace")
+_FRESH = frozenset(
+    {"clone", "zeros", "empty", "ones", "zeros_like", "empty_like", "ones_like", "new_zeros", "new_empty"}
+)
+_SAME_MEMORY_OR_COPY = frozenset({"cuda", "to", "detach", "contiguous", "float"})
+_NO_USE = frozenset({"zero_", "fill_", "shape", "size", "dtype", "device", "numel"})
+
+
+def check(scripts: Sequence[Script]) -> Iterator[Finding]:
+    for script in scripts:
+        reductions = list(_reductions(script))
+        written = {result for _, _, result in reductions}
+        for call, given, result in reductions:
+            if _is_unused(script, call, result, written) and _is_used_after(script, call, given):
+                where = "a new tensor" if result is None or isinstance(result, cst.Call) else shown(result)
+                yield found(
+                    script.source,
+                    call,
+                    "CL102",
+                    f"the reduction goes into {where}, which is not used, while {shown(given)} stays unreduced. "
+                    "Use the result, or reduce in place with comm.all_reduce.",
+                )
+        yield from _lists(script)
+
+
+def _reductions(script: Script) -> Iterator[tuple[cst.Call, Node, Node | None]]:
+    """Give each call with its input, and the buffer for its result if the caller provides one."""
+    for call in script.source.all(cst.Call):
+        name, places = script.name(call.func), _INTO_BUFFER.get(script.name(call.func))
+        if syntax.method(call) in ("Allreduce", "Reduce") and script.kind(call.func.value) & Kind.MPI_COMMUNICATOR:  # type: ignore[attr-defined]
+            places = ("sendbuf", 0), ("recvbuf", 1)
+        if places is not None:
+            given, result = (syntax.argument(call, *place) for place in places)
+            if given is not None and result is not None and not given.deep_equals(result):
+                yield call, given, result
+        elif name == f"{names.HOROVOD}allreduce" and script.statement(call) and call.args:
+            yield call, call.args[0].value, None
+        elif name in _IN_PLACE and call.args:
+            copy = _last_value(script, call.args[0].value, call)
+            if isinstance(copy, cst.Call) and syntax.method(copy) == "clone":
+                yield call, copy.func.value, call.args[0].value  # type: ignore[attr-defined]
+
+
+def _span(script: Script, name: Node, call: Node) -> tuple[Node | None, list[cst.Name]]:
+    """Give the binding of a variable that holds at a call, and the reads that can see the same value."""
+    source, variable = script.source, script.source.variable[name]
+    place = source.order.__getitem__
+    after = bisect.bisect(variable.bindings, place(call), key=place)
+    binding = variable.bindings[after - 1] if after else None
+    blocks = set(source.ancestors(call))
+    later = (variable.bindings[index] for index in range(after, len(variable.bindings)))
+    end = next((each for each in later if _block(script, each) in blocks and source.assigned(each)), None)
+    start = bisect.bisect(variable.reads, place(binding) if binding else 0, key=place)
+    stop = len(variable.reads)
+    if end is not None:
+        *_, last = syntax.walk(source.assigned(end) or end)
+        stop = bisect.bisect(variable.reads, place(last), key=place)
+    return binding, variable.reads[start:stop]
+
+
+def _block(script: Script, node: Node) -> Node:
+    blocks = (cst.IndentedBlock, cst.SimpleStatementSuite, cst.Module)
+    return next(outer for outer in script.source.ancestors(node) if isinstance(outer, blocks))
+
+
+def _last_value(script: Script, node: Node, call: Node) -> Node | None:
+    if node not in script.source.variable:
+        return node
+    binding, _ = _span(script, node, call)
+    return None if binding is None else script.source.assigned(binding)
+
+
+def _is_fresh(value: Node | None) -> bool:
+    while isinstance(value, cst.Call) and syntax.method(value) in _SAME_MEMORY_OR_COPY:
+        value = value.func.value  # type: ignore[attr-defined]
+    return isinstance(value, cst.Call) and syntax.last_name(value.func) in _FRESH
+
+
+def _is_unused(script: Script, call: cst.Call, result: Node | None, written: set[Node | None]) -> bool:
+    if result is None:
+        return True
+    if isinstance(result, cst.Attribute):
+        key = script.key(result)
+        fresh = [_is_fresh(value) for _, value in script.values.assigned(key)]
+        return bool(fresh) and all(fresh) and all(read in written for _, read in script.values.reads(key))
+    if not _is_fresh(_last_value(script, result, call)):
+        return False
+    if result not in script.source.variable:
+        return True
+    variable = script.source.variable[result]
+    if variable.scope is not script.source.scope[call]:
+        return all(read in written for _, read in script.values.reads(variable))
+    return all(read in written or _is_no_use(script, read) for read in _span(script, result, call)[1])
+
+
+def _is_no_use(script: Script, read: Node) -> bool:
+    parent = script.source.parent[read]
+    return isinstance(parent, cst.Attribute) and parent.attr.value in _NO_USE
+
+
+def _is_used_after(script: Script, call: cst.Call, given: Node) -> bool:
+    """A benchmark reads neither buffer, and makes no mistake. An attribute or an argument may be read anywhere."""
+    source = script.source
+    while isinstance(given, cst.Call) and isinstance(given.func, cst.Attribute):
+        given = given.func.value
+    if given not in source.variable:
+        return isinstance(given, cst.Attribute | cst.Subscript) and not script.name(given)
+    binding, reads = _span(script, given, call)
+    later = (read for read in reads if source.order[read] > source.order[call] and not source.within(read, call))
+    is_callers = binding is not None and source.assigned(binding) is None
+    return is_callers or any(not _is_no_use(script, read) and not _is_sent(script, read) for read in later)
+
+
+def _is_sent(script: Script, read: Node) -> bool:
+    call = script.source.parent[script.source.parent[read]]
+    return isinstance(call, cst.Call) and script.name(call.func).startswith((names.BAGUA, names.DIST))
+
+
+def _lists(script: Script) -> Iterator[Finding]:
+    bagua = script.calls(f"{names.BAGUA}reduce_scatter", f"{names.BAGUA}reduce_scatter_inplace")
+    ours = [
+        call
+        for call in script.source.all(cst.Call)
+        if syntax.method(call) == "reduce_scatter" and script.kind(call.func.value) & Kind.COMMUNICATOR  # type: ignore[attr-defined]
+    ]
+    for call in (*bagua, *ours, *script.calls(*_TAKE_ONE_TENSOR)):
+        if listed := [
+            arg.value
+            for arg in call.args
+            if not syntax.is_name(arg.keyword, "splits") and _is_list(script, arg.value, call)
+        ]:
+            yield found(
+                script.source,
+                call,
+                "CL103",
+                f"{shown(listed[0])} is a list, but {shown(call.func)} takes one tensor with all ranks' shares. "
+                "Pass torch.cat of it, or call torch.distributed.reduce_scatter.",
+            )
+
+
+def _is_list(script: Script, node: Node, call: Node) -> bool:
+    value = _last_value(script, node, call)
+    if isinstance(value, cst.Call):
+        return syntax.last_name(value.func) in ("list", "tuple", "chunk", "split", "tensor_split", "unbind")
+    repeated = value.left if isinstance(value, cst.BinaryOperation) else value
+    return isinstance(repeated, cst.List | cst.ListComp | cst.Tuple)

@@ -1,0 +1,133 @@
+"""Ranks, local ranks and GPUs that are taken for one another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import libcst as cst
+
+from commlayer.port import names, placements, syntax
+from commlayer.port.checks.finding import Finding, found, shown
+from commlayer.port.kinds import Kind
+from commlayer.port.script import Script
+from commlayer.port.source import Source
+from commlayer.port.syntax import Node
+
+
+def check(scripts: Sequence[Script]) -> Iterator[Finding]:
+    # Programs in which spawn's index is only the local rank, since they work out another rank to join with.
+    several_hosts = {
+        script.project.program[script.source][0]
+        for script in scripts
+        for call in script.calls(names.INIT)
+        if script.kind(syntax.argument(call, "rank", 4)) & Kind.RANK
+    }
+    for script in scripts:
+        devices = _devices(script)
+        yield from _local_rank_flag(script)
+        yield from _rank_as_device(script, devices)
+        yield from _gpu_as_sampler_rank(script, several_hosts)
+        yield from _context_as_device(script, devices)
+
+
+def _devices(script: Script) -> list[Node]:
+    project, source = script.project, script.source
+    devices: list[Node] = list(placements.device_arguments(project, source))
+    devices += [index for _, index in placements.device_constructions(project, source)]
+    for call in script.calls(names.DDP, names.BAGUA_DDP, "commlayer.nn.DistributedDataParallel"):
+        devices += placements.wrapped_devices(call)
+    return devices
+
+
+def _local_rank_flag(script: Script) -> Iterator[Finding]:
+    values = script.values
+    for flag in script.flags:
+        key = values.attribute(script.source, flag.dest)
+        if not flag.is_local_rank or script.kind(flag.option("default")) & Kind.LOCAL_RANK:
+            continue
+        reads = [(source, node) for source, node in values.reads(key) if not _is_fallback(script, source, node)]
+        replaced = any(_asks_launcher(script, source, value) for source, value in values.assigned(key))
+        if (reads and not replaced) or syntax.is_name(flag.option("required"), "True"):
+            yield found(
+                script.source,
+                flag.call,
+                "CL101",
+                f"{flag.spelling} is read, but only torch.distributed.launch passes it: under Bagua's launcher or "
+                "torchrun every rank takes the same GPU. Use commlayer.get_device() and commlayer.get_local_rank().",
+            )
+
+
+def _asks_launcher(script: Script, source: Source, value: Node) -> bool:
+    """Whether a value comes from anywhere but the flag, over a few assignments."""
+    seen, stack = set(), [(source, value)]
+    while stack:
+        source, value = stack.pop()
+        for node in syntax.walk(value):
+            kind = script.values.of(source, node)
+            if kind & (Kind.INDEX | Kind.RANK) or (kind & Kind.LOCAL_RANK and _is_launchers(script, source, node)):
+                return True
+            if kind & Kind.LOCAL_RANK and (key := script.values.key(source, node)) and key not in seen:
+                seen.add(key)
+                stack += script.values.assigned(key)
+    return False
+
+
+def _is_launchers(script: Script, source: Source, node: Node) -> bool:
+    if isinstance(node, cst.Attribute):
+        return bool(script.values.of(source, node.value) & Kind.COMMUNICATOR)
+    is_call = isinstance(node, cst.Call) and script.project.name(source, node.func) not in ("int", "getattr")
+    return is_call or script.values.environ[source].read(node) is not None
+
+
+def _is_fallback(script: Script, source: Source, node: Node) -> bool:
+    """As in ``os.environ.get("LOCAL_RANK", args.local_rank)``, or under ``if "LOCAL_RANK" not in os.environ``."""
+    environ = script.values.environ[source]
+    tested = any(environ.asks_for(test, present=not outcome) for test, outcome in source.conditions(node))
+    return tested or any(outer in environ.reads for outer in source.ancestors(node))
+
+
+def _rank_as_device(script: Script, devices: list[Node]) -> Iterator[Finding]:
+    for node in devices:
+        if script.kind(node) & Kind.BY_RANK == Kind.RANK:
+            yield found(
+                script.source,
+                node,
+                "CL105",
+                f"{shown(node)} is the rank in the whole job, and on a second host there is no such GPU. "
+                "Use commlayer.get_device().",
+            )
+
+
+def _gpu_as_sampler_rank(script: Script, several_hosts: set[Source]) -> Iterator[Finding]:
+    local = Kind.LOCAL_RANK | Kind.GPU | Kind.DEVICE
+    local |= Kind.INDEX * (script.project.program[script.source][0] in several_hosts)
+    for call in script.calls("torch.utils.data.DistributedSampler"):
+        rank = syntax.argument(call, "rank", 2)
+        if rank is not None and script.kind(rank) & local and not script.kind(rank) & (Kind.RANK | Kind.JOINED_AS):
+            yield found(
+                script.source,
+                rank,
+                "CL106",
+                f"{shown(rank)} is a GPU index or local rank, so some samples are used twice and others never. "
+                "Leave rank= out, and the sampler takes the right one.",
+            )
+
+
+def _context_as_device(script: Script, devices: list[Node]) -> Iterator[Finding]:
+    source, used = script.source, set(devices)
+    for call in script.calls("torch.cuda.device"):
+        node: Node = call
+        while isinstance(source.parent[node], cst.IfExp):
+            node = source.parent[node]
+        parent = source.parent[node]
+        key = script.key(parent.targets[0].target) if isinstance(parent, cst.Assign) else None
+        reads = [] if key is None else script.values.reads(key)
+        entered = any(isinstance(other.parent[read], cst.WithItem) for other, read in reads)
+        passed_on = any(read in used or isinstance(other.parent[read], cst.Arg) for other, read in reads)
+        if node in used or isinstance(parent, cst.Expr) or (passed_on and not entered):
+            yield found(
+                source,
+                call,
+                "CL107",
+                "torch.cuda.device(...) is a context manager, not a device. Use commlayer.get_device().",
+            )

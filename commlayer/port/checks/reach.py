@@ -1,0 +1,165 @@
+"""Collectives that only some ranks reach."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import libcst as cst
+
+from commlayer.port import kinds, syntax
+from commlayer.port.checks.finding import Finding, found, shown
+from commlayer.port.kinds import Kind
+from commlayer.port.script import Script
+from commlayer.port.syntax import Node
+
+_COLLECTIVE = (
+    r"(grouped_)?(all_?(reduce|gather|to_?all)|reduce(_?scatter)?|broadcast|bcast|gather|scatter|(monitored_)?barrier)"
+    r"(_(inplace|object|object_list|tensor|into_tensor|single|coalesced|async|many|v|parameters|optimizer_state))?_?"
+)
+_OF_A_LIBRARY = re.compile(
+    rf"(torch\.distributed(\.nn(\.functional)?)?|bagua\.torch_api|horovod\.torch|commlayer\.nn(\.functional)?)\."
+    rf"(?P<name>{_COLLECTIVE}|new_group|average_gradients)"
+)
+_OF_A_COMMUNICATOR = re.compile(_COLLECTIVE, re.IGNORECASE)
+_ASKS_IF_DISTRIBUTED = re.compile(r"is_initialized|is_available|is_dist|world_size|distributed\b(?!\.)|ddp|-1")
+#: Where each of torch's calls takes its group by position.
+_GROUP_AT = {"barrier": 0, "all_reduce": 2, "broadcast": 2, "all_gather": 2, "reduce": 3, "all_gather_object": 2}
+
+
+class _Guard(NamedTuple):
+    test: Node
+    #: Which ranks get through. For a test of a gradient, ON_FIRST stands for those that have one.
+    ranks: Kind
+
+
+class Reach:
+    def __init__(self, scripts: Sequence[Script]) -> None:
+        self._scripts = scripts
+        #: The collective that each call makes: itself, or in a function of the project's.
+        self._made: dict[cst.Call, str] = {}
+        self._exits: dict[Node, list[cst.If]] = {}
+        callers: dict[Node, list[tuple[Script, cst.Call]]] = collections.defaultdict(list)
+        stack = []
+        for script in scripts:
+            for call in script.source.all(cst.Call):
+                if name := _collective(script, call):
+                    self._made[call] = name
+                    stack.append((script, call))
+                elif (callee := script.project.callee(script.source, call.func)) and _is_certain(script, call):
+                    callers[callee[0]].append((script, call))
+        while stack:
+            script, call = stack.pop()
+            if script.source.scope[call] in callers and self._always_runs(script, call):
+                for caller in callers.pop(script.source.scope[call]):
+                    self._made[caller[1]] = self._made[call]
+                    stack.append(caller)
+
+    def check(self) -> Iterator[Finding]:
+        for script in self._scripts:
+            source = script.source
+            guarded = [
+                (call, guard)
+                for call in source.all(cst.Call)
+                if call in self._made and (guard := next(self._guards(script, call), None))
+            ]
+            # The others may make the same call elsewhere in the function, as around a barrier that rank 0 passes first.
+            reached: dict[tuple[Node, str], Kind] = collections.defaultdict(lambda: Kind.NONE)
+            for call, guard in guarded:
+                reached[source.scope[call], self._made[call]] |= guard.ranks
+            for call, guard in guarded:
+                if reached[source.scope[call], self._made[call]] != Kind.RANK_TEST:
+                    yield found(source, call, "CL108", self._message(script, call, guard))
+
+    def _message(self, script: Script, call: cst.Call, guard: _Guard) -> str:
+        what = self._made[call] if _collective(script, call) else f"{shown(call.func)}, with its {self._made[call]},"
+        remedy = "Make the call on every rank."
+        if any(map(_of_gradient, syntax.walk(guard.test))):
+            remedy = "commlayer.nn.average_gradients allows for missing gradients."
+        return f"only some ranks reach {what} past the test {shown(guard.test)}, and they wait for the rest. {remedy}"
+
+    def _guards(self, script: Script, call: Node) -> Iterator[_Guard]:
+        for test, outcome in self._conditions(script, call):
+            if ranks := _passing(script, test, outcome):
+                yield _Guard(test, ranks)
+
+    def _conditions(self, script: Script, node: Node) -> Iterator[tuple[Node, bool]]:
+        """Give the tests around a node, and those before it that skip it with a return or a continue."""
+        source = script.source
+        yield from source.conditions(node)
+        for block in source.ancestors(node):
+            if block is source.scope[node]:
+                return
+            if isinstance(block, cst.IndentedBlock):
+                for branch in self._exits_of(block):
+                    if source.order[branch] < source.order[node] and not source.within(node, branch):
+                        yield branch.test, False
+
+    def _exits_of(self, block: cst.IndentedBlock) -> list[cst.If]:
+        if block not in self._exits:
+            self._exits[block] = [
+                branch
+                for branch in block.body
+                if isinstance(branch, cst.If)
+                and isinstance(syntax.statements(branch.body)[-1], cst.Return | cst.Continue)
+            ]
+        return self._exits[block]
+
+    def _always_runs(self, script: Script, call: cst.Call) -> bool:
+        """Whether a function makes this call whatever it is passed. A test for a distributed run counts as true."""
+        if next(self._guards(script, call), None):
+            return False
+        return all(_ASKS_IF_DISTRIBUTED.search(syntax.code(test)) for test, _ in self._conditions(script, call))
+
+
+def _collective(script: Script, call: cst.Call) -> str | None:
+    """Name a collective of all ranks. One of a subgroup may well be for some only."""
+    if match := _OF_A_LIBRARY.fullmatch(script.name(call.func)):
+        name = match["name"]
+        position = _GROUP_AT.get(name) if match[1] == "torch.distributed" else None
+        groups = [
+            syntax.argument(call, "group", position),
+            *(syntax.argument(call, k) for k in ("comm", "process_set")),
+        ]
+        of_some = any(group and not re.search(r"^None$|WORLD$", syntax.code(group)) for group in groups)
+        return None if of_some or syntax.argument(call, "use_local_synchronization") else name
+    if isinstance(call.func, cst.Attribute) and _OF_A_COMMUNICATOR.fullmatch(call.func.attr.value):
+        is_ours = script.kind(call.func.value) & (Kind.COMMUNICATOR | Kind.MPI_COMMUNICATOR)
+        return call.func.attr.value if is_ours else None
+    return None
+
+
+def _is_certain(script: Script, call: cst.Call) -> bool:
+    """A method is found by its name alone, which is only safe on ``self``."""
+    on_self = isinstance(call.func, cst.Attribute) and syntax.is_name(call.func.value, "self")
+    return on_self or script.project.meaning(script.source, call.func) is not None
+
+
+def _passing(script: Script, test: Node, outcome: bool) -> Kind:
+    """Give the ranks on which a test has this outcome, or nothing if that may be all of them."""
+    if (inner := syntax.negated(test)) is not None:
+        return _passing(script, inner, not outcome)
+    if not isinstance(test, cst.BooleanOperation):
+        ranks = _of_gradient(test) or kinds.as_test(script.kind(test))
+        return kinds.as_test(Kind.ON_FIRST if ranks == Kind.RANK_TEST else ranks, outcome)
+    sides = {side: _passing(script, side, outcome) for side in (test.left, test.right)}
+    one_is_enough = isinstance(test.operator, cst.Or) == outcome
+    if one_is_enough and not all(
+        ranks or _ASKS_IF_DISTRIBUTED.search(syntax.code(side)) for side, ranks in sides.items()
+    ):
+        return Kind.NONE
+    return sides[test.left] or sides[test.right]
+
+
+def _of_gradient(test: Node) -> Kind:
+    parts = syntax.comparison(test)
+    if (
+        parts
+        and isinstance(parts[0], cst.Attribute)
+        and parts[0].attr.value == "grad"
+        and syntax.is_name(parts[2], "None")
+    ):
+        return Kind.ON_FIRST if isinstance(parts[1], cst.IsNot | cst.NotEqual) else Kind.ON_OTHERS
+    return Kind.NONE

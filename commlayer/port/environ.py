@@ -1,0 +1,137 @@
+"""Recognises the ways in which scripts read and write environment variables."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+from commlayer.port.project import Project
+from commlayer.port.source import Source
+from commlayer.port.syntax import Expression, Node
+
+
+class Read(NamedTuple):
+    variable: str
+    #: Whether a missing variable gives ``default``, or None, and no KeyError.
+    optional: bool = False
+    default: Expression | None = None
+    #: Whether the script's own helper has already made a number of it.
+    as_number: bool = False
+
+
+class Environ:
+    def __init__(self, project: Project, source: Source) -> None:
+        self._project, self._source = project, source
+
+    def is_environ(self, node: Node) -> bool:
+        if isinstance(node, cst.Call) and syntax.method(node) == "keys":
+            node = node.func.value  # type: ignore[attr-defined]
+        return self._project.name(self._source, node) == "os.environ"
+
+    def read(self, node: Node) -> Read | None:
+        if isinstance(node, cst.Subscript) and self.is_environ(node.value) and not self._source.is_target(node):
+            variable = self._variable(syntax.index(node))
+            return Read(variable) if variable else None
+        if not isinstance(node, cst.Call):
+            return None
+        if self._project.name(self._source, node.func) in ("os.environ.get", "os.getenv"):
+            variable = self._variable(syntax.argument(node, "key", 0))
+            return Read(variable, True, syntax.argument(node, "default", 1)) if variable else None
+        return self._through_helper(node)
+
+    @functools.cached_property
+    def reads(self) -> dict[Node, Read]:
+        """Every read in the file, the outer before the inner."""
+        candidates: list[Node] = [*self._source.all(cst.Subscript), *self._source.all(cst.Call)]
+        return {
+            node: read for node in sorted(candidates, key=self._source.order.__getitem__) if (read := self.read(node))
+        }
+
+    @functools.cached_property
+    def assignments(self) -> dict[Node, dict[str, Expression]]:
+        """Every statement in the file that `writes`."""
+        candidates: list[Node] = [*self._source.all(cst.Assign), *self._source.all(cst.Expr)]
+        return {statement: written for statement in candidates if (written := self.writes(statement))}
+
+    def writes(self, statement: Node) -> dict[str, Expression]:
+        """Give the variables that a statement sets, if it does nothing else."""
+        pairs: list[tuple[str | None, Expression]] = []
+        if isinstance(statement, cst.Assign):
+            for target in (each.target for each in statement.targets):
+                is_ours = isinstance(target, cst.Subscript) and self.is_environ(target.value)
+                pairs.append((syntax.last_name(target) if is_ours else None, statement.value))
+        elif isinstance(statement, cst.Expr) and isinstance(call := statement.value, cst.Call):
+            name, given = self._project.name(self._source, call.func), syntax.positional(call)
+            if name in ("os.environ.setdefault", "os.putenv") and len(given) == 2:
+                pairs.append((syntax.text(given[0]), given[1]))
+            elif name == "os.environ.update":
+                for arg in call.args:
+                    if arg.keyword is None and isinstance(arg.value, cst.Dict):
+                        pairs += [(syntax.text(getattr(item, "key", None)), item.value) for item in arg.value.elements]
+                    else:
+                        pairs.append((syntax.last_name(arg.keyword), arg.value))
+        return {name: value for name, value in pairs if name} if all(name for name, _ in pairs) else {}
+
+    def asks_for(self, test: Node, *, present: bool = True) -> set[str]:
+        """Give the launchers' variables whose presence, or else absence, is all that a test asks about."""
+        if isinstance(test, cst.BooleanOperation):
+            left, right = (self.asks_for(side, present=present) for side in (test.left, test.right))
+            return left | right if left and right else set()
+        if (inner := syntax.negated(test)) is not None:
+            return self.asks_for(inner, present=not present)
+        variable, read = None, self.read(test) if present else None
+        if parts := syntax.comparison(test):
+            if isinstance(parts[1], cst.In if present else cst.NotIn) and self.is_environ(parts[2]):
+                variable = self._variable(parts[0])
+            elif isinstance(parts[1], cst.IsNot if present else cst.Is) and syntax.is_name(parts[2], "None"):
+                read = self.read(parts[0])
+            elif isinstance(parts[1], cst.NotEqual if present else cst.Equal) and syntax.number(parts[2]) == -1:
+                return self._with_sentinel(parts[0])
+        if read and read.optional and read.default is None and not read.as_number:
+            variable = read.variable
+        return {variable} if variable and (variable in names.GETTER_FOR or names.FOREIGN.fullmatch(variable)) else set()
+
+    def _with_sentinel(self, node: Node) -> set[str]:
+        is_int = isinstance(node, cst.Call) and syntax.is_name(node.func, "int") and len(node.args) == 1
+        read = self.read(node.args[0].value) if is_int else None  # type: ignore[attr-defined]
+        return {read.variable} if read and read.variable in names.GETTER_FOR and literal(read.default) == -1 else set()
+
+    def _variable(self, key: Node | None) -> str | None:
+        """Give a literal key, or the first of several equivalent ones that a loop tries."""
+        variable = self._source.variable.get(key) if key is not None else None
+        if variable is None:
+            return syntax.text(key)
+        loops = (loop for loop in self._source.ancestors(key) if isinstance(loop, cst.For))  # type: ignore[arg-type]
+        loop = next((loop for loop in loops if loop.target in variable.bindings), None)
+        return _first_of_a_kind(syntax.elements(loop.iter) or []) if loop else None
+
+    def _through_helper(self, call: cst.Call) -> Read | None:
+        """Recognise a call such as ``env_int("RANK", "SLURM_PROCID", default=0)``."""
+        given = [part for value in syntax.positional(call) for part in syntax.elements(value) or [value]]
+        keys = [part for part in given if (syntax.text(part) or "0").isidentifier()]
+        variable = _first_of_a_kind(keys)
+        callee = self._project.callee(self._source, call.func) if variable else None
+        if variable is None or callee is None:
+            return None
+        words = {node.value for node in syntax.walk(callee[0]) if isinstance(node, cst.Name)}
+        if not {"int", "environ"} <= words and not {"int", "getenv"} <= words:
+            return None
+        others = [part for part in given if part not in keys] + [arg.value for arg in call.args if arg.keyword]
+        defaults = [param.default for param in (*callee[0].params.params, *callee[0].params.kwonly_params)]
+        default = next((value for value in (*others, *defaults) if value is not None), None)
+        return Read(variable, default is not None, default, as_number=True)
+
+
+def literal(node: Node | None) -> int | None:
+    """Give the number in ``-1`` or ``"-1"``."""
+    digits = syntax.text(node) or ""
+    return int(digits) if digits.removeprefix("-").isdecimal() else syntax.number(node)
+
+
+def _first_of_a_kind(keys: list[Expression]) -> str | None:
+    variables = [syntax.text(key) or "" for key in keys]
+    getters = {names.GETTER_FOR.get(variable) for variable in variables}
+    return variables[0] if len(getters) == 1 and None not in getters else None

@@ -1,0 +1,50 @@
+"""Finds a script's argparse flags."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import libcst as cst
+
+from commlayer.port import syntax
+from commlayer.port.source import Source
+
+_BACKEND = re.compile(r"((dist|ddp|distributed|comm)_)?backend")
+_DEVICES = re.compile(r"(cuda_|gpu_|visible_)?devices|(gpu|device)_(ids|list)|gpus")
+
+
+class Flag(NamedTuple):
+    call: cst.Call
+    spelling: str
+    #: The attribute that argparse stores it in.
+    dest: str
+
+    def option(self, keyword: str) -> cst.BaseExpression | None:
+        return syntax.argument(self.call, keyword)
+
+    @property
+    def is_local_rank(self) -> bool:
+        return self.spelling.replace("-", "_") == "__local_rank"
+
+    @property
+    def may_name_backend(self) -> bool:
+        return bool(_BACKEND.fullmatch(self.dest))
+
+    @property
+    def may_list_devices(self) -> bool:
+        """A single number is a count of GPUs as often as an index."""
+        default = self.option("default")
+        is_count = syntax.is_name(self.option("type"), "int") and self.option("nargs") is None
+        return bool(_DEVICES.fullmatch(self.dest)) and not is_count and syntax.number(default) is None
+
+
+def flags_of(source: Source) -> list[Flag]:
+    found = []
+    for call in source.all(cst.Call):
+        spellings = [syntax.text(value) or "" for value in syntax.positional(call)]
+        if syntax.method(call) == "add_argument" and spellings:
+            spelling = next((each for each in spellings if each.startswith("--")), spellings[0])
+            dest = syntax.text(syntax.argument(call, "dest")) or spelling.lstrip("-").replace("-", "_")
+            found.append(Flag(call, spelling, dest))
+    return found

@@ -1,0 +1,112 @@
+"""What a value can be, as far as porting cares, and what operators make of it."""
+
+from __future__ import annotations
+
+import enum
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+
+
+class Kind(enum.IntFlag):
+    """A variable has every kind that any assignment gives it."""
+
+    NONE = 0
+    RANK = enum.auto()
+    LOCAL_RANK = enum.auto()
+    #: The first argument of a function that ``spawn`` starts.
+    INDEX = enum.auto()
+    #: A GPU index made from a rank: an offset is added, or it is looked up in a list.
+    GPU = enum.auto()
+    #: What the script passes to ``set_device`` or in ``device_ids``, and as its rank to ``init_process_group``.
+    CHOSEN_GPU = enum.auto()
+    JOINED_AS = enum.auto()
+    #: A multiple of a rank, as when each rank has two GPUs.
+    MULTIPLE = enum.auto()
+    WORLD_SIZE = enum.auto()
+    GPU_COUNT = enum.auto()
+    #: From a command-line flag, or from arithmetic on the job's size: not the launcher's word alone.
+    OWN = enum.auto()
+    #: A device or its name that follows from the rank.
+    DEVICE = enum.auto()
+    #: The CPU, by the script's own choice.
+    CPU = enum.auto()
+    HAS_GPU = enum.auto()
+    BACKEND_FLAG = enum.auto()
+    DEVICES_FLAG = enum.auto()
+    #: Tests of the rank: one that rank 0 passes, and one that it fails.
+    ON_FIRST = enum.auto()
+    ON_OTHERS = enum.auto()
+    TORCH_OP = enum.auto()
+    COMMUNICATOR = enum.auto()
+    MPI_COMMUNICATOR = enum.auto()
+    #: A model with ``.module``, and one that ``with_bagua`` left without.
+    WRAPPED = enum.auto()
+    WITH_BAGUA = enum.auto()
+
+    ANY_RANK = RANK | LOCAL_RANK | INDEX
+    BY_RANK = ANY_RANK | GPU
+    OWN_GPU = BY_RANK | CHOSEN_GPU
+    RANK_TEST = ON_FIRST | ON_OTHERS
+
+
+OF_GETTER = {
+    "get_rank": Kind.RANK,
+    "get_local_rank": Kind.LOCAL_RANK,
+    "get_world_size": Kind.WORLD_SIZE,
+    "get_local_world_size": Kind.GPU_COUNT,
+}
+OF_CALL = {
+    **{library + name: kind for library in (names.DIST, names.BAGUA, "commlayer.") for name, kind in OF_GETTER.items()},
+    **{call: OF_GETTER[getter] for call, getter in names.HOROVOD_GETTERS.items()},
+    **dict.fromkeys((*names.GPU_COUNT, "commlayer.device_count"), Kind.GPU_COUNT),
+    **dict.fromkeys(names.HAS_GPU, Kind.HAS_GPU),
+    **dict.fromkeys((names.OUR_INIT, "commlayer.current"), Kind.COMMUNICATOR),
+    f"{names.DIST}get_node_local_rank": Kind.LOCAL_RANK,
+    "torch.cuda.current_device": Kind.LOCAL_RANK,
+    "commlayer.get_device": Kind.DEVICE,
+}
+OF_COMMUNICATOR = {
+    "rank": Kind.RANK,
+    "local_rank": Kind.LOCAL_RANK,
+    "world_size": Kind.WORLD_SIZE,
+    "device": Kind.DEVICE,
+}
+
+
+def arithmetic(node: cst.BinaryOperation, left: Kind, right: Kind) -> Kind:
+    both, operator = left | right, node.operator
+    if isinstance(operator, cst.Modulo):
+        return Kind.LOCAL_RANK if left & Kind.BY_RANK and not left & Kind.MULTIPLE else left & Kind.MULTIPLE
+    if isinstance(operator, cst.Multiply):
+        if both & Kind.BY_RANK:
+            return Kind.MULTIPLE
+        return Kind.OWN if both & (Kind.OWN | Kind.WORLD_SIZE | Kind.GPU_COUNT) else Kind.NONE
+    if not isinstance(operator, cst.Add):
+        return Kind.NONE
+    for product, other in ((node.left, right), (node.right, left)):
+        is_product = isinstance(product, cst.BinaryOperation) and isinstance(product.operator, cst.Multiply)
+        if is_product and other & (Kind.LOCAL_RANK | Kind.INDEX):  # As in node * gpus_per_node + local_rank.
+            return Kind.RANK | Kind.OWN
+    return Kind.MULTIPLE if both & Kind.MULTIPLE else Kind.GPU | Kind.OWN if both & Kind.BY_RANK else Kind.NONE
+
+
+def compared(operator: cst.BaseCompOp, other: cst.BaseExpression) -> Kind:
+    """Judge ``rank <operator> other``. A comparison with -1 or None only asks whether the job is distributed."""
+    listed = syntax.elements(other)
+    values = [syntax.number(each) for each in ([other] if listed is None else listed)]
+    if set(values) <= {-1} or syntax.is_name(other, "None") or isinstance(operator, cst.Is | cst.IsNot):
+        return Kind.NONE
+    if isinstance(operator, cst.LessThan | cst.GreaterThanEqual) and values == [0]:
+        return Kind.NONE
+    on_first = isinstance(operator, cst.LessThan | cst.LessThanEqual)
+    if isinstance(operator, cst.Equal | cst.In | cst.NotEqual | cst.NotIn):
+        on_first = (0 in values) == isinstance(operator, cst.Equal | cst.In)
+    return Kind.ON_FIRST if on_first else Kind.ON_OTHERS
+
+
+def as_test(kind: Kind, outcome: bool = True) -> Kind:
+    """Give the ranks on which a value of this kind has a truth value."""
+    test = kind & Kind.RANK_TEST or (Kind.ON_OTHERS if kind & Kind.ANY_RANK else Kind.NONE)
+    return test if outcome or test in (Kind.NONE, Kind.RANK_TEST) else test ^ Kind.RANK_TEST

@@ -1,0 +1,77 @@
+"""The library calls and variables that the porter knows, each under one spelling."""
+
+from __future__ import annotations
+
+import re
+
+DIST = "torch.distributed."
+BAGUA = "bagua.torch_api."
+HOROVOD = "horovod.torch."
+
+INIT = f"{DIST}init_process_group"
+OUR_INIT = "commlayer.init"
+SPAWN = frozenset({"torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"})
+DDP = "torch.nn.parallel.DistributedDataParallel"
+BAGUA_DDP = f"{BAGUA}data_parallel.DistributedDataParallel"
+SYNC_BATCH_NORM = "torch.nn.SyncBatchNorm"
+SET_DEVICE = frozenset({"torch.cuda.set_device", "torch.accelerator.set_device_index"})
+GPU_COUNT = frozenset({"torch.cuda.device_count", "torch.accelerator.device_count"})
+HAS_GPU = frozenset({"torch.cuda.is_available", "torch.accelerator.is_available"})
+
+#: Packages that are never one of the project's own modules.
+LIBRARIES = frozenset({"torch", "os", "sys", "bagua", "horovod", "commlayer", "mpi4py", "apex", "multiprocessing"})
+
+#: The launchers' variables, by the getter that replaces them. torchrun's come first.
+VARIABLES = {
+    "get_rank": ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "HOROVOD_RANK"),
+    "get_world_size": (
+        *("WORLD_SIZE", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"),
+        *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE"),
+    ),
+    "get_local_rank": (
+        *("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"),
+        *("MPI_LOCALRANKID", "HOROVOD_LOCAL_RANK"),
+    ),
+    "get_local_world_size": (
+        *("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        *("MPI_LOCALNRANKS", "HOROVOD_LOCAL_SIZE"),
+    ),
+}
+GETTER_FOR = {variable: getter for getter, variables in VARIABLES.items() for variable in variables}
+TORCHRUN = frozenset(variables[0] for variables in VARIABLES.values())
+ADDRESS = frozenset({"MASTER_ADDR", "MASTER_PORT"})
+#: Any variable that only one scheduler or launcher sets.
+FOREIGN = re.compile(r"(SLURM|OMPI|PMIX?|HOROVOD)_[A-Z_]+|MPI_LOCAL[A-Z]+")
+
+HOROVOD_GETTERS = {
+    f"{HOROVOD}rank": "get_rank",
+    f"{HOROVOD}size": "get_world_size",
+    f"{HOROVOD}local_rank": "get_local_rank",
+    f"{HOROVOD}local_size": "get_local_world_size",
+}
+
+#: What a star import of a known library may bring in.
+STARRED = re.compile(
+    r"(init|destroy)_process_group|get_(rank|world_size|local_rank)|new_group|ReduceOp|barrier|broadcast\w*|reduce\w*"
+    r"|all_?(reduce|gather|to_?all)\w*|gather\w*|scatter\w*|DistributedDataParallel|DistributedSampler|SyncBatchNorm"
+    r"|spawn|set_device|device_count|environ|getenv"
+)
+
+_SPELLINGS = (
+    ("torch.distributed.distributed_c10d.", DIST),
+    ("torch.distributed.reduce_op", f"{DIST}ReduceOp"),
+    ("torch.nn.parallel.distributed.", "torch.nn.parallel."),
+    ("torch.nn.modules.batchnorm.Sync", "torch.nn.Sync"),
+    ("torch.nn.modules.Sync", "torch.nn.Sync"),
+    ("torch.multiprocessing.spawn.", "torch.multiprocessing."),
+    ("torch.utils.data.distributed.", "torch.utils.data."),
+    ("torch.accelerator.set_device_idx", "torch.accelerator.set_device_index"),
+    (f"{BAGUA}communication.", BAGUA),
+    (f"{BAGUA}env.", BAGUA),
+    (f"{BAGUA}data_parallel.distributed.", f"{BAGUA}data_parallel."),
+    (f"{HOROVOD}mpi_ops.", HOROVOD),
+)
+
+
+def canonical(name: str) -> str:
+    return next((usual + name.removeprefix(other) for other, usual in _SPELLINGS if name.startswith(other)), name)

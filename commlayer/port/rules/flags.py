@@ -1,0 +1,61 @@
+"""A script's flags. Each stays, so that old command lines keep working."""
+
+from __future__ import annotations
+
+import re
+
+import libcst as cst
+
+from commlayer.port import syntax
+from commlayer.port.flags import Flag
+from commlayer.port.kinds import Kind
+from commlayer.port.rules.ranks import with_fallback
+from commlayer.port.rules.survey import Target
+
+
+def port(target: Target) -> None:
+    program = target.program
+    if not program.uses_torch_init:
+        return
+    for flag in target.flags:
+        if flag.is_local_rank:
+            _port_local_rank(target, flag)
+        elif flag.option("action") is not None:
+            continue
+        elif flag.may_name_backend and (program.backend_is_flag or re.search("nccl|gloo", syntax.code(flag.call))):
+            unwanted = [flag.option(keyword) for keyword in ("default", "choices", "required")]
+            target.edits.drop_arguments(flag.call, unwanted, ['action=commlayer.setting_flag("backend")'])
+        elif flag.may_list_devices and (program.devices_is_flag or flag.dest == "devices"):
+            _port_devices(target, flag)
+    for node in target.source.all(cst.Comparison):
+        parts = syntax.comparison(node)
+        if parts and syntax.text(parts[2]) == "nccl" and target.kind(parts[0]) & Kind.BACKEND_FLAG:
+            operator = "==" if isinstance(parts[1], cst.Equal) else "!="
+            target.edits.replace(node, f'commlayer.get_device().type {operator} "cuda"')
+    for statement, written in target.environ.assignments.items():
+        chosen = target.kind(written.get("CUDA_VISIBLE_DEVICES"))
+        if len(written) == 1 and chosen & (Kind.DEVICES_FLAG | Kind.OWN_GPU):
+            target.edits.remove(statement)
+
+
+def _port_local_rank(target: Target, flag: Flag) -> None:
+    """Only torch.distributed.launch passes the flag, so its default has to be right."""
+    default = flag.option("default")
+    if target.kind(default) & Kind.LOCAL_RANK:
+        return
+    if not target.live_reads(target.values.attribute(target.source, flag.dest)) and not flag.option("required"):
+        return
+    fallback = default or (None if flag.option("required") else cst.Name("None"))
+    code = with_fallback("get_local_rank", fallback)
+    if default is not None:
+        target.edits.replace(default, code)
+    target.edits.drop_arguments(flag.call, [flag.option("required")], [] if default else [f"default={code}"])
+
+
+def _port_devices(target: Target, flag: Flag) -> None:
+    target.edits.drop_arguments(flag.call, [], ['action=commlayer.setting_flag("devices")'])
+    default = flag.option("default")
+    listed = [] if default is None else [int(digits) for digits in re.findall(r"\d+", syntax.code(default))]
+    if listed != list(range(len(listed))):
+        advice = f"{flag.spelling} now sets devices, but its default does not. To keep it, set devices = {listed}."
+        target.edits.note(flag.call, advice)

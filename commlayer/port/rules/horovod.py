@@ -1,0 +1,93 @@
+"""Horovod as one branch of a script that otherwise uses torch.distributed. The other branch now serves both."""
+
+from __future__ import annotations
+
+import re
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+from commlayer.port.kinds import Kind
+from commlayer.port.rules.survey import HOROVOD_INIT, Target
+from commlayer.port.syntax import Node
+
+_SWITCH = re.compile(r"(?!(no|not|disable|without|skip)_)(\w*_)?(horovod|hvd)(_\w*)?", re.IGNORECASE)
+
+
+def drop_branches(target: Target) -> None:
+    if not (target.program.uses_horovod and target.program.uses_torch_init):
+        return
+    source = target.source
+    for kind in (cst.Comparison, cst.Call, cst.Attribute, cst.Name):
+        for node in source.all(kind):
+            if (outcome := _without_horovod(target, node)) is not None:
+                _fold(target, node, outcome)
+    for flag in target.flags:
+        if _SWITCH.fullmatch(flag.dest):
+            target.edits.note(
+                flag.call, f'{flag.spelling} has no effect any more. Set backend = "horovod", and remove it.'
+            )
+
+
+def _without_horovod(target: Target, node: Node) -> bool | None:
+    """Give the value of a test for Horovod in a run that does not use it, and None for other nodes."""
+    if parts := syntax.comparison(node):
+        words = [syntax.text(each) for each in syntax.elements(parts[2]) or (parts[0], parts[2])]
+        is_missing = target.name(parts[0]).startswith("horovod") and syntax.is_name(parts[2], "None")
+        named = [word for word in words if word is not None]
+        if is_missing or (named and all(re.fullmatch("horovod|hvd|HOROVOD_[A-Z_]+", word) for word in named)):
+            return isinstance(parts[1], cst.NotEqual | cst.NotIn | cst.Is)
+        return None
+    name = syntax.last_name(node.func if isinstance(node, cst.Call) else node)
+    if isinstance(node, cst.Call) and name == "getattr":
+        name = syntax.text(syntax.argument(node, "name", 1)) or ""
+    return False if _SWITCH.fullmatch(name) and not target.kind(node) & Kind.BY_RANK else None
+
+
+def _fold(target: Target, node: Node, outcome: bool) -> None:
+    edits, parent = target.edits, target.source.parent[node]
+    if syntax.negated(parent) is node:
+        _fold(target, parent, not outcome)
+    elif isinstance(parent, cst.If) and parent.test is node:
+        edits.decide(parent, outcome)
+    elif isinstance(parent, cst.IfExp) and parent.test is node:
+        dropped = parent.orelse if outcome else parent.body
+        edits.change(parent, lambda new: _in_place_of(new, new.body if outcome else new.orelse), [node, dropped])
+    elif isinstance(parent, cst.BooleanOperation):
+        if outcome == isinstance(parent.operator, cst.Or):
+            _fold(target, parent, outcome)
+        else:
+            side = "right" if parent.left is node else "left"
+            edits.change(parent, lambda new: _in_place_of(new, getattr(new, side)), [node])
+
+
+def _in_place_of(whole: cst.BaseExpression, part: cst.BaseExpression) -> cst.BaseExpression:
+    return part.with_changes(lpar=whole.lpar, rpar=whole.rpar) if whole.lpar else part
+
+
+def port_calls(target: Target) -> None:
+    """Port the set-up calls that are in no branch of their own."""
+    source, edits = target.source, target.edits
+    for name, getter in names.HOROVOD_GETTERS.items():
+        for call in target.calls(name):
+            edits.replace(call, f"commlayer.{getter}()")
+    for call in target.calls(f"{names.HOROVOD}shutdown"):
+        edits.replace(call, "commlayer.current().close()")
+    for call in target.live(target.calls(HOROVOD_INIT)):
+        conditions = set(source.conditions(call))
+        starts_anyway = any(
+            source.scope[init] is source.scope[call] and set(source.conditions(init)) <= conditions
+            for init in target.calls(names.INIT, names.OUR_INIT)
+            if not any(isinstance(outer, cst.ExceptHandler) for outer in source.ancestors(init))
+        )
+        following = _rest_of_block(target, call)
+        if starts_anyway and not any(isinstance(each, cst.Return) for each in following) and target.statement(call):
+            edits.remove(source.parent[call])
+        else:
+            edits.replace(call, "commlayer.init()")
+
+
+def _rest_of_block(target: Target, node: Node) -> list[Node]:
+    blocks = (cst.IndentedBlock, cst.SimpleStatementSuite, cst.Module)
+    block = next(outer for outer in target.source.ancestors(node) if isinstance(outer, blocks))
+    return [] if target.source.parent.get(block) is target.source.scope[node] else syntax.statements(block)

@@ -1,0 +1,87 @@
+"""Reports what still ties a file to one backend, launcher or kind of device."""
+
+from __future__ import annotations
+
+import re
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+from commlayer.port.kinds import Kind
+from commlayer.port.rules.devices import runs_on_gpu_only
+from commlayer.port.rules.survey import Target
+
+#: What to write for Horovod's, Bagua's and Apex's calls, by their last name.
+_INSTEAD = {
+    "init|init_process_group": "commlayer.init()",
+    "DistributedOptimizer|DistributedDataParallel": "commlayer.nn.DistributedDataParallel(model)",
+    "SyncBatchNorm|convert_syncbn_model": "commlayer.nn.SyncBatchNorm",
+    "(get_)?rank": "commlayer.get_rank()",
+    "size|get_world_size": "commlayer.get_world_size()",
+    "(get_)?local_rank": "commlayer.get_local_rank(), or commlayer.get_device() for a device",
+    "(get_)?local_size": "commlayer.get_local_world_size()",
+    "broadcast_parameters": "commlayer.nn.broadcast_parameters(model)",
+    "broadcast_(object|optimizer_state)": "comm.broadcast_object(obj)",
+    "allgather_object": "comm.all_gather_object(obj)",
+    "(grouped_)?allreduce.*": 'comm.all_reduce(t, op), which works in place; Horovod\'s default op is "avg"',
+    "allgather.*": "comm.all_gather(t)",
+    "alltoall.*": "comm.all_to_all(t, splits)",
+    "reduce_?scatter.*": "comm.reduce_scatter(t, op)",
+    "(broadcast|reduce|gather|scatter|send|recv|barrier)(_inplace|_async|_)*": r"comm.\1",
+}
+_NEEDS_GPU = ("Stream", "Event", "current_stream", "FloatTensor", "HalfTensor", "LongTensor", "get_device_name")
+
+
+def report(target: Target) -> None:
+    edits, survey = target.edits, target.survey
+    _report_other_libraries(target)
+    if survey.is_native(target):
+        return
+    if not survey.has_set_up:
+        for call in target.calls(names.DDP, *names.SET_DEVICE)[:1]:
+            edits.note(call, "none of the given files calls init_process_group. Name the whole project's folder.")
+        return
+    for call in target.live(target.calls(f"{names.DIST}monitored_barrier")):
+        edits.note(call, "monitored_barrier runs on gloo only. Write barrier().")
+    for node in target.references(names.INIT):
+        if isinstance(target.source.parent[node], cst.Arg | cst.Element | cst.DictElement):
+            edits.note(node, "init_process_group is passed on, not called. Call commlayer.init() in its place.")
+    if target.source in survey.distributed:
+        _report_gpu_calls(target)
+        _report_backend_tests(target)
+
+
+def _report_other_libraries(target: Target) -> None:
+    """Name each of their functions once in a file."""
+    for name, calls in target.project.library_calls(target.source).items():
+        if not name.startswith(("horovod.", "bagua.", "apex.parallel.")) or not (live := target.live(calls)):
+            continue
+        matches = ((re.fullmatch(pattern, name.rpartition(".")[2]), ours) for pattern, ours in _INSTEAD.items())
+        instead = next((match.expand(ours) for match, ours in matches if match), None)
+        if instead is not None:
+            more = (
+                f", here and in {len(live) - 1} more places"
+                if len(live) > 2
+                else ", here and once more" * (len(live) - 1)
+            )
+            library = name.partition(".")[0].title()
+            target.edits.note(live[0], f"{syntax.code(live[0].func)} needs {library}{more}. Write {instead}.")
+    for call in target.source.all(cst.Call):
+        if syntax.method(call) == "with_bagua":
+            target.edits.note(call, "with_bagua needs Bagua. Write commlayer.nn.DistributedDataParallel(model).")
+
+
+def _report_gpu_calls(target: Target) -> None:
+    calls = target.live(target.calls(*(f"torch.cuda.{name}" for name in _NEEDS_GPU)))
+    asserted = [call for call in target.calls(*names.HAS_GPU) if isinstance(target.source.parent[call], cst.Assert)]
+    for call in [call for call in (*asserted, *calls) if not runs_on_gpu_only(target, call)][:1]:
+        target.edits.note(call, 'this needs a GPU. To run on the CPU too, test commlayer.get_device().type == "cuda".')
+
+
+def _report_backend_tests(target: Target) -> None:
+    for node in target.source.all(cst.Comparison):
+        left = node.left
+        asks_torch = isinstance(left, cst.Call) and target.name(left.func) == f"{names.DIST}get_backend"
+        asks_flag = target.program.backend_is_flag and target.kind(left) & Kind.BACKEND_FLAG
+        if (asks_torch or asks_flag) and not target.edits.is_gone(node):
+            target.edits.note(node, "this need not be the backend that runs. commlayer.current().backend names that.")

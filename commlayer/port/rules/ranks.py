@@ -1,0 +1,88 @@
+"""Reads of a launcher's variables, which become calls that give the same under every launcher."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+from commlayer.port.edits import lines_of
+from commlayer.port.environ import Read, literal
+from commlayer.port.kinds import Kind
+from commlayer.port.rules.survey import Target
+from commlayer.port.syntax import Node
+
+
+def port(target: Target) -> None:
+    if not (target.program.uses_torch_init or target.source in target.survey.distributed):
+        return
+    source = target.source
+    tests: list[Node] = [*source.all(cst.BooleanOperation), *source.all(cst.Comparison), *target.environ.reads]
+    for test in sorted(tests, key=source.order.__getitem__):
+        _port_presence(target, test)
+    for node, read in target.environ.reads.items():
+        if read.variable in names.GETTER_FOR and not target.edits.is_gone(node):
+            _port_read(target, node, read)
+    for loop in source.all(cst.For):
+        _unroll(target, loop)
+    for node in source.all(cst.BinaryOperation):
+        per_host = isinstance(node.operator, cst.Modulo) and target.kind(node.right) & Kind.GPU_COUNT
+        if per_host and target.kind(node.left) & Kind.ANY_RANK:
+            target.edits.replace(node, "commlayer.get_local_rank()")
+    for call in target.calls(f"{names.DIST}get_node_local_rank"):
+        target.edits.replace(call, "commlayer.get_local_rank()")
+
+
+def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -> str:
+    """Give code for a value that is ``default`` without a launcher. Scripts use -1 and None to mean just that."""
+    call = f"str(commlayer.{getter}())" if as_text else f"commlayer.{getter}()"
+    if default is None or literal(default) == getter.endswith("size"):
+        return call
+    fallback = syntax.code(default) if as_text or literal(default) is None else literal(default)
+    return f"{call} if commlayer.is_launched() else {fallback}"
+
+
+def _port_presence(target: Target, test: Node) -> None:
+    parent = target.source.parent[test]
+    is_tested = getattr(parent, "test", None) is test or syntax.negated(parent) is test
+    only_comparisons = isinstance(test, cst.Comparison) or not any(
+        isinstance(target.source.parent[node], cst.BooleanOperation) or node is test
+        for node in syntax.walk(test)
+        if node in target.environ.reads
+    )
+    for present, code in ((True, "commlayer.is_launched()"), (False, "not commlayer.is_launched()")):
+        if target.environ.asks_for(test, present=present) & names.TORCHRUN and (is_tested or only_comparisons):
+            target.edits.replace(test, code)
+
+
+def _port_read(target: Target, node: Node, read: Read) -> None:
+    parents, reads = target.source.parent, target.environ.reads
+    default: Node | None = (read.default or cst.Name("None")) if read.optional else None
+    while isinstance(outer := parents[node], cst.BooleanOperation) and isinstance(outer.operator, cst.Or):
+        if outer.left is not node:
+            break
+        node, default = outer, outer.right
+    while default in reads and reads[default].variable in names.GETTER_FOR:
+        inner = reads[default]
+        default = (inner.default or cst.Name("None")) if inner.optional else None
+    call = parents[parents[node]] if isinstance(parents[node], cst.Arg) else None
+    as_text = not read.as_number and not (isinstance(call, cst.Call) and syntax.method(call) == "add_argument")
+    if isinstance(call, cst.Call) and target.name(call.func) == "int" and len(call.args) == 1:
+        node, as_text = call, False
+        if syntax.is_name(default, "None"):
+            default = None
+        elif default is not None and literal(default) is None:
+            default = cst.parse_expression(f"int({syntax.code(default)})")
+    target.edits.replace(node, with_fallback(names.GETTER_FOR[read.variable], default, as_text=as_text))
+
+
+def _unroll(target: Target, loop: cst.For) -> None:
+    """Reduce a loop that took the first of several variables to its body, which no longer asks which."""
+    variable, body = target.source.variable.get(loop.target), syntax.statements(loop.body)
+    if variable is None or loop.orelse or len(body) != 1 or not isinstance(branch := body[0], cst.If):
+        return
+    reads = [read for read in variable.reads if target.source.within(read, loop)] if syntax.elements(loop.iter) else []
+    if reads and all(map(target.edits.is_gone, reads)) and branch.orelse is None and not target.edits.is_gone(loop):
+        last = syntax.statements(branch.body)[-1]
+        if isinstance(last, cst.Break):
+            target.edits.remove(last)
+        target.edits.change(loop, lambda new: lines_of(new.body, new.leading_lines), [loop.iter])

@@ -1,0 +1,115 @@
+"""Process-group set-up and tear-down, and ``spawn``."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+from commlayer.port.kinds import Kind
+from commlayer.port.rules.survey import Target
+from commlayer.port.source import Variable
+
+_INIT_PARAMETERS = ("backend", "init_method", "timeout", "world_size", "rank", "store", "group_name", "pg_options")
+_OF_A_LAUNCHER = frozenset({*names.TORCHRUN, *names.ADDRESS, "GROUP_RANK", "NODE_RANK"})
+
+
+def port(target: Target) -> None:
+    edits, program = target.edits, target.program
+    for call in target.live(target.calls(names.INIT)):
+        _port_init(target, call)
+    ends_ours = all(_obstacle(each, init) is None for each, init in program.inits)
+    for call in target.calls(f"{names.DIST}destroy_process_group"):
+        if not call.args and ends_ours:
+            edits.replace(call, "commlayer.current().close()")
+    for call in target.calls(f"{names.DIST}new_group"):
+        backend = syntax.argument(call, "backend")
+        if syntax.text(backend) == "nccl" or target.kind(backend) & Kind.BACKEND_FLAG:
+            edits.drop_arguments(call, [backend])
+    for call in target.calls(f"{names.DIST}barrier"):
+        edits.drop_arguments(call, [syntax.argument(call, "device_ids")])
+    if not program.uses_torch_init:
+        return
+    for call in target.calls(*names.SPAWN):
+        _port_spawn(target, call)
+    for assignment in target.source.all(cst.Assign):
+        key = target.key(assignment.targets[0].target)
+        if syntax.text(assignment.value) in ("nccl", "gloo") and _only_named_the_backend(target, key):
+            edits.remove(assignment)
+    for statement, written in target.environ.assignments.items():
+        if written.keys() <= _OF_A_LAUNCHER and not program.numbers_itself:
+            edits.remove(statement)
+
+
+def _only_named_the_backend(target: Target, key: Hashable) -> bool:
+    return bool(target.values.reads(key)) and not target.live_reads(key) and not isinstance(key, Variable)
+
+
+def _arguments(call: cst.Call) -> dict[str, cst.BaseExpression]:
+    given = dict(zip(_INIT_PARAMETERS, syntax.positional(call), strict=False))
+    return given | {arg.keyword.value: arg.value for arg in call.args if arg.keyword}
+
+
+def _obstacle(target: Target, call: cst.Call) -> str | None:
+    if "store" in _arguments(call):
+        return "store="
+    has_stars = any(arg.star for arg in call.args)
+    return "arguments that do not show" if has_stars and not _ranks_come_from_launcher(target) else None
+
+
+def _ranks_come_from_launcher(target: Target) -> bool:
+    return any(read.variable in names.GETTER_FOR for read in target.environ.reads.values())
+
+
+def _port_init(target: Target, call: cst.Call) -> None:
+    edits, given = target.edits, _arguments(call)
+    if obstacle := _obstacle(target, call):
+        edits.note(call, f"init_process_group has {obstacle}. Replace it with commlayer.init(), or call that after it.")
+        return
+    kept = ["timeout"]
+    if target.program.numbers_itself:
+        kept += ["init_method", "world_size", "rank"]
+        edits.note(
+            call,
+            "the script numbers its own ranks, so its rank, world size and address are kept. To use a launcher or "
+            "the mpi backend, remove them, and take the rank from commlayer.get_rank().",
+        )
+    else:
+        _follow_launcher(target, call, given)
+    if "pg_options" in given or any(arg.star for arg in call.args):
+        edits.note(call, "init_process_group's further options are dropped. A timeout is one of commlayer's settings.")
+    arguments = ", ".join(f"{name}={syntax.code(value)}" for name, value in given.items() if name in kept)
+    edits.replace(call, f"commlayer.init({arguments})")
+
+
+def _follow_launcher(target: Target, call: cst.Call, given: dict[str, cst.BaseExpression]) -> None:
+    """A rank or size that the script worked out from its flags may not be the launcher's, so it is set anew."""
+    source, statement = target.source, target.statement(call)
+    for name in ("rank", "world_size"):
+        value = given.get(name)
+        if statement is None or not isinstance(value, cst.Name | cst.Attribute) or not target.kind(value) & Kind.OWN:
+            continue
+        later = (
+            node
+            for each, node in target.live_reads(target.key(value))
+            if isinstance(value, cst.Attribute) or (each is target and source.order[node] > source.order[call])
+        )
+        if any(node not in source.parent or not source.within(node, call) for node in later):
+            target.edits.add_after(statement, f"{syntax.code(value)} = commlayer.get_{name}()")
+    if target.kind(given.get("rank")) & Kind.OWN:
+        target.edits.note(
+            call,
+            "ranks now come from the launcher, not from the script's flags. Across hosts, start one process for "
+            "each GPU with torchrun, srun or mpiexec.",
+        )
+
+
+def _port_spawn(target: Target, call: cst.Call) -> None:
+    edits = target.edits
+    if obstacle := target.program.spawn_obstacle:
+        edits.note(call, f"spawn stays, since {obstacle}. For the mpi backend, return results from commlayer.spawn.")
+        return
+    edits.replace(call.func, "commlayer.run_ranks")
+    options = (("join", 3), ("daemon", 4), ("start_method", 5))
+    edits.drop_arguments(call, [syntax.argument(call, *option) for option in options])

@@ -1,0 +1,55 @@
+"""DistributedDataParallel and SyncBatchNorm."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+from commlayer.port.kinds import Kind
+from commlayer.port.placements import wrapped_devices
+from commlayer.port.rules.survey import Target
+from commlayer.port.syntax import Node
+
+_OURS = "commlayer.nn.DistributedDataParallel"
+
+
+def port(target: Target) -> None:
+    source, edits = target.source, target.edits
+    for node in target.references(names.SYNC_BATCH_NORM):
+        edits.replace(node, "commlayer.nn.SyncBatchNorm")
+    for node in target.references(names.DDP):
+        if isinstance(parent := source.parent[node], cst.Call):
+            _port_call(target, parent)
+        elif _may_be_called(target, node):
+            edits.replace(node, _OURS)
+    listed = [arg.value for arg in source.all(cst.Arg) if syntax.is_name(arg.keyword, "device_ids")]
+    listed += [item.value for item in source.all(cst.DictElement) if syntax.text(item.key) == "device_ids"]
+    for devices in filter(None, map(syntax.elements, listed)):
+        if len(devices) == 1 and target.kind(devices[0]) & Kind.BY_RANK:
+            edits.replace(devices[0], "commlayer.get_device()")
+
+
+def _may_be_called(target: Target, node: Node) -> bool:
+    """Ours is a subclass, so isinstance and annotations stay right. An alias is ported where it is called."""
+    parent = target.source.parent[node]
+    if isinstance(parent, cst.Arg):
+        call = target.source.parent[parent]
+        return isinstance(call, cst.Call) and target.name(call.func) not in ("isinstance", "issubclass")
+    if isinstance(parent, cst.Assign):
+        return not target.name(parent.targets[0].target)
+    return isinstance(parent, cst.IfExp | cst.Return | cst.DictElement)
+
+
+def _port_call(target: Target, call: cst.Call) -> None:
+    edits, devices = target.edits, wrapped_devices(call)
+    edits.replace(call.func, _OURS)
+    if any(target.kind(device) & Kind.MULTIPLE for device in devices):
+        return
+    ids, output = syntax.argument(call, "device_ids", 1), syntax.argument(call, "output_device", 2)
+    if ids is not None and not syntax.is_name(ids, "None"):
+        edits.replace(ids, "[commlayer.get_device()]")  # With it, DDP moves the inputs.
+    if output in syntax.positional(call):
+        edits.replace(output, "None")
+        output = None
+    needs_group = target.program.needs_torchs_ddp and syntax.argument(call, "process_group") is None
+    edits.drop_arguments(call, [output], ["process_group=torch.distributed.group.WORLD"] * needs_group)

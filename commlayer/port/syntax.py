@@ -1,0 +1,117 @@
+"""Small questions about libcst nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import libcst as cst
+
+Node = cst.CSTNode
+Expression = cst.BaseExpression
+Function = cst.FunctionDef
+
+# Fields that hold only layout and punctuation. Skipping them makes a walk several times quicker than a visitor's.
+_LAYOUT = frozenset(
+    {"lpar", "rpar", "lbracket", "rbracket", "lbrace", "rbrace", "comma", "semicolon", "dot", "equal", "colon"}
+    | {"leading_lines", "lines_after_decorators", "header", "footer", "operator", "relative", "star", "asynchronous"}
+)
+
+
+@functools.cache
+def _fields(kind: Any, layout: bool) -> tuple[str, ...]:
+    names = (field.name for field in dataclasses.fields(kind))
+    return tuple(name for name in names if layout or not (name in _LAYOUT or "whitespace" in name))
+
+
+def children(node: Node, *, layout: bool = False) -> Iterator[Node]:
+    for name in _fields(type(node), layout):
+        value = getattr(node, name)
+        for child in value if isinstance(value, tuple | list) else (value,):
+            if isinstance(child, Node):
+                yield child
+
+
+def walk(node: Node, *, layout: bool = False) -> Iterator[Node]:
+    """Give a node and all below it, each before its children."""
+    stack = [node]
+    while stack:
+        yield (node := stack.pop())
+        stack.extend(reversed(list(children(node, layout=layout))))
+
+
+def code(node: Node) -> str:
+    return cst.Module([]).code_for_node(node)
+
+
+def text(node: Node | None) -> str | None:
+    """Give the value of a plain string literal."""
+    value = node.evaluated_value if isinstance(node, cst.SimpleString) and "\\" not in node.value else None
+    return value if isinstance(value, str) else None
+
+
+def number(node: Node | None) -> int | None:
+    """Give the value of an integer literal, which may be negative."""
+    if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Minus):
+        return None if (value := number(node.expression)) is None else -value
+    return node.evaluated_value if isinstance(node, cst.Integer) else None
+
+
+def is_name(node: Node | None, *names: str) -> bool:
+    return isinstance(node, cst.Name) and node.value in names
+
+
+def last_name(node: Node | None) -> str:
+    """Give ``gpu`` for ``gpu``, ``args.gpu`` and ``args["gpu"]``, and nothing for other nodes."""
+    if isinstance(node, cst.Subscript):
+        return text(index(node)) or ""
+    return node.value if isinstance(node, cst.Name) else node.attr.value if isinstance(node, cst.Attribute) else ""
+
+
+def index(node: cst.Subscript) -> Expression | None:
+    only = node.slice[0].slice
+    return only.value if len(node.slice) == 1 and isinstance(only, cst.Index) else None
+
+
+def elements(node: Node | None) -> list[Expression] | None:
+    return [element.value for element in node.elements] if isinstance(node, cst.Tuple | cst.List | cst.Set) else None
+
+
+def method(call: cst.Call) -> str:
+    return call.func.attr.value if isinstance(call.func, cst.Attribute) else ""
+
+
+def positional(call: cst.Call) -> list[Expression]:
+    return [arg.value for arg in call.args if arg.keyword is None and not arg.star]
+
+
+def argument(call: cst.Call, keyword: str, position: int | None = None) -> Expression | None:
+    for arg in call.args:
+        if is_name(arg.keyword, keyword):
+            return arg.value
+    given = positional(call)
+    return given[position] if position is not None and position < len(given) else None
+
+
+def comparison(node: Node) -> tuple[Expression, cst.BaseCompOp, Expression] | None:
+    """Give the three parts of a comparison that is no chain."""
+    if isinstance(node, cst.Comparison) and len(node.comparisons) == 1:
+        return node.left, node.comparisons[0].operator, node.comparisons[0].comparator
+    return None
+
+
+def negated(node: Node) -> Expression | None:
+    return node.expression if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not) else None
+
+
+def statements(suite: Node) -> list[Node]:
+    """Give a block's statements, with each line taken apart at its semicolons."""
+    body: Sequence[Node] = getattr(suite, "body", ())
+    return [part for line in body for part in (line.body if isinstance(line, cst.SimpleStatementLine) else (line,))]
+
+
+def leaves(suite: Node) -> bool:
+    """Whether the statement after this block is never reached from it."""
+    return isinstance(statements(suite)[-1], cst.Return | cst.Continue | cst.Break | cst.Raise)

@@ -1,0 +1,276 @@
+"""Follows ranks and devices through assignments, attributes, arguments and results.
+
+The order of statements is ignored, and attributes are matched by name: ``args.gpu`` is one thing in a whole program.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+import libcst as cst
+
+from commlayer.port import kinds, names, syntax
+from commlayer.port.environ import Environ
+from commlayer.port.flags import flags_of
+from commlayer.port.kinds import Kind
+from commlayer.port.placements import device_name, wrapped_devices
+from commlayer.port.project import Project
+from commlayer.port.source import Source, Variable
+from commlayer.port.syntax import Expression, Function, Node
+
+_WRAPPERS = re.compile(r"(DistributedData|Data|FullyShardedData)Parallel$|(^|\.)(DDP|FSDP|AveragedModel)$")
+_CONVERSIONS = ("int", "str", "bool", "list", "tuple", "map")
+
+
+class _Flow(NamedTuple):
+    target: Hashable
+    source: Source
+    value: Node
+    #: Which of the values in a returned tuple.
+    position: int | None = None
+
+
+class Values:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.environ = {source: Environ(project, source) for source in project.sources}
+        self.flags = {source: flags_of(source) for source in project.sources}
+        #: Where each attribute, or item with a literal key, is read.
+        self.attribute_reads: dict[Hashable, list[tuple[Source, Node]]] = collections.defaultdict(list)
+        self._kinds: dict[Hashable, Kind] = collections.defaultdict(lambda: Kind.NONE)
+        self._inflows: dict[Hashable, list[_Flow]] = collections.defaultdict(list)
+        self._asked: list[Hashable] = []
+        for source in project.sources:
+            self._seed(source)
+            for flow in self._flows(source):
+                self._inflows[flow.target].append(flow)
+        self._settle([flow for flows in self._inflows.values() for flow in flows])
+
+    def key(self, source: Source, node: Node) -> Hashable | None:
+        """Identify the variable or attribute that a node reads or writes."""
+        if node in source.variable:
+            return self.project.origin(source.variable[node])
+        if isinstance(meaning := self.project.meaning(source, node), Variable):
+            return meaning
+        name = syntax.last_name(node)
+        is_environ = isinstance(node, cst.Subscript) and self.environ[source].is_environ(node.value)
+        return self.attribute(source, name) if name and not is_environ else None
+
+    def attribute(self, source: Source, name: str) -> Hashable:
+        return self.project.program[source][0], name
+
+    def reads(self, key: Hashable) -> list[tuple[Source, Node]]:
+        own = [(key.source, read) for read in key.reads] if isinstance(key, Variable) else []
+        return [*own, *self.attribute_reads.get(key, ())]
+
+    def assigned(self, key: Hashable) -> list[tuple[Source, Node]]:
+        """Give the expressions whose values a variable or attribute takes."""
+        return [(flow.source, flow.value) for flow in self._inflows.get(key, ())]
+
+    def of_key(self, key: Hashable) -> Kind:
+        self._asked.append(key)
+        return self._kinds[key]
+
+    def of(self, source: Source, node: Node | None) -> Kind:
+        if node is None:
+            return Kind.NONE
+        if read := self.environ[source].read(node):
+            return kinds.OF_GETTER.get(names.GETTER_FOR.get(read.variable, ""), Kind.NONE)
+        if isinstance(node, cst.Call):
+            return self._of_call(source, node)
+        if isinstance(node, cst.Name | cst.Attribute | cst.Subscript):
+            return self._of_place(source, node)
+        if (parts := device_name(node)) is not None:
+            return self._of_device(source, parts)
+        if isinstance(node, cst.BinaryOperation):
+            return kinds.arithmetic(node, self.of(source, node.left), self.of(source, node.right))
+        if isinstance(node, cst.BooleanOperation):
+            return self._union(source, (node.left, node.right))
+        if isinstance(node, cst.IfExp):
+            arms = self._union(source, (node.body, node.orelse))
+            return arms & ~Kind.CPU if self.asks_for_gpu(source, node.test) else arms
+        if (inner := syntax.negated(node)) is not None:
+            kind = self.of(source, inner)
+            return kinds.as_test(kind, outcome=False) | kind & Kind.OWN
+        if isinstance(node, cst.ListComp | cst.GeneratorExp):
+            return self.of(source, node.for_in.iter) & Kind.DEVICES_FLAG
+        return Kind.CPU if syntax.text(node) == "cpu" else self._of_comparison(source, node)
+
+    def asks_for_gpu(self, source: Source, test: Node) -> bool:
+        return any(self.of(source, node) & Kind.HAS_GPU for node in syntax.walk(test))
+
+    def _union(self, source: Source, nodes: Iterable[Node]) -> Kind:
+        return functools.reduce(operator.or_, (self.of(source, node) for node in nodes), Kind.NONE)
+
+    def _of_device(self, source: Source, parts: Iterable[Node]) -> Kind:
+        kind = self._union(source, parts)
+        return Kind.DEVICE if kind & (Kind.OWN_GPU | Kind.DEVICE) else kind & Kind.CPU
+
+    def _of_place(self, source: Source, node: cst.Name | cst.Attribute | cst.Subscript) -> Kind:
+        name = self.project.name(source, node)
+        if name.startswith(f"{names.DIST}ReduceOp.") or name == "mpi4py.MPI.COMM_WORLD":
+            return Kind.TORCH_OP if name.startswith("torch") else Kind.MPI_COMMUNICATOR
+        if isinstance(node, cst.Attribute) and node.attr.value in kinds.OF_COMMUNICATOR:
+            if self.of(source, node.value) & (Kind.COMMUNICATOR | Kind.MPI_COMMUNICATOR):
+                return kinds.OF_COMMUNICATOR[node.attr.value]
+        elif isinstance(node, cst.Subscript) and self.of(source, syntax.index(node)) & Kind.ANY_RANK:
+            lists_gpus = self.of(source, node.value) & Kind.DEVICES_FLAG or re.search(
+                "gpu|device", syntax.last_name(node.value), re.IGNORECASE
+            )
+            return Kind.GPU if lists_gpus else Kind.NONE
+        elif isinstance(node, cst.Subscript) and syntax.last_name(node) in names.GETTER_FOR:  # In a copy of os.environ.
+            return kinds.OF_GETTER[names.GETTER_FOR[syntax.last_name(node)]]
+        key = None if name else self.key(source, node)
+        return Kind.NONE if key is None else self.of_key(key)
+
+    def _of_call(self, source: Source, call: cst.Call) -> Kind:
+        name, method = self.project.name(source, call.func), syntax.method(call)
+        if name in kinds.OF_CALL:
+            return kinds.OF_CALL[name]
+        if (parts := device_name(call)) is not None or name == "torch.device":
+            return self._of_device(source, parts or [arg.value for arg in call.args])
+        if name in _CONVERSIONS or method == "join":
+            return self._union(source, syntax.positional(call))
+        if name == "getattr" and (attribute := syntax.text(syntax.argument(call, "name", 1))):
+            return self.of_key(self.attribute(source, attribute))
+        if _WRAPPERS.search(name or syntax.last_name(call.func)):
+            return Kind.WRAPPED
+        if isinstance(call.func, cst.Attribute) and not name.startswith("torch"):
+            if method == "with_bagua":
+                return Kind.WITH_BAGUA
+            if method in ("split", "strip", "lower", "Get_rank"):
+                owner = self.of(source, call.func.value)
+                passed = Kind.DEVICES_FLAG | Kind.BACKEND_FLAG | Kind.COMMUNICATOR
+                return Kind.RANK if method == "Get_rank" else owner & passed
+        callee = self.project.callee(source, call.func)
+        return Kind.NONE if callee is None else self.of_key((callee[0], None))
+
+    def _of_comparison(self, source: Source, node: Node) -> Kind:
+        if (parts := syntax.comparison(node)) is None:
+            return Kind.NONE
+        left, right = self.of(source, parts[0]), self.of(source, parts[2])
+        if left & Kind.BY_RANK:
+            return Kind.NONE if right & Kind.WORLD_SIZE else kinds.compared(parts[1], parts[2])
+        if right & Kind.BY_RANK and isinstance(parts[1], cst.Equal | cst.NotEqual):
+            return kinds.compared(parts[1], parts[0])
+        is_nccl = isinstance(parts[1], cst.Equal) and syntax.text(parts[2]) == "nccl"
+        return Kind.HAS_GPU if is_nccl else Kind.NONE
+
+    def _seed(self, source: Source) -> None:
+        for flag in self.flags[source]:
+            key = self.attribute(source, flag.dest)
+            self._kinds[key] |= Kind.LOCAL_RANK if flag.is_local_rank else Kind.OWN
+            self._kinds[key] |= Kind.BACKEND_FLAG * flag.may_name_backend | Kind.DEVICES_FLAG * flag.may_list_devices
+        for call in self.project.calls(source, *names.SPAWN, "commlayer.run_ranks", "commlayer.spawn"):
+            if (worker := self._worker(source, call)) and (parameters := _parameters(*worker)):
+                ours = self.project.name(source, call.func) == "commlayer.spawn"
+                first = self.project.home[worker[0]].variable[parameters[0]]
+                self._kinds[first] |= Kind.COMMUNICATOR if ours else Kind.INDEX
+        for node, kind in self._given_away(source):
+            if node is not None and (given := self.key(source, node)) is not None:
+                self._kinds[given] |= kind
+        places: list[cst.Attribute | cst.Subscript] = [*source.all(cst.Attribute), *source.all(cst.Subscript)]
+        for place in places:
+            if not source.is_target(place) and (read := self.key(source, place)) is not None:
+                self.attribute_reads[read].append((source, place))
+        for alias in source.all(cst.ImportAlias):
+            if (origin := self.project.origin(source.variable[alias])) is not source.variable[alias]:
+                self.attribute_reads[origin].append((source, alias))
+
+    def _given_away(self, source: Source) -> Iterator[tuple[Node | None, Kind]]:
+        """Give the values whose kind shows in how they are used."""
+        for call in self.project.calls(source, *names.SET_DEVICE):
+            yield syntax.argument(call, "device", 0), Kind.CHOSEN_GPU
+        for call in self.project.calls(source, names.DDP):
+            yield from ((device, Kind.CHOSEN_GPU) for device in wrapped_devices(call))
+        for call in self.project.calls(source, names.INIT):
+            yield syntax.argument(call, "rank", 4), Kind.JOINED_AS
+        for attribute in source.all(cst.Attribute):
+            if attribute.attr.value == "with_bagua":
+                yield attribute.value, Kind.WITH_BAGUA
+
+    def _worker(self, source: Source, spawn: cst.Call) -> tuple[Function, bool] | None:
+        fn = syntax.argument(spawn, "fn", 0)
+        return None if fn is None else self.project.callee(source, fn)
+
+    def _flows(self, source: Source) -> Iterator[_Flow]:
+        pairs = [(each.target, node.value) for node in source.all(cst.Assign) for each in node.targets]
+        singles: list[cst.AnnAssign | cst.NamedExpr] = [*source.all(cst.AnnAssign), *source.all(cst.NamedExpr)]
+        pairs += [(node.target, node.value) for node in singles if node.value is not None]  # type: ignore[misc]
+        pairs += [(item.asname.name, item.item) for item in source.all(cst.WithItem) if item.asname]
+        for target, value in pairs:
+            yield from self._assignment(source, target, value)
+        for node in source.all(cst.AugAssign):
+            if isinstance(node.operator, cst.AddAssign) and (key := self.key(source, node.target)) is not None:
+                yield _Flow(key, source, cst.BinaryOperation(node.target, cst.Add(), node.value))
+        for item in source.all(cst.DictElement):
+            if name := syntax.text(item.key):
+                yield _Flow(self.attribute(source, name), source, item.value)
+        for result in source.all(cst.Return):
+            if result.value is not None:
+                yield _Flow((source.scope[result], None), source, result.value)
+                for position, value in enumerate(syntax.elements(result.value) or ()):
+                    yield _Flow((source.scope[result], position), source, value)
+        for call in source.all(cst.Call):
+            yield from self._arguments(source, call)
+
+    def _assignment(self, source: Source, target: Node, value: Expression) -> Iterator[_Flow]:
+        targets, values = syntax.elements(target), syntax.elements(value)
+        if targets is None and (key := self.key(source, target)) is not None:
+            yield _Flow(key, source, value)
+        for position, part in enumerate(targets or ()):
+            if values is not None and len(values) == len(targets or ()):
+                yield from self._assignment(source, part, values[position])
+            elif (key := self.key(source, part)) is not None:
+                yield _Flow(key, source, value, position)
+
+    def _arguments(self, source: Source, call: cst.Call) -> Iterator[_Flow]:
+        callee, given = self.project.callee(source, call.func), list[Expression | None](syntax.positional(call))
+        name, meaning = self.project.name(source, call.func), self.project.meaning(source, call.func)
+        keywords = {arg.keyword.value: arg.value for arg in call.args if arg.keyword}
+        if name in (*names.SPAWN, "commlayer.run_ranks"):
+            callee, keywords = self._worker(source, call), {}
+            given = [None, *(syntax.elements(syntax.argument(call, "args", 1)) or ())]
+        elif callee is None and (isinstance(meaning, cst.ClassDef) or re.search("^dict$|Namespace$", name)):
+            body = syntax.statements(meaning.body) if isinstance(meaning, cst.ClassDef) else []
+            fields = [syntax.last_name(field.target) for field in body if isinstance(field, cst.AnnAssign)]
+            for field, value in (dict(zip(fields, given, strict=False)) | keywords).items():
+                yield _Flow(self.attribute(source, field), source, value)  # type: ignore[arg-type]
+        if callee is not None:
+            variables, parameters = self.project.home[callee[0]].variable, _parameters(*callee)
+            passed = dict(zip(parameters, given, strict=False))
+            for parameter in (*parameters, *callee[0].params.kwonly_params):
+                if (value := passed.get(parameter) or keywords.get(parameter.name.value)) is not None:
+                    yield _Flow(variables[parameter], source, value)
+
+    def _settle(self, flows: list[_Flow]) -> None:
+        """Evaluate a flow again only when something that it read has changed."""
+        readers: dict[Hashable, set[_Flow]] = collections.defaultdict(set)
+        pending = collections.OrderedDict.fromkeys(flows)
+        while pending:
+            flow, self._asked = pending.popitem(last=False)[0], []
+            kind = self._of_flow(flow)
+            for key in self._asked:
+                readers[key].add(flow)
+            if kind & ~self._kinds[flow.target]:
+                self._kinds[flow.target] |= kind
+                pending.update(dict.fromkeys(readers[flow.target]))
+
+    def _of_flow(self, flow: _Flow) -> Kind:
+        source, value = flow.source, flow.value
+        if flow.position is not None:
+            callee = self.project.callee(source, value.func) if isinstance(value, cst.Call) else None
+            return Kind.NONE if callee is None else self.of_key((callee[0], flow.position))
+        kind = self.of(source, value)
+        if kind & Kind.CPU and any(self.asks_for_gpu(source, test) for test, _ in source.conditions(value)):
+            return kind & ~Kind.CPU  # The script only falls back to it.
+        return kind
+
+
+def _parameters(function: Function, bound: bool) -> list[cst.Param]:
+    return [*function.params.posonly_params, *function.params.params][bound:]

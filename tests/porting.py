@@ -1,0 +1,29 @@
+"""Runs ``commlayer port`` in this process, where it need not import torch again."""
+
+import contextlib
+import os
+import textwrap
+
+from typer.testing import CliRunner
+
+from commlayer.cli import app
+
+#: What every snippet starts with.
+HEAD = "import argparse, os\nimport torch\nimport torch.distributed as dist\n"
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+
+
+def port(folder, *arguments):
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())  # noqa: PTH109
+        os.chdir(folder)
+        return CliRunner().invoke(app, ["port", *arguments], catch_exceptions=False)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
