@@ -64,6 +64,7 @@ def patch_torch():
         return real if taken is None or real.type != "cpu" else taken
 
     torch.Tensor.device = property(device)
+    torch.serialization.register_package(1, lambda _: None, lambda data, place: data if "cpu:" in place else None)
 
 
 def patch_commlayer():
