@@ -41,6 +41,25 @@ WRONG = {
             MPI.COMM_WORLD.Allreduce(a, a.clone())  # CL102
             return a + b
         """,
+    "by way of other names": """
+        class Saver:
+            def __call__(self, backbone):
+                if bagua.get_world_size() > 1:
+                    save(backbone.module)  # CL104
+        def main(local_rank, op=dist.ReduceOp.SUM):
+            saver = Saver()
+            saver(Net().with_bagua([optimizer], algorithm))
+            result = x.clone()
+            bagua.allreduce(x.data, result.data, op)  # CL102 CL109
+            torch.cuda.set_device(dist.get_rank() + 2)  # CL105
+            grads = [p.grad for p in parameters if p.grad is not None]
+            for grad in grads:
+                dist.all_reduce(grad)  # CL108
+            [dist.all_reduce(p.grad) for p in parameters if p.grad is not None]  # CL108
+            return x, local_rank
+        parser.add_argument("--local_rank")  # CL101
+        main(**vars(parser.parse_args()))
+        """,
     "no wrapper at all": """
         class Net(torch.nn.Module): ...
         model = Net().cuda()
@@ -141,6 +160,9 @@ RIGHT = {
     "ranks in their places": """
         rank, local = dist.get_rank(), int(os.environ["LOCAL_RANK"])
         x.to(rank % torch.cuda.device_count()), x.cuda(local), torch.manual_seed(rank + 1)
+        gpu = rank
+        gpu %= 8
+        x.to(gpu), torch.utils.data.DistributedSampler(data, int(os.environ["LOCAL_WORLD_SIZE"]), local)
         torch.utils.data.DistributedSampler(data, rank=rank)
         with torch.cuda.device(local):
             bagua.allreduce_inplace(x, bagua.ReduceOp.SUM)
@@ -172,9 +194,17 @@ RIGHT = {
             if p.grad is None:
                 p.grad = torch.zeros_like(p)
             dist.all_reduce(p.grad)
-        def evaluate(everywhere):
-            if everywhere:
-                dist.all_reduce(x)
+        class FirstOn0:
+            def __enter__(self):
+                if rank != 0:
+                    dist.barrier()
+            def __exit__(self, *_):
+                if rank == 0:
+                    dist.barrier()
+        def evaluate(distributed):
+            if not distributed:
+                return
+            dist.all_reduce(x)
         if rank == 0:
             evaluate(False)
         """,
@@ -185,7 +215,9 @@ RIGHT = {
 def test_findings(tmp_path, case):
     text = HEAD + BAGUA + textwrap.dedent((WRONG | RIGHT)[case])
     write(tmp_path, {"a.py": text})
-    expected = [f"a.py:{n}: {line[-5:]}" for n, line in enumerate(text.splitlines(), 1) if "# CL" in line]
+    expected = [
+        f"a.py:{n}: {code}" for n, line in enumerate(text.splitlines(), 1) for code in re.findall(r"CL\d+", line)
+    ]
     result = port(tmp_path, "--check", "a.py")
     assert re.findall(r"(?m)^\S+ \S+", result.stdout) == expected
     assert result.exit_code == (case in WRONG)

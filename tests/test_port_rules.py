@@ -44,6 +44,8 @@ LINES = {
     "f('cuda' if torch.cuda.is_available() else 'cpu')": f"f({DEVICE}.type)",
     "f(torch.device(f'cuda:{local}' if gpu else 'cpu'))": f"f(torch.device(str({DEVICE}) if gpu else 'cpu'))",
     "torch.load(p, {'cuda:0': f'cuda:{local}'})": f"torch.load(p, {{'cuda:0': str({DEVICE})}})",
+    "torch.load(p, map_location=lambda s, _: s.cuda(local))": f"torch.load(p, map_location={DEVICE})",
+    "with torch.cuda.device(local): f()": f"with torch.cuda.device({DEVICE}.index): f()",
     "pipeline(device=local)": f"pipeline(device={DEVICE})",
     "torch.cuda.set_device(local); f()": "f()",
     "f(); torch.cuda.set_device(local)": "f()",
@@ -258,6 +260,43 @@ BLOCKS = {
         commlayer.run_ranks(work, (args,), commlayer.device_count())
         """,
     ),
+    "a worker that is passed on": (
+        """
+        def work(rank):
+            os.environ["MASTER_PORT"] = "1"
+            dist.init_process_group("nccl", rank=rank)
+        def start(fn):
+            torch.multiprocessing.spawn(fn)
+        start(work)
+        """,
+        "def work(rank):\n    commlayer.init()\ndef start(fn):\n    commlayer.run_ranks(fn)\nstart(work)",
+    ),
+    "ranks from mpi4py": (
+        """
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        rank, size = world.Get_rank(), torch.cuda.device_count()
+        dist.init_process_group("nccl", rank=rank, world_size=size)
+        """,
+        "rank, size = commlayer.get_rank(), commlayer.device_count()\ncommlayer.init()",
+    ),
+    "tests of the backend flag": (
+        """
+        parser.add_argument("--backend", default="nccl")
+        if args.backend in ("nccl", "gloo"):
+            dist.init_process_group(args.backend)
+        f(args.backend != "gloo")
+        """,
+        f"""
+        parser.add_argument("--backend", action=commlayer.setting_flag("backend"))
+        commlayer.init()
+        f({DEVICE}.type != "cpu")
+        """,
+    ),
+    "comments on arguments": (
+        f"{INIT}torch.nn.parallel.DistributedDataParallel(\n    m,  # One.\n    output_device=0,  # Two.\n)\n",
+        f"commlayer.init()\n# Two.\n{DDP}(\n    m,  # One.\n)",
+    ),
     "a comm hook": (
         f"{INIT}m = torch.nn.parallel.DistributedDataParallel(m)\nm.register_comm_hook(None, h)\n",
         f"commlayer.init()\nm = {DDP}(m, process_group=torch.distributed.group.WORLD)\nm.register_comm_hook(None, h)",
@@ -313,6 +352,11 @@ LEFT = {
     f"{INIT}f(dist.get_backend() == 'gloo')": "need not be the backend",
     f"{INIT}c = torch.multiprocessing.spawn(f, join=False)": "spawn stays",
     f"{INIT}q = torch.multiprocessing.Queue()\ntorch.multiprocessing.spawn(f, (q,))": "share a queue",
+    f"{INIT}t = torch.zeros(2)\ntorch.multiprocessing.spawn(f, (t,))": "a tensor that they share",
+    f"{INIT}x.type(torch.cuda.LongTensor)": "torch.cuda.LongTensor needs a GPU",
+    f"{INIT}f([os.environ[k] for k in ('SLURM_PROCID', 'SLURM_NTASKS')])": "one launcher's only",
+    f"{INIT}assert 'MASTER_ADDR' in os.environ": "not every launcher sets MASTER_ADDR",
+    f"{INIT}from mpi4py import MPI\nMPI.COMM_WORLD.bcast(x)": "needs mpiexec",
     f"{INIT}import apex\napex.parallel.DistributedDataParallel(m)": f"Write {DDP}",
     "import horovod.torch as hvd\ntorch.cuda.set_device(hvd.local_rank())\nhvd.init()": "Write commlayer.init()",
     "torch.nn.parallel.DistributedDataParallel(m)": "none of the given files calls init_process_group",
@@ -325,6 +369,12 @@ def test_what_is_not_safe_is_left_and_reported_at_its_new_line(tmp_path, snippet
     lines = (tmp_path / "a.py").read_text().splitlines()
     assert lines[-1] == snippet.splitlines()[-1]
     assert re.search(rf"(?m)^a\.py:{len(lines)}: .*{re.escape(LEFT[snippet])}", report), report
+
+
+def test_a_wrapper_that_cpu_ranks_would_miss_is_reported(tmp_path):
+    wrap = "    m = torch.nn.parallel.DistributedDataParallel(m)\n"
+    assert "would train apart" in after(tmp_path, f"{INIT}if torch.cuda.is_available():\n{wrap}")[1]
+    assert "would train apart" not in after(tmp_path, f"{INIT}if torch.cuda.is_available():\n{wrap}else:\n{wrap}")[1]
 
 
 def test_processes_that_the_script_numbers_keep_their_ranks(tmp_path):

@@ -102,8 +102,20 @@ def _with_arguments(call: cst.Call, args: list[cst.Arg]) -> cst.Call:
         between = cst.MaybeSentinel.DEFAULT
     plain = {"comma": between, "whitespace_after_arg": cst.SimpleWhitespace("")}
     tidy = [arg if arg in old[:-1] else arg.with_changes(**plain) for arg in args[:-1]]
-    last = args[-1].with_changes(comma=old[-1].comma, whitespace_after_arg=old[-1].whitespace_after_arg)
+    comma, after = old[-1].comma, old[-1].whitespace_after_arg
+    if isinstance(comma, cst.Comma):
+        comma = comma.with_changes(whitespace_after=_after(args[-1], comma.whitespace_after))
+    last = args[-1].with_changes(comma=comma, whitespace_after_arg=_after(args[-1], after))
     return call.with_changes(args=[*tidy, last])
+
+
+def _after(arg: cst.Arg, space: cst.BaseParenthesizableWhitespace) -> cst.BaseParenthesizableWhitespace:
+    """Give another argument's line end, with this one's comment in it."""
+    if not isinstance(space, cst.ParenthesizedWhitespace):
+        return space
+    own = (getattr(arg.comma, "whitespace_after", None), arg.whitespace_after_arg)
+    ends = (each.first_line for each in own if isinstance(each, cst.ParenthesizedWhitespace))
+    return space.with_changes(first_line=next(ends, cst.TrailingWhitespace(newline=space.first_line.newline)))
 
 
 class _Rewriter(cst.CSTTransformer):

@@ -19,6 +19,8 @@ class Kind(enum.IntFlag):
     INDEX = enum.auto()
     #: A GPU index made from a rank: an offset is added, or it is looked up in a list.
     GPU = enum.auto()
+    #: A GPU index made from the rank in the whole job.
+    SHIFTED_RANK = enum.auto()
     #: What the script passes to ``set_device`` or in ``device_ids``, and as its rank to ``init_process_group``.
     CHOSEN_GPU = enum.auto()
     JOINED_AS = enum.auto()
@@ -89,7 +91,9 @@ def arithmetic(node: cst.BinaryOperation, left: Kind, right: Kind) -> Kind:
         is_product = isinstance(product, cst.BinaryOperation) and isinstance(product.operator, cst.Multiply)
         if is_product and other & (Kind.LOCAL_RANK | Kind.INDEX):  # As in node * gpus_per_node + local_rank.
             return Kind.RANK | Kind.OWN
-    return Kind.MULTIPLE if both & Kind.MULTIPLE else Kind.GPU | Kind.OWN if both & Kind.BY_RANK else Kind.NONE
+    if both & Kind.MULTIPLE or not both & Kind.BY_RANK:
+        return both & Kind.MULTIPLE
+    return Kind.GPU | Kind.OWN | Kind.SHIFTED_RANK * (both & Kind.BY_RANK == Kind.RANK)
 
 
 def compared(operator: cst.BaseCompOp, other: cst.BaseExpression) -> Kind:

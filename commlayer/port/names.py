@@ -50,6 +50,8 @@ HOROVOD_GETTERS = {
     f"{HOROVOD}local_size": "get_local_world_size",
 }
 
+MPI_GETTERS = {"Get_rank": "get_rank", "rank": "get_rank", "Get_size": "get_world_size", "size": "get_world_size"}
+
 #: What a star import of a known library may bring in.
 STARRED = re.compile(
     r"(init|destroy)_process_group|get_(rank|world_size|local_rank)|new_group|ReduceOp|barrier|broadcast\w*|reduce\w*"

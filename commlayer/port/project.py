@@ -71,8 +71,11 @@ class Project:
         """Give the project's function that a call runs, and whether it gets a ``self`` before the arguments."""
         meaning = self.meaning(source, func)
         if isinstance(meaning, cst.ClassDef):
-            start = self.home[meaning].variables.get((meaning, "__init__"))
-            return (start.bindings[0], True) if start and isinstance(start.bindings[0], Function) else None
+            return self._method(meaning, "__init__")
+        if isinstance(meaning, Variable) and len(meaning.bindings) == 1:
+            made = meaning.source.assigned(meaning.bindings[0])
+            kind = self.meaning(meaning.source, made.func) if isinstance(made, cst.Call) else None
+            return self._method(kind, "__call__") if isinstance(kind, cst.ClassDef) else None
         if isinstance(meaning, Function):
             return meaning, False
         if meaning is None and isinstance(func, cst.Attribute):
@@ -81,6 +84,10 @@ class Project:
                 static = any(syntax.is_name(each.decorator, "staticmethod") for each in candidates[0].decorators)
                 return candidates[0], not static
         return None
+
+    def _method(self, kind: cst.ClassDef, name: str) -> tuple[Function, bool] | None:
+        method = self.home[kind].variables.get((kind, name))
+        return (method.bindings[0], True) if method and isinstance(method.bindings[0], Function) else None
 
     def taken_from(self, source: Source) -> set[str]:
         """Give the names that other files may take from a module."""

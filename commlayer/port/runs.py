@@ -9,13 +9,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from commlayer.port import checks, files, names, rules, syntax
+from commlayer.port import checks, files, names, rules
 from commlayer.port.checks import Finding
 from commlayer.port.checks.finding import found
 from commlayer.port.diff import Diff
 from commlayer.port.edits import Edits
-from commlayer.port.environ import Environ
 from commlayer.port.project import Project
+from commlayer.port.remains import variables_left
 from commlayer.port.source import Source, Variable
 from commlayer.port.tidy import tidied
 from commlayer.port.values import Values
@@ -61,7 +61,7 @@ def port(paths: Sequence[Path]) -> Outcome:
                 outcome.changed[source.path] = contents[source], new
             findings += [found(source, node, "", advice) for node, advice in edits.notes]
             if survey.is_portable(survey.targets[source]) and source in survey.distributed:
-                findings += _variables_left(source, contents[source], new)
+                findings += variables_left(source.path, contents[source], new)
         findings += [
             each
             for each in checks.findings(values)
@@ -131,23 +131,6 @@ def _with_same_ending(old: bytes, printed: bytes, new: bytes) -> bytes:
     if not old.startswith(printed):
         raise files.Unreadable("libcst would not keep its layout")
     return new + old[len(printed) :]
-
-
-def _variables_left(source: Source, old: bytes, new: bytes) -> Iterator[Finding]:
-    """Look in the ported text, since a read that only fed the old set-up is gone by then."""
-    if not names.FOREIGN.search(new.decode(errors="replace")) and b"MASTER_" not in new:
-        return
-    ported = Source(source.path, files.parse(new))
-    lines = Diff(new, old)
-    for node, read in Environ(Project([ported]), ported).reads.items():
-        guarded = any(names.FOREIGN.search(syntax.code(test)) for test, _ in ported.conditions(node))
-        if (names.FOREIGN.fullmatch(read.variable) or read.variable in names.ADDRESS) and not (
-            read.optional or guarded
-        ):
-            advice = (
-                f"not every launcher sets {read.variable}. init() needs none of this: remove it, or give a default."
-            )
-            yield Finding(source.path, lines.new_line(ported.line(node)), "", advice)
 
 
 def _in_order(findings: list[Finding]) -> list[Finding]:

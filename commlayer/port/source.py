@@ -74,6 +74,8 @@ class Source:
                 yield parent.test, node is parent.body
             elif isinstance(parent, cst.BooleanOperation) and node is parent.right:
                 yield parent.left, isinstance(parent.operator, cst.And)
+            elif isinstance(parent, cst.ListComp | cst.GeneratorExp) and node is parent.elt:
+                yield from ((condition.test, True) for condition in parent.for_in.ifs)
             node = parent
 
     def is_target(self, node: Node) -> bool:

@@ -49,6 +49,9 @@ class Values:
             self._seed(source)
             for flow in self._flows(source):
                 self._inflows[flow.target].append(flow)
+        for source in project.sources:
+            for flow in self._spawned(source):
+                self._inflows[flow.target].append(flow)
         self._settle([flow for flows in self._inflows.values() for flow in flows])
 
     def key(self, source: Source, node: Node) -> Hashable | None:
@@ -118,6 +121,8 @@ class Values:
         if isinstance(node, cst.Attribute) and node.attr.value in kinds.OF_COMMUNICATOR:
             if self.of(source, node.value) & (Kind.COMMUNICATOR | Kind.MPI_COMMUNICATOR):
                 return kinds.OF_COMMUNICATOR[node.attr.value]
+        elif isinstance(node, cst.Attribute) and node.attr.value == "index":
+            return Kind.GPU if self.of(source, node.value) & Kind.DEVICE else Kind.NONE
         elif isinstance(node, cst.Subscript) and self.of(source, syntax.index(node)) & Kind.ANY_RANK:
             lists_gpus = self.of(source, node.value) & Kind.DEVICES_FLAG or re.search(
                 "gpu|device", syntax.last_name(node.value), re.IGNORECASE
@@ -125,12 +130,12 @@ class Values:
             return Kind.GPU if lists_gpus else Kind.NONE
         elif isinstance(node, cst.Subscript) and syntax.last_name(node) in names.GETTER_FOR:  # In a copy of os.environ.
             return kinds.OF_GETTER[names.GETTER_FOR[syntax.last_name(node)]]
-        key = None if name else self.key(source, node)
+        key = None if name.partition(".")[0] in names.LIBRARIES else self.key(source, node)
         return Kind.NONE if key is None else self.of_key(key)
 
     def _of_call(self, source: Source, call: cst.Call) -> Kind:
         name, method = self.project.name(source, call.func), syntax.method(call)
-        if name in kinds.OF_CALL:
+        if name in kinds.OF_CALL and not (name == f"{names.DIST}get_rank" and call.args):  # Else within a group.
             return kinds.OF_CALL[name]
         if (parts := device_name(call)) is not None or name == "torch.device":
             return self._of_device(source, parts or [arg.value for arg in call.args])
@@ -143,10 +148,10 @@ class Values:
         if isinstance(call.func, cst.Attribute) and not name.startswith("torch"):
             if method == "with_bagua":
                 return Kind.WITH_BAGUA
-            if method in ("split", "strip", "lower", "Get_rank"):
-                owner = self.of(source, call.func.value)
-                passed = Kind.DEVICES_FLAG | Kind.BACKEND_FLAG | Kind.COMMUNICATOR
-                return Kind.RANK if method == "Get_rank" else owner & passed
+            if method in ("split", "strip", "lower"):
+                return self.of(source, call.func.value) & (Kind.DEVICES_FLAG | Kind.BACKEND_FLAG)
+            if method in names.MPI_GETTERS and self.of(source, call.func.value) & Kind.MPI_COMMUNICATOR:
+                return kinds.OF_GETTER[names.MPI_GETTERS[method]]
         callee = self.project.callee(source, call.func)
         return Kind.NONE if callee is None else self.of_key((callee[0], None))
 
@@ -166,11 +171,8 @@ class Values:
             key = self.attribute(source, flag.dest)
             self._kinds[key] |= Kind.LOCAL_RANK if flag.is_local_rank else Kind.OWN
             self._kinds[key] |= Kind.BACKEND_FLAG * flag.may_name_backend | Kind.DEVICES_FLAG * flag.may_list_devices
-        for call in self.project.calls(source, *names.SPAWN, "commlayer.run_ranks", "commlayer.spawn"):
-            if (worker := self._worker(source, call)) and (parameters := _parameters(*worker)):
-                ours = self.project.name(source, call.func) == "commlayer.spawn"
-                first = self.project.home[worker[0]].variable[parameters[0]]
-                self._kinds[first] |= Kind.COMMUNICATOR if ours else Kind.INDEX
+        for parameter in source.all(cst.Param):
+            self._kinds[source.variable[parameter]] |= self.of(source, parameter.default) & Kind.TORCH_OP
         for node, kind in self._given_away(source):
             if node is not None and (given := self.key(source, node)) is not None:
                 self._kinds[given] |= kind
@@ -194,9 +196,36 @@ class Values:
             if attribute.attr.value == "with_bagua":
                 yield attribute.value, Kind.WITH_BAGUA
 
-    def _worker(self, source: Source, spawn: cst.Call) -> tuple[Function, bool] | None:
-        fn = syntax.argument(spawn, "fn", 0)
-        return None if fn is None else self.project.callee(source, fn)
+    def workers(self, source: Source, spawn: cst.Call) -> list[tuple[Function, int]]:
+        """Give each function that a spawn may start, with the number of its parameters that are taken already."""
+        found, seen = [], set()
+        stack: list[tuple[Source, Node | None, int]] = [(source, syntax.argument(spawn, "fn", 0), 0)]
+        while stack:
+            source, node, taken = stack.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            if isinstance(node, cst.Call) and self.project.name(source, node.func) == "functools.partial":
+                stack.append((source, syntax.argument(node, "func", 0), taken + len(syntax.positional(node)) - 1))
+            elif callee := self.project.callee(source, node):
+                found.append((callee[0], taken + callee[1]))
+            elif isinstance(node, cst.IfExp):
+                stack += [(source, node.body, taken), (source, node.orelse, taken)]
+            else:
+                stack += [(other, value, taken) for other, value in self.assigned(self.key(source, node))]
+        return found
+
+    def _spawned(self, source: Source) -> Iterator[_Flow]:
+        for call in self.project.calls(source, *names.SPAWN, "commlayer.run_ranks", "commlayer.spawn"):
+            is_ours = self.project.name(source, call.func) == "commlayer.spawn"
+            given = syntax.elements(syntax.argument(call, "args", 2 if is_ours else 1)) or ()
+            for function, taken in self.workers(source, call):
+                variables = [self.project.home[function].variable[each] for each in _parameters(function, taken)]
+                for first in variables[:1]:
+                    self._kinds[first] |= Kind.COMMUNICATOR if is_ours else Kind.INDEX
+                yield from (
+                    _Flow(variable, source, value) for variable, value in zip(variables[1:], given, strict=False)
+                )
 
     def _flows(self, source: Source) -> Iterator[_Flow]:
         pairs = [(each.target, node.value) for node in source.all(cst.Assign) for each in node.targets]
@@ -206,8 +235,9 @@ class Values:
         for target, value in pairs:
             yield from self._assignment(source, target, value)
         for node in source.all(cst.AugAssign):
-            if isinstance(node.operator, cst.AddAssign) and (key := self.key(source, node.target)) is not None:
-                yield _Flow(key, source, cst.BinaryOperation(node.target, cst.Add(), node.value))
+            plain = {cst.AddAssign: cst.Add(), cst.ModuloAssign: cst.Modulo()}.get(type(node.operator))
+            if plain is not None and (key := self.key(source, node.target)) is not None:
+                yield _Flow(key, source, cst.BinaryOperation(node.target, plain, node.value))
         for item in source.all(cst.DictElement):
             if name := syntax.text(item.key):
                 yield _Flow(self.attribute(source, name), source, item.value)
@@ -230,23 +260,24 @@ class Values:
                 yield _Flow(key, source, value, position)
 
     def _arguments(self, source: Source, call: cst.Call) -> Iterator[_Flow]:
-        callee, given = self.project.callee(source, call.func), list[Expression | None](syntax.positional(call))
+        callee, given = self.project.callee(source, call.func), syntax.positional(call)
         name, meaning = self.project.name(source, call.func), self.project.meaning(source, call.func)
         keywords = {arg.keyword.value: arg.value for arg in call.args if arg.keyword}
-        if name in (*names.SPAWN, "commlayer.run_ranks"):
-            callee, keywords = self._worker(source, call), {}
-            given = [None, *(syntax.elements(syntax.argument(call, "args", 1)) or ())]
-        elif callee is None and (isinstance(meaning, cst.ClassDef) or re.search("^dict$|Namespace$", name)):
+        if callee is None and (isinstance(meaning, cst.ClassDef) or re.search("^dict$|Namespace$", name)):
             body = syntax.statements(meaning.body) if isinstance(meaning, cst.ClassDef) else []
             fields = [syntax.last_name(field.target) for field in body if isinstance(field, cst.AnnAssign)]
             for field, value in (dict(zip(fields, given, strict=False)) | keywords).items():
-                yield _Flow(self.attribute(source, field), source, value)  # type: ignore[arg-type]
+                yield _Flow(self.attribute(source, field), source, value)
         if callee is not None:
             variables, parameters = self.project.home[callee[0]].variable, _parameters(*callee)
             passed = dict(zip(parameters, given, strict=False))
             for parameter in (*parameters, *callee[0].params.kwonly_params):
-                if (value := passed.get(parameter) or keywords.get(parameter.name.value)) is not None:
-                    yield _Flow(variables[parameter], source, value)
+                if (argument := passed.get(parameter) or keywords.get(parameter.name.value)) is not None:
+                    yield _Flow(variables[parameter], source, argument)
+                elif (namespace := _unpacked_namespace(call)) is not None:
+                    attribute = cst.Attribute(namespace, cst.Name(parameter.name.value))
+                    self.attribute_reads[self.attribute(source, parameter.name.value)].append((source, namespace))
+                    yield _Flow(variables[parameter], source, attribute)
 
     def _settle(self, flows: list[_Flow]) -> None:
         """Evaluate a flow again only when something that it read has changed."""
@@ -272,5 +303,13 @@ class Values:
         return kind
 
 
-def _parameters(function: Function, bound: bool) -> list[cst.Param]:
-    return [*function.params.posonly_params, *function.params.params][bound:]
+def _unpacked_namespace(call: cst.Call) -> Expression | None:
+    """Give ``args`` in ``f(**vars(args))``."""
+    for arg in call.args:
+        if arg.star == "**" and isinstance(arg.value, cst.Call) and syntax.is_name(arg.value.func, "vars"):
+            return syntax.argument(arg.value, "object", 0)
+    return None
+
+
+def _parameters(function: Function, taken: int) -> list[cst.Param]:
+    return [*function.params.posonly_params, *function.params.params][taken:]

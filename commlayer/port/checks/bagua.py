@@ -38,10 +38,18 @@ def _missing_module(script: Script) -> Iterator[Finding]:
         if kind & Kind.WRAPPED or not (kind & Kind.WITH_BAGUA or _is_bare_model(script, node.value)):
             continue
         tried = any(isinstance(outer, cst.Try) and outer.handlers for outer in source.ancestors(node))
-        if not tried and not any(_may_ask_for_wrapper(script, test) for test, _ in source.conditions(node)):
+        tests = [test for test, _ in source.conditions(node)]
+        asks = (
+            _names_wrapper(test) if kind & Kind.WITH_BAGUA else _may_ask_for_wrapper(script, test) for test in tests
+        )
+        if not tried and not any(asks):
             cause = "with_bagua returns the model itself" if kind & Kind.WITH_BAGUA else "nothing wraps it"
             message = f"{shown(node.value)} has no .module, since {cause}. Use it as it is, or wrap it in"
             yield found(source, node, "CL104", f"{message} commlayer.nn.DistributedDataParallel.")
+
+
+def _names_wrapper(test: Node) -> bool:
+    return any(syntax.is_name(node, "hasattr", "isinstance", "type") for node in syntax.walk(test))
 
 
 def _may_ask_for_wrapper(script: Script, test: Node) -> bool:

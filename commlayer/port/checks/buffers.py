@@ -55,7 +55,7 @@ def _reductions(script: Script) -> Iterator[tuple[cst.Call, Node, Node | None]]:
         if syntax.method(call) in ("Allreduce", "Reduce") and script.kind(call.func.value) & Kind.MPI_COMMUNICATOR:  # type: ignore[attr-defined]
             places = ("sendbuf", 0), ("recvbuf", 1)
         if places is not None:
-            given, result = (syntax.argument(call, *place) for place in places)
+            given, result = (_without_data(syntax.argument(call, *place)) for place in places)
             if given is not None and result is not None and not given.deep_equals(result):
                 yield call, given, result
         elif name == f"{names.HOROVOD}allreduce" and script.statement(call) and call.args:
@@ -64,6 +64,10 @@ def _reductions(script: Script) -> Iterator[tuple[cst.Call, Node, Node | None]]:
             copy = _last_value(script, call.args[0].value, call)
             if isinstance(copy, cst.Call) and syntax.method(copy) == "clone":
                 yield call, copy.func.value, call.args[0].value  # type: ignore[attr-defined]
+
+
+def _without_data(node: Node | None) -> Node | None:
+    return node.value if isinstance(node, cst.Attribute) and node.attr.value == "data" else node
 
 
 def _span(script: Script, name: Node, call: Node) -> tuple[Node | None, list[cst.Name]]:

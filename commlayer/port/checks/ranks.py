@@ -13,6 +13,8 @@ from commlayer.port.script import Script
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 
+_SAMPLER = "torch.utils.data.DistributedSampler"
+
 
 def check(scripts: Sequence[Script]) -> Iterator[Finding]:
     # Programs in which spawn's index is only the local rank, since they work out another rank to join with.
@@ -36,6 +38,11 @@ def _devices(script: Script) -> list[Node]:
     devices += [index for _, index in placements.device_constructions(project, source)]
     for call in script.calls(names.DDP, names.BAGUA_DDP, "commlayer.nn.DistributedDataParallel"):
         devices += placements.wrapped_devices(call)
+    devices += [
+        written["CUDA_VISIBLE_DEVICES"]
+        for written in script.environ.assignments.values()
+        if "CUDA_VISIBLE_DEVICES" in written
+    ]
     return devices
 
 
@@ -88,12 +95,13 @@ def _is_fallback(script: Script, source: Source, node: Node) -> bool:
 
 def _rank_as_device(script: Script, devices: list[Node]) -> Iterator[Finding]:
     for node in devices:
-        if script.kind(node) & Kind.BY_RANK == Kind.RANK:
+        kind = script.kind(node)
+        if kind & Kind.BY_RANK == Kind.RANK or (kind & Kind.SHIFTED_RANK and not kind & Kind.ANY_RANK):
             yield found(
                 script.source,
                 node,
                 "CL105",
-                f"{shown(node)} is the rank in the whole job, and on a second host there is no such GPU. "
+                f"{shown(node)} follows the rank in the whole job, and on a second host there is no such GPU. "
                 "Use commlayer.get_device().",
             )
 
@@ -101,7 +109,9 @@ def _rank_as_device(script: Script, devices: list[Node]) -> Iterator[Finding]:
 def _gpu_as_sampler_rank(script: Script, several_hosts: set[Source]) -> Iterator[Finding]:
     local = Kind.LOCAL_RANK | Kind.GPU | Kind.DEVICE
     local |= Kind.INDEX * (script.project.program[script.source][0] in several_hosts)
-    for call in script.calls("torch.utils.data.DistributedSampler"):
+    for call in script.source.all(cst.Call):
+        if not _makes_sampler(script, call) or script.kind(syntax.argument(call, "num_replicas", 1)) == Kind.GPU_COUNT:
+            continue  # The second kind divides a host's own data.
         rank = syntax.argument(call, "rank", 2)
         if rank is not None and script.kind(rank) & local and not script.kind(rank) & (Kind.RANK | Kind.JOINED_AS):
             yield found(
@@ -111,6 +121,13 @@ def _gpu_as_sampler_rank(script: Script, several_hosts: set[Source]) -> Iterator
                 f"{shown(rank)} is a GPU index or local rank, so some samples are used twice and others never. "
                 "Leave rank= out, and the sampler takes the right one.",
             )
+
+
+def _makes_sampler(script: Script, call: cst.Call) -> bool:
+    meaning = script.project.meaning(script.source, call.func)
+    if not isinstance(meaning, cst.ClassDef):
+        return meaning == _SAMPLER
+    return any(script.project.name(script.project.home[meaning], base.value) == _SAMPLER for base in meaning.bases)
 
 
 def _context_as_device(script: Script, devices: list[Node]) -> Iterator[Finding]:

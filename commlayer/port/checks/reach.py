@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from commlayer.port import kinds, syntax
+from commlayer.port import kinds, names, syntax
 from commlayer.port.checks.finding import Finding, found, shown
 from commlayer.port.kinds import Kind
 from commlayer.port.script import Script
@@ -68,9 +68,9 @@ class Reach:
             # The others may make the same call elsewhere in the function, as around a barrier that rank 0 passes first.
             reached: dict[tuple[Node, str], Kind] = collections.defaultdict(lambda: Kind.NONE)
             for call, guard in guarded:
-                reached[source.scope[call], self._made[call]] |= guard.ranks
+                reached[_unit(script, call), self._made[call]] |= guard.ranks
             for call, guard in guarded:
-                if reached[source.scope[call], self._made[call]] != Kind.RANK_TEST:
+                if reached[_unit(script, call), self._made[call]] != Kind.RANK_TEST:
                     yield found(source, call, "CL108", self._message(script, call, guard))
 
     def _message(self, script: Script, call: cst.Call, guard: _Guard) -> str:
@@ -92,6 +92,10 @@ class Reach:
         for block in source.ancestors(node):
             if block is source.scope[node]:
                 return
+            if isinstance(block, cst.For):  # Over the gradients that there are.
+                lists = [block.iter, *(value for _, value in script.values.assigned(script.key(block.iter)))]
+                filters = (each.test for made in lists if isinstance(made, cst.ListComp) for each in made.for_in.ifs)
+                yield from ((test, True) for test in filters if _of_gradient(test))
             if isinstance(block, cst.IndentedBlock):
                 for branch in self._exits_of(block):
                     if source.order[branch] < source.order[node] and not source.within(node, branch):
@@ -111,7 +115,18 @@ class Reach:
         """Whether a function makes this call whatever it is passed. A test for a distributed run counts as true."""
         if next(self._guards(script, call), None):
             return False
-        return all(_ASKS_IF_DISTRIBUTED.search(syntax.code(test)) for test, _ in self._conditions(script, call))
+        tests = [test for test, _ in self._conditions(script, call)]
+        switches = (script.source.variable.get(syntax.negated(test) or test) for test in tests)
+        if any(switch and switch.scope is script.source.scope[call] for switch in switches):
+            return False
+        return all(_ASKS_IF_DISTRIBUTED.search(syntax.code(test)) for test in tests)
+
+
+def _unit(script: Script, call: cst.Call) -> Node:
+    """Give the function that a call is in. ``__enter__`` and ``__exit__`` count as one."""
+    scope = script.source.scope[call]
+    is_half = isinstance(scope, cst.FunctionDef) and scope.name.value in ("__enter__", "__exit__")
+    return script.source.scope[scope] if is_half else scope
 
 
 def _collective(script: Script, call: cst.Call) -> str | None:
@@ -125,6 +140,8 @@ def _collective(script: Script, call: cst.Call) -> str | None:
         ]
         of_some = any(group and not re.search(r"^None$|WORLD$", syntax.code(group)) for group in groups)
         return None if of_some or syntax.argument(call, "use_local_synchronization") else name
+    if script.name(call.func) in (names.DDP, "commlayer.nn.DistributedDataParallel"):
+        return None if syntax.argument(call, "process_group") or syntax.argument(call, "comm") else "DDP's broadcast"
     if isinstance(call.func, cst.Attribute) and _OF_A_COMMUNICATOR.fullmatch(call.func.attr.value):
         is_ours = script.kind(call.func.value) & (Kind.COMMUNICATOR | Kind.MPI_COMMUNICATOR)
         return call.func.attr.value if is_ours else None

@@ -52,6 +52,12 @@ class _Placements:
         target, source = self._target, self._source
         for call in target.calls(*names.SET_DEVICE):
             self._remove_set_device(call)
+        for node in self._arguments:
+            if isinstance(node, cst.Lambda) and isinstance(node.body, cst.Call) and syntax.method(node.body) == "cuda":
+                self._edits.replace(node, _DEVICE)  # A map_location, whose storages have no such .to().
+        for call in target.calls("torch.cuda.device"):
+            if isinstance(source.parent[call], cst.WithItem) and call.args and self._is_own(call.args[0].value):
+                self._edits.replace(call, f"torch.cuda.device({_DEVICE}.index)")  # With None it does nothing.
         holders = self._port_variables()
         for call in source.all(cst.Call):
             if syntax.method(call) == "cuda" and not target.name(call.func).startswith("torch.cuda"):
@@ -71,7 +77,10 @@ class _Placements:
                 self._port(node)
         if self._is_distributed:
             self._guard_synchronize()
-        if target.program.spawns_for_each_gpu:
+            for call in target.calls("torch.cuda.current_device"):
+                if not runs_on_gpu_only(target, call):
+                    self._edits.replace(call, "commlayer.get_local_rank()")
+        if target.program.counts_gpus:
             for call in target.calls(*names.GPU_COUNT):
                 if not isinstance(source.parent[call], cst.Comparison | cst.ComparisonTarget):
                     self._edits.replace(call, "commlayer.device_count()")
@@ -97,12 +106,14 @@ class _Placements:
             index = syntax.argument(node, "index", 1)
             own = self._form(syntax.argument(node, "device", 0)) if index is None else self._is_own(index)
             return _Form.OBJECT if own and target.kind(syntax.argument(node, "type", 0)) != Kind.CPU else None
+        if isinstance(node, cst.Attribute) and node.attr.value == "index":
+            return None
         kind = target.kind(node)
         is_index = kind & Kind.BY_RANK or (kind & Kind.CHOSEN_GPU and not kind & Kind.DEVICE)
         return _Form.INDEX if is_index and not kind & (Kind.MULTIPLE | Kind.CPU) else None
 
     def _is_own(self, index: Node) -> bool:
-        kind = self._target.kind(index)
+        kind = self._target.kind(index) if syntax.last_name(index) != "index" else Kind.NONE
         return bool(kind & (Kind.OWN_GPU | Kind.DEVICE)) and not kind & Kind.MULTIPLE
 
     def _port(self, node: Node, code: str | None = None) -> None:
@@ -127,7 +138,7 @@ class _Placements:
                 advice = (
                     "this device is sometimes a rank and sometimes the CPU. For the rank, pass commlayer.get_device()."
                 )
-            elif kind & Kind.GPU and not self._target.program.devices_is_flag:
+            elif kind & Kind.GPU and syntax.last_name(part) != "index" and not self._target.program.devices_is_flag:
                 advice = (
                     "the GPU index that the script works out is no longer used. Choose GPUs as in devices = [2, 3]."
                 )

@@ -9,6 +9,7 @@ import libcst as cst
 from commlayer.port import syntax
 from commlayer.port.flags import Flag
 from commlayer.port.kinds import Kind
+from commlayer.port.rules.folding import fold
 from commlayer.port.rules.ranks import with_fallback
 from commlayer.port.rules.survey import Target
 
@@ -28,14 +29,26 @@ def port(target: Target) -> None:
         elif flag.may_list_devices and (program.devices_is_flag or flag.dest == "devices"):
             _port_devices(target, flag)
     for node in target.source.all(cst.Comparison):
-        parts = syntax.comparison(node)
-        if parts and syntax.text(parts[2]) == "nccl" and target.kind(parts[0]) & Kind.BACKEND_FLAG:
-            operator = "==" if isinstance(parts[1], cst.Equal) else "!="
-            target.edits.replace(node, f'commlayer.get_device().type {operator} "cuda"')
+        _port_backend_test(target, node)
     for statement, written in target.environ.assignments.items():
         chosen = target.kind(written.get("CUDA_VISIBLE_DEVICES"))
         if len(written) == 1 and chosen & (Kind.DEVICES_FLAG | Kind.OWN_GPU):
             target.edits.remove(statement)
+
+
+def _port_backend_test(target: Target, node: cst.Comparison) -> None:
+    """In a script for torch alone, nccl means "on the GPU", gloo means "on the CPU", and one of the two always runs."""
+    parts = syntax.comparison(node)
+    if parts is None or not target.kind(parts[0]) & Kind.BACKEND_FLAG:
+        return
+    words = {syntax.text(each) for each in syntax.elements(parts[2]) or [parts[2]]}
+    holds = isinstance(parts[1], cst.Equal | cst.In)
+    if words >= {"nccl", "gloo"}:
+        target.edits.replace(node, str(holds))
+        fold(target, node, holds)
+    elif words & {"nccl", "gloo"}:
+        device = "cuda" if "nccl" in words else "cpu"
+        target.edits.replace(node, f'commlayer.get_device().type {"==" if holds else "!="} "{device}"')
 
 
 def _port_local_rank(target: Target, flag: Flag) -> None:

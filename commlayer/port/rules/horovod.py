@@ -8,6 +8,7 @@ import libcst as cst
 
 from commlayer.port import names, syntax
 from commlayer.port.kinds import Kind
+from commlayer.port.rules.folding import fold
 from commlayer.port.rules.survey import HOROVOD_INIT, Target
 from commlayer.port.syntax import Node
 
@@ -21,7 +22,7 @@ def drop_branches(target: Target) -> None:
     for kind in (cst.Comparison, cst.Call, cst.Attribute, cst.Name):
         for node in source.all(kind):
             if (outcome := _without_horovod(target, node)) is not None:
-                _fold(target, node, outcome)
+                fold(target, node, outcome)
     for flag in target.flags:
         if _SWITCH.fullmatch(flag.dest):
             target.edits.note(
@@ -42,27 +43,6 @@ def _without_horovod(target: Target, node: Node) -> bool | None:
     if isinstance(node, cst.Call) and name == "getattr":
         name = syntax.text(syntax.argument(node, "name", 1)) or ""
     return False if _SWITCH.fullmatch(name) and not target.kind(node) & Kind.BY_RANK else None
-
-
-def _fold(target: Target, node: Node, outcome: bool) -> None:
-    edits, parent = target.edits, target.source.parent[node]
-    if syntax.negated(parent) is node:
-        _fold(target, parent, not outcome)
-    elif isinstance(parent, cst.If) and parent.test is node:
-        edits.decide(parent, outcome)
-    elif isinstance(parent, cst.IfExp) and parent.test is node:
-        dropped = parent.orelse if outcome else parent.body
-        edits.change(parent, lambda new: _in_place_of(new, new.body if outcome else new.orelse), [node, dropped])
-    elif isinstance(parent, cst.BooleanOperation):
-        if outcome == isinstance(parent.operator, cst.Or):
-            _fold(target, parent, outcome)
-        else:
-            side = "right" if parent.left is node else "left"
-            edits.change(parent, lambda new: _in_place_of(new, getattr(new, side)), [node])
-
-
-def _in_place_of(whole: cst.BaseExpression, part: cst.BaseExpression) -> cst.BaseExpression:
-    return part.with_changes(lpar=whole.lpar, rpar=whole.rpar) if whole.lpar else part
 
 
 def port_calls(target: Target) -> None:

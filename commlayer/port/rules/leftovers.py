@@ -10,6 +10,7 @@ from commlayer.port import names, syntax
 from commlayer.port.kinds import Kind
 from commlayer.port.rules.devices import runs_on_gpu_only
 from commlayer.port.rules.survey import Target
+from commlayer.port.syntax import Node
 
 #: What to write for Horovod's, Bagua's and Apex's calls, by their last name.
 _INSTEAD = {
@@ -29,7 +30,9 @@ _INSTEAD = {
     "reduce_?scatter.*": "comm.reduce_scatter(t, op)",
     "(broadcast|reduce|gather|scatter|send|recv|barrier)(_inplace|_async|_)*": r"comm.\1",
 }
-_NEEDS_GPU = ("Stream", "Event", "current_stream", "FloatTensor", "HalfTensor", "LongTensor", "get_device_name")
+_FINE_WITHOUT_GPU = re.compile(
+    r"is_\w+|device(_count)?|manual_seed(_all)?|empty_cache|synchronize|(max_)?memory_(allocated|reserved)|amp|nvtx"
+)
 
 
 def report(target: Target) -> None:
@@ -48,6 +51,8 @@ def report(target: Target) -> None:
             edits.note(node, "init_process_group is passed on, not called. Call commlayer.init() in its place.")
     if target.source in survey.distributed:
         _report_gpu_calls(target)
+        _report_wrappers_for_gpu_only(target)
+        _report_mpi4py(target)
         _report_backend_tests(target)
 
 
@@ -72,10 +77,40 @@ def _report_other_libraries(target: Target) -> None:
 
 
 def _report_gpu_calls(target: Target) -> None:
-    calls = target.live(target.calls(*(f"torch.cuda.{name}" for name in _NEEDS_GPU)))
-    asserted = [call for call in target.calls(*names.HAS_GPU) if isinstance(target.source.parent[call], cst.Assert)]
-    for call in [call for call in (*asserted, *calls) if not runs_on_gpu_only(target, call)][:1]:
-        target.edits.note(call, 'this needs a GPU. To run on the CPU too, test commlayer.get_device().type == "cuda".')
+    """Name each of torch.cuda's functions once in a file."""
+    first: dict[str, Node] = {}
+    for node in target.source.all(cst.Attribute):
+        owner, _, name = target.name(node).rpartition(".")
+        is_asserted = name == "is_available" and any(isinstance(n, cst.Assert) for n in target.source.ancestors(node))
+        needs_gpu = owner == "torch.cuda" and (is_asserted or not _FINE_WITHOUT_GPU.fullmatch(name))
+        if needs_gpu and not target.edits.is_gone(node) and not runs_on_gpu_only(target, node):
+            first.setdefault(name, node)
+    for name, use in first.items():
+        advice = 'To run on the CPU too, test commlayer.get_device().type == "cuda".'
+        target.edits.note(use, f"torch.cuda.{name} needs a GPU here. {advice}")
+
+
+def _report_wrappers_for_gpu_only(target: Target) -> None:
+    """The script may never have had several CPU ranks. Now it can, and they would train apart."""
+    shared: dict[Node, tuple[cst.Call, set[tuple[Node, bool]]]] = {}
+    for call in target.calls(names.DDP):
+        tests: set[tuple[Node, bool]] = {
+            each for each in target.source.conditions(call) if target.values.asks_for_gpu(target.source, each[0])
+        }
+        first, common = shared.setdefault(target.source.scope[call], (call, tests))
+        shared[target.source.scope[call]] = first, common & tests
+    for call, common in shared.values():
+        if common:
+            target.edits.note(
+                call, "the model is wrapped only where there is a GPU, so CPU ranks would train apart. Wrap it always."
+            )
+
+
+def _report_mpi4py(target: Target) -> None:
+    for call in target.live(target.source.all(cst.Call)):
+        if isinstance(call.func, cst.Attribute) and target.kind(call.func.value) & Kind.MPI_COMMUNICATOR:
+            advice = "under any other launcher it sees a world of one. The porting guide's table gives comm's call."
+            target.edits.note(call, f"{syntax.code(call.func)} needs mpiexec: {advice}")
 
 
 def _report_backend_tests(target: Target) -> None:

@@ -28,6 +28,11 @@ def port(target: Target) -> None:
         per_host = isinstance(node.operator, cst.Modulo) and target.kind(node.right) & Kind.GPU_COUNT
         if per_host and target.kind(node.left) & Kind.ANY_RANK:
             target.edits.replace(node, "commlayer.get_local_rank()")
+    for attribute in source.all(cst.Attribute):
+        getter = names.MPI_GETTERS.get(attribute.attr.value)
+        if getter and target.kind(attribute.value) & Kind.MPI_COMMUNICATOR:
+            is_method = attribute.attr.value.startswith("Get_")
+            target.edits.replace(source.parent[attribute] if is_method else attribute, f"commlayer.{getter}()")
     for call in target.calls(f"{names.DIST}get_node_local_rank"):
         target.edits.replace(call, "commlayer.get_local_rank()")
 

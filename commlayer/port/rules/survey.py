@@ -56,11 +56,14 @@ class Program:
         self.spawn_obstacle = next(filter(None, map(_spawn_obstacle, self.targets)), None)
         #: Whether it starts or numbers its processes in a way that no launcher takes over.
         self.numbers_itself = bool(self.spawn_obstacle) or any(map(_numbers_itself, self.targets))
-        self.spawns_for_each_gpu = not self.spawn_obstacle and any(
-            target.kind(syntax.argument(call, "nprocs", 2)) & Kind.GPU_COUNT
-            for target in self.targets
-            for call in target.calls(*names.SPAWN)
-        )
+        if self.numbers_itself and not self.spawn_obstacle:
+            self.spawn_obstacle = "its index is not seen to be the rank"
+        sizes = [target.kind(syntax.argument(call, "world_size", 3)) for target, call in self.inits]
+        sizes += [
+            each.kind(syntax.argument(call, "nprocs", 2)) for each in self.targets for call in each.calls(*names.SPAWN)
+        ]
+        #: Whether it takes the number of GPUs for the number of ranks.
+        self.counts_gpus = not self.numbers_itself and any(size & Kind.GPU_COUNT for size in sizes)
         self.backend_is_flag = any(
             target.kind(syntax.argument(call, "backend", 0)) & Kind.BACKEND_FLAG for target, call in self.inits
         )
@@ -124,6 +127,14 @@ def _spawn_obstacle(target: Target) -> str | None:
             return "the script goes on while its processes run"
         if any(arg.star for arg in call.args) or syntax.text(syntax.argument(call, "start_method", 5)) == "fork":
             return "its arguments do not show, or it forks"
+        for given in syntax.elements(syntax.argument(call, "args", 1)) or ():
+            made = (getattr(value, "func", value) for _, value in target.values.assigned(target.key(given)))
+            if any(
+                re.fullmatch(r"torch\.(zeros|ones|empty|full)(_like)?", target.name(each))
+                for each in made
+                if each in target.source.parent
+            ):
+                return "its processes may write to a tensor that they share with it"
         for other in target.source.all(cst.Call):
             shares = syntax.method(other) in ("share_memory", "share_memory_", "SimpleQueue")
             if shares or _SHARED_WITH_CHILDREN.search(target.name(other.func)):
