@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.distributed import PrefixStore, Store, TCPStore
 
+from commlayer.compat import first_value
 from commlayer.environment import loopback_interface, variables
 from commlayer.errors import (
     BackendUnavailableError,
@@ -26,6 +27,7 @@ from commlayer.errors import (
     CommTimeoutError,
     ConfigError,
     LaunchError,
+    MismatchError,
     PeerLostError,
     UnsupportedError,
 )
@@ -41,6 +43,7 @@ __all__ = [
     "Engine",
     "Group",
     "LaunchError",
+    "MismatchError",
     "Option",
     "PeerLostError",
     "Pending",
@@ -116,6 +119,10 @@ class Group:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     #: Unique within the job, and equal on all members.
     name: str = "world"
+    #: Where the other ranks can reach this host.
+    address: str = "127.0.0.1"
+    #: The network interface that leads to the other ranks, where the host's name would not lead a library to it.
+    interface: str | None = None
 
     @property
     def world_size(self) -> int:
@@ -149,7 +156,7 @@ def _reconnected(store: Store, timeout: timedelta) -> Store:
         root = root.underlying_store
     if not isinstance(root, TCPStore):
         return store
-    prefix = store.compare_set("prefix", "", uuid.uuid4().hex).decode()
+    prefix = first_value(store, "prefix", uuid.uuid4().hex)
     return PrefixStore(prefix, TCPStore(root.host, root.port, None, False, timeout))
 
 
@@ -202,6 +209,12 @@ class Backend(ABC):
     runs_on: ClassVar[Collection[str]] = ("cpu", "cuda")
     #: Whether primitives return a `Pending`. Calls must then progress unattended, and take effect in order.
     asynchronous: ClassVar[bool] = False
+    #: Whether it waits in a loop that raises `interruption`. Otherwise a call that hangs ends the process.
+    interruptible: ClassVar[bool] = False
+    #: Whether it runs under an MPI launcher only. `needs_mpiexec` may be a preference.
+    mpiexec_only: ClassVar[bool] = False
+    #: Set from another thread, once a call has outlasted the timeout or has lost a peer.
+    interruption: CommError | None = None
 
     #: The dtypes that it moves. The others travel as uint8, which is required.
     dtypes: Collection[torch.dtype] = (torch.uint8,)
@@ -272,10 +285,6 @@ class Backend(ABC):
 
     def all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> Pending | None:
         """Like `all_gather`, with ``counts[r]`` elements from rank ``r``."""
-        raise NotImplementedError
-
-    def barrier(self) -> Pending | None:
-        """Hold the host until every rank has arrived."""
         raise NotImplementedError
 
     def bind(self, primitive: str, *arguments: Any) -> Callable[..., None]:

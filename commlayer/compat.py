@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler as _profiler
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.utils import _to_kwargs
 
@@ -24,12 +26,18 @@ __all__ = [
     "destroy_group",
     "exclude_from_ddp",
     "excluded_from_ddp",
+    "first_value",
     "keep_alive",
+    "let_go",
     "moved_like_ddp",
     "new_group",
+    "profiler",
     "start_processes",
     "tomllib",
 ]
+
+#: Its ``_is_profiler_enabled`` is far quicker to read than ``record_function`` is to enter.
+profiler: Any = _profiler
 
 _recent_work: deque[dist.Work] = deque(maxlen=16 if torch.__version__ < "2.8" else 0)
 
@@ -38,6 +46,13 @@ def default_store() -> dist.Store:
     """The store behind torch's default process group."""
     store: dist.Store = c10d._get_default_store()
     return store
+
+
+def first_value(store: dist.Store, key: str, value: str) -> str:
+    """Give the value of the first rank to offer one. In torch 2.1, ``compare_set`` can crash the process."""
+    if store.add(f"{key}/offers", 1) == 1:
+        store.set(key, value)
+    return store.get(key).decode()
 
 
 def new_group(
@@ -75,6 +90,12 @@ def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
 def keep_alive(work: dist.Work) -> None:
     """Older torch drops the Python half of a handle that only its C++ holds. That waits on one within a few calls."""
     _recent_work.append(work)
+
+
+def let_go(work: dist.Work) -> None:
+    """Undo `keep_alive` for a handle that has been waited on, so that its tensors can be freed."""
+    with contextlib.suppress(ValueError):
+        _recent_work.remove(work)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -119,5 +119,7 @@ def test_conversion_keeps_parameters_modes_and_sharing():
 def test_without_a_communicator_it_is_batch_norm_and_can_be_copied():
     x, layer = torch.randn(5, 3), pickle.loads(pickle.dumps(copy.deepcopy(nn.SyncBatchNorm(3))))
     torch.testing.assert_close(layer(x), torch.nn.BatchNorm1d(3)(x))
+    torch.testing.assert_close(torch.fx.symbolic_trace(torch.nn.Sequential(layer.eval()))(x), layer(x))
+    nn.SyncBatchNorm(3, bias=False).reset_parameters()
     with pytest.raises(ValueError, match=r"shape \[3, 5\], not \[N, 3, ...\]"):
         layer(x.T)

@@ -3,6 +3,7 @@
 import sys
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 
 import commlayer
-from tests.backends import BRIDGED, pool
-from tests.programs import launcher, succeeds
+from tests.backends import BRIDGED, device_of, pool
+from tests.programs import launcher, run, succeeds
 
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -61,6 +62,7 @@ def collectives(comm, async_op):
     call(dist.all_gather, parts := [blank(r) for r in range(3)], uneven[rank], gives=(parts, uneven))
     call(all_gather_single, t := blank(6), of_rank(rank), gives=(t, torch.cat(of_all())))
     call(all_gather_single, t := torch.zeros(3, 2, 2), of_rank(rank), gives=(t, torch.stack(of_all())))
+    call(all_gather_single, t := torch.zeros(1, 12), of_rank(rank), gives=(t, torch.cat(of_all()).view(1, 12)))
     parts = [blank() for _ in range(3)] if rank == 2 else None
     call(dist.gather, of_rank(rank), parts, dst=2, gives=(parts, of_all() if rank == 2 else None))
     call(dist.scatter, t := blank(), of_all() if rank == 1 else None, src=1, gives=(t, of_rank(rank)))
@@ -82,7 +84,24 @@ def collectives(comm, async_op):
 
 @pytest.mark.parametrize("async_op", [False, True])
 def test_collectives(three_ranks, async_op):
-    assert three_ranks.run(collectives, async_op) == [("commlayer", 19)] * 3
+    assert three_ranks.run(collectives, async_op) == [("commlayer", 20)] * 3
+
+
+def on_the_group_itself(comm):
+    group, t, parts = dist.group.WORLD, torch.tensor([comm.rank + 1.0]), [torch.zeros(1) for _ in range(3)]
+    group.allgather(parts, t).wait()
+    group.reduce(t, 1, dist.ReduceOp.MAX).wait()
+    group.broadcast(t, root=1).wait()
+    group.allreduce(t).wait()
+    freed = weakref.ref(big := torch.ones(9))
+    dist.all_reduce(big)
+    del big
+    dist.barrier()
+    return torch.cat([*parts, t]).tolist(), freed()
+
+
+def test_a_groups_methods_take_bare_tensors_and_keep_none(three_ranks):
+    assert three_ranks.run(on_the_group_itself) == [([1, 2, 3, 9], None)] * 3
 
 
 def objects(comm):
@@ -227,6 +246,27 @@ def gradients(comm):
 
 def test_torchs_differentiable_collectives(three_ranks):
     assert three_ranks.run(gradients) == pool(3, "gloo").run(gradients)
+
+
+def test_a_receive_may_wait_unattended_for_longer_than_the_timeout_or_for_ever(script, backend):
+    program = script("""
+        comm, dist, t = commlayer.init(timeout=4), torch.distributed, torch.zeros(1)
+        never = dist.irecv(torch.zeros(1), 1) if comm.rank == 0 else None
+        for pause in (0, 5):
+            work = dist.irecv(t, 0) if comm.rank == 1 else None
+            time.sleep(pause)
+            work.wait() if work else dist.send(t.add_(1), 1)
+        print(t.item())
+    """)
+    env = {"COMMLAYER_BACKEND": backend, "COMMLAYER_DEVICE": device_of(backend)}
+    assert succeeds(*launcher("run"), program, env=env).stdout == "2.0\n" * 2
+
+
+def test_a_message_that_is_never_received_is_an_error_at_exit(script):
+    program = script("commlayer.init().rank and torch.distributed.isend(torch.ones(1), 0)")
+    done = run(*launcher("run"), "--backend", "mpi", program, deadline=60)
+    assert done.returncode == 1
+    assert "send(rank 0) failed on rank 1 (mpi): rank 0 closed without making this call" in done.stderr
 
 
 STARTED_BY_TORCH = """

@@ -1,4 +1,4 @@
-"""The ``check`` setting."""
+"""Calls that differ between ranks, with and without the ``check`` setting, and calls in the profiler."""
 
 import pytest
 import torch
@@ -6,45 +6,94 @@ import torch
 import commlayer
 from tests.backends import pool
 
-#: name: (a call that differs by rank, what the error shows of rank 0, and of rank 1)
+#: name: (a call that differs by rank, what the error shows of rank 0, and of rank 2)
 MISMATCHES = {
-    "shape": (lambda comm: comm.all_reduce(torch.ones(2 + comm.rank)), "float32[2]", "float32[3]"),
-    "dtype": (lambda comm: comm.all_gather(torch.ones(2).int() if comm.rank else torch.ones(2)), "float32", "int32"),
-    "op": (lambda comm: comm.all_reduce(torch.ones(2), ["sum", "max"][comm.rank]), "sum", "max"),
-    "root": (lambda comm: comm.broadcast(torch.ones(2), comm.rank), "rank 0)", "rank 1)"),
-    "call": (lambda comm: comm.barrier() if comm.rank else comm.all_reduce(torch.ones(2)), "all_reduce", "barrier"),
-    "async": (lambda comm: comm.all_reduce(torch.ones(2 + comm.rank), async_op=True).wait(), "[2]", "[3]"),
-    "many": (lambda comm: comm.all_reduce_many([torch.ones(1), torch.ones(2 + comm.rank)]), "[2]", "[3]"),
+    "shape": (lambda comm: comm.all_reduce(torch.ones(2 + (comm.rank == 2))), "float32[2]", "float32[3]"),
+    "dtype": (lambda comm: comm.all_gather(torch.ones(2, dtype=DTYPES[comm.rank])), "float32", "int32"),
+    "op": (lambda comm: comm.all_reduce(torch.ones(2).int(), ["sum", "sum", "max"][comm.rank]), "sum", "max"),
+    "root": (lambda comm: comm.broadcast(torch.ones(2), comm.rank // 2), "rank 0)", "rank 1)"),
+    "call": (
+        lambda comm: comm.barrier() if comm.rank == 2 else comm.all_reduce(torch.ones(2)),
+        "all_reduce",
+        "barrier",
+    ),
+    "async": (lambda comm: comm.all_reduce(torch.ones(2 + comm.rank // 2), async_op=True).wait(), "[2]", "[3]"),
+    "many": (lambda comm: comm.all_reduce_many([torch.ones(1), torch.ones(2 + comm.rank // 2)]), "[2]", "[3]"),
 }
-
-
-@pytest.fixture
-def checking():
-    return pool(2, "mpi", check=True)
+DTYPES = (torch.float32, torch.float32, torch.int32)
 
 
 def mismatch(comm, name):
     comm.all_reduce(torch.ones(2))  # An earlier, equal call must not open a way around the check.
     with pytest.raises(commlayer.MismatchError) as raised:
         MISMATCHES[name][0](comm)
-    assert comm.all_reduce(torch.ones(())).item() == 2
+    comm.barrier()
+    assert comm.all_reduce(torch.ones(())).item() == 3
     return str(raised.value)
-
-
-@pytest.mark.parametrize("name", MISMATCHES)
-def test_every_rank_sees_each_ranks_call_and_line_and_can_go_on(checking, name):
-    first, second = checking.run(mismatch, name)
-    assert first == second
-    for line, shown in zip(first.splitlines()[1:3], MISMATCHES[name][1:], strict=True):
-        assert shown in line
-        assert "test_check.py:" in line
 
 
 def wrong_recv_splits(comm):
     with pytest.raises(commlayer.MismatchError) as raised:
-        comm.all_to_all(torch.ones(2), recv_splits=[3, 1] if comm.rank else [1, 1])
+        comm.all_to_all(torch.ones(3), recv_splits=[3, 1, 1] if comm.rank == 1 else [1, 1, 1])
     return str(raised.value)
 
 
-def test_recv_splits_are_compared_with_what_is_sent(checking):
-    assert all("rank 1 passed recv_splits [3, 1]" in message for message in checking.run(wrong_recv_splits))
+def test_every_rank_sees_each_ranks_call_and_line_and_can_go_on(backend):
+    ranks = pool(3, backend, check=True)
+    for name, (_, *shown) in MISMATCHES.items():
+        (message,) = set(ranks.run(mismatch, name))
+        for line, who, call in zip(message.splitlines()[1:3], ("ranks 0, 1:", "rank 2:"), shown, strict=True):
+            assert all(part in line for part in (who, call, "test_check.py:")), (name, message)
+    assert all("rank 1 passed recv_splits [3, 1, 1]" in message for message in ranks.run(wrong_recv_splits))
+    ranks.close()
+
+
+def let_through(comm, calls_after):
+    """Ranks that disagree on a shape of the same size get no complaint from any library."""
+    for shape in ((2, 3), (3, 2), (3, 2) if comm.rank == 2 else (2, 3), *[(1,)] * calls_after):
+        comm.all_reduce(torch.ones(shape))
+    with pytest.raises(commlayer.MismatchError) as raised:
+        comm.barrier()
+    comm.barrier()
+    return str(raised.value)
+
+
+def test_without_it_the_next_barrier_raises_once(three_ranks):
+    for message in three_ranks.run(let_through, 2):
+        assert "ranks 0, 1: all_reduce(float32[2, 3], sum)\n  rank 2: all_reduce(float32[3, 2], sum)" in message
+    for message in three_ranks.run(let_through, 100):
+        assert "a call before the last few differs between ranks 0, 1 and rank 2" in message
+
+
+def closed_in_turn(comm):
+    part, message = comm.split(0), None
+    part.all_reduce(torch.ones(3, 2) if comm.rank == 2 else torch.ones(2, 3))
+    for turn in range(3):
+        try:
+            part.close() if turn == comm.rank else None
+        except commlayer.MismatchError as error:
+            message = str(error)
+        comm.barrier()
+    return message
+
+
+def test_close_compares_with_the_ranks_that_closed_before(three_ranks):
+    first, second, third = three_ranks.run(closed_in_turn)
+    assert (first, second) == (None, None)
+    assert third.startswith("close on rank 2: call #1 differs between ranks:\n  ranks 0, 1: all_reduce(float32[2, 3]")
+
+
+def profiled(comm):
+    t = comm.all_reduce(torch.ones(2))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(2):
+            comm.all_reduce(t)
+        comm.all_gather(t, async_op=True).wait()
+        comm.barrier()
+    return {event.key: event.count for event in profile.key_averages() if event.key.startswith("commlayer")}
+
+
+@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+def test_calls_show_in_the_profiler(three_ranks):
+    expected = {"commlayer::all_reduce": 2, "commlayer::all_gather": 2, "commlayer::barrier": 1}
+    assert three_ranks.run(profiled) == [expected] * 3

@@ -141,18 +141,6 @@ def test_the_others_go_on_after_one_rank_has_ended(script, controller):
     assert sorted(done.stdout.splitlines()) == ["gloo 2.0", "gloo 2.0", "lost", "lost"]
 
 
-@pytest.mark.parametrize("controller", CONTROLLERS)
-def test_a_late_rank_is_a_timeout(script, controller):
-    program = script("""
-        comm = commlayer.init(timeout=6)
-        time.sleep(600 * comm.rank)
-        comm.all_reduce(torch.ones(3))
-    """)
-    done = run(*launcher("run"), program, env=with_controller(controller), deadline=60)
-    assert done.returncode == 1
-    assert "CommTimeoutError: all_reduce(float32[3], sum) failed on rank 0 (horovod)" in done.stderr
-
-
 def test_ctrl_c_gets_through_a_waiting_call(script):
     program = script("""
         comm = commlayer.init()

@@ -108,13 +108,6 @@ def test_other_launchers_and_a_second_init(script, how, backend):
     assert sorted(done.stdout.splitlines()) == sorted(reports(backend) * 2)
 
 
-def test_mpi_under_torchrun_says_what_to_run(script):
-    done = run(*launcher("torchrun"), script('commlayer.init("mpi")'))
-    assert done.returncode != 0
-    assert "started 2 ranks, but MPI's world has 1" in done.stderr
-    assert "commlayer run -n 2 --backend mpi" in done.stderr
-
-
 @pytest.mark.parametrize("scheme", ["env", "tcp", "file"])
 def test_no_launcher(script, tmp_path, scheme):
     method = {"env": "env://", "tcp": f"tcp://127.0.0.1:{free_port()}", "file": f"file://{tmp_path}/store"}[scheme]
@@ -158,29 +151,6 @@ def test_close_is_no_barrier_but_the_stores_host_stays_until_its_peers_are_gone(
         assert host.poll() is None
         peer.kill()
         assert finished(host, 30).returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("rank_1", "kind"), [("time.sleep(600)", "CommTimeoutError"), ("os._exit(0)", "PeerLostError")]
-)
-def test_gloos_errors_are_explained_and_later_calls_fail_at_once(script, rank_1, kind):
-    program = script(f"""
-        comm = commlayer.init(timeout=8)
-        comm.all_reduce(torch.ones(3))
-        if comm.rank == 1:
-            {rank_1}
-        for _ in range(2):
-            try:
-                comm.all_reduce(torch.ones(3))
-            except commlayer.CommError as error:
-                print(type(error).__name__, error)
-        comm.close()
-        os._exit(0)
-    """)
-    with by_hand(program) as (first, _):
-        failed, refused = finished(first).stdout.splitlines()
-    assert failed.startswith(f"{kind} all_reduce(float32[3], sum) failed on rank 0 (gloo)")
-    assert refused.startswith(f"{kind} all_reduce on rank 0: the communicator is unusable")
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,19 @@ def test_the_broadcast_covers_buffers_and_spares_the_shard(ranks):
         torch.testing.assert_close(after, states[-1][0] | own, rtol=0, atol=0)
 
 
+def with_a_hand_made_shard(comm):
+    model = torch.nn.Linear(1, 1)
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
+    for parameter in model.parameters():
+        torch.nn.init.constant_(parameter, comm.rank)
+    nn.broadcast_parameters(torch.nn.Sequential(model))
+    return model.weight.item(), model.bias.item()
+
+
+def test_what_ddp_is_told_to_ignore_is_spared_too():
+    assert pool(2, "mpi").run(with_a_hand_made_shard) == [(0, 0), (0, 1)]
+
+
 def averaged(comm):
     model, mine = model_with_a_head(comm), comm.rank + 1.0
     model["table"], model["mixed"] = (torch.nn.Embedding(3, 1, sparse=True) for _ in range(2))

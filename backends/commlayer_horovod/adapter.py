@@ -14,7 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlayer.backend import Backend, CommError, CommTimeoutError, Group, Option, PeerLostError, ReduceOp, one_of, word
+from commlayer.backend import (
+    Backend,
+    CommError,
+    CommTimeoutError,
+    Group,
+    MismatchError,
+    Option,
+    PeerLostError,
+    ReduceOp,
+    one_of,
+    word,
+)
 from commlayer_horovod import library
 
 # It refuses to reduce 8- and 16-bit integers, and on its Gloo controller the float16 sum of 1 and 15360 is 1.
@@ -38,6 +49,7 @@ class Horovod(Backend):
     It is not `asynchronous`: Horovod runs pending calls in any order.
     """
 
+    interruptible = True
     options = {  # noqa: RUF012
         "controller": Option("auto", one_of("auto", "mpi", "gloo")),
         "cycle_time_ms": Option(None, _milliseconds),
@@ -58,9 +70,9 @@ class Horovod(Backend):
         self._ops = {ReduceOp.SUM: hvd.Sum, ReduceOp.PROD: hvd.Product, ReduceOp.MAX: hvd.Max, ReduceOp.MIN: hvd.Min}
         # Calls match by name. Horovod's own numbering also counts the user's calls that only some ranks make.
         self._names = (f"commlayer.{group.name}.{number}" for number in itertools.count())
-        self._timeout = group.timeout.total_seconds()
         self._session = contextlib.ExitStack()
-        self._session.enter_context(library.running(hvd, group))
+        self._patience = group.timeout.total_seconds()
+        self._session.enter_context(library.running(hvd, group, lambda: self._patience))
 
     @classmethod
     def probe(cls) -> str:
@@ -74,6 +86,8 @@ class Horovod(Backend):
     @classmethod
     def classify(cls, error: Exception) -> type[CommError]:
         text = str(error).lower()
+        if "mismatched" in text:
+            return MismatchError
         if "timed out" in text:
             return CommTimeoutError
         return PeerLostError if "shut down" in text or "connection" in text else CommError
@@ -92,10 +106,9 @@ class Horovod(Backend):
                 break
             _yield_core()
         while not poll(handle):
-            waited = time.monotonic() - start
-            if waited > self._timeout:
-                raise CommTimeoutError(f"not every rank joined it within {self._timeout:g} s")
-            time.sleep(min(waited / 100, 0.01))
+            if self.interruption is not None:
+                raise self.interruption
+            time.sleep(min((time.monotonic() - start) / 100, 0.01))
         self._hvd.synchronize(handle)
 
     # The public forms of the last three allocate their result, which would then have to be copied.
@@ -122,3 +135,7 @@ class Horovod(Backend):
     def close(self) -> None:
         """This shuts down every rank's Horovod, but only after the calls that this rank has finished."""
         self._session.close()
+
+    def abort(self) -> None:
+        self._patience = 2.0
+        self.close()

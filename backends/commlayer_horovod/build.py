@@ -30,7 +30,10 @@ NEW_STANDARD = "set(CMAKE_CXX_STANDARD 17)"
 EXTRA_SETTINGS = """
 set(CMAKE_BUILD_RPATH "$ORIGIN/../../../..")
 set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")"""
+# Its Gloo controller forgets the chosen network interface, and listens wherever the host's name resolves to.
+NEW_CONTEXT = "assert(global_context.IsEnabled());"
 PATCHES = {
+    "horovod/common/gloo/gloo_context.cc": (NEW_CONTEXT, f"{NEW_CONTEXT} gloo_iface_ = global_context.gloo_iface_;"),
     "CMakeLists.txt": (OLD_STANDARD, NEW_STANDARD + EXTRA_SETTINGS),
     "horovod/torch/CMakeLists.txt": (OLD_STANDARD, NEW_STANDARD),
     "horovod/common/ops/cuda/CMakeLists.txt": ("set(CMAKE_CUDA_STANDARD 11)", "set(CMAKE_CUDA_STANDARD 17)"),

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import importlib.util
 import io
 import math
 import os
-import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from commlayer.backend import BackendUnavailableError, Group, LaunchError, loopback_interface, variables
+from commlayer.backend import BackendUnavailableError, Group, LaunchError, variables
 
 BUILD = "python -m commlayer_horovod.build"
 # Horovod sleeps this long between looks at its queue. Its own default of 1 ms is most of a small call's time, and 0
@@ -53,20 +53,36 @@ def controller_for(options: Mapping[str, Any], *, under_mpiexec: bool) -> str:
 
 
 @contextlib.contextmanager
-def running(hvd: Any, group: Group) -> Iterator[None]:
-    """Run Horovod on the group's ranks. One that the user's code has started is used as it is, and left running."""
+def running(hvd: Any, group: Group, patience: Callable[[], float]) -> Iterator[None]:
+    """Run Horovod on the group's ranks. One that the user's code has started is used as it is, and left running.
+
+    ``patience`` gives the seconds that its shutdown may take.
+    """
     with contextlib.ExitStack() as stack:
         if not hvd.is_initialized():
             _start(hvd, group, stack)
             # Its own exit handler would run before commlayer's, and cut off calls that are still pending.
             atexit.unregister(hvd._basics.shutdown)
-            stack.callback(hvd.shutdown)
+            stack.callback(_shut_down, hvd, patience)
         if (hvd.rank(), hvd.size()) != (group.rank, group.world_size):
             raise LaunchError(
                 f"This is rank {group.rank} of {group.world_size}, but Horovod runs as rank {hvd.rank()} of "
                 f"{hvd.size()}. Remove the call to hvd.init(): commlayer.init() starts it under any launcher."
             )
         yield
+
+
+def _shut_down(hvd: Any, patience: Callable[[], float]) -> None:
+    """Horovod's own waits until every rank has agreed, which one that is stopped never does."""
+    thread = threading.Thread(target=hvd.shutdown, name="horovod-shutdown", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # From Python 3.12, an exit handler cannot start a thread.
+        hvd.shutdown()
+    else:
+        thread.join(patience())
+    if thread.is_alive() and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)  # This runs ahead of Horovod's destructors, which would wait just the same.
 
 
 def _start(hvd: Any, group: Group, stack: contextlib.ExitStack) -> None:
@@ -107,14 +123,14 @@ def _mpi_world(group: Group) -> Any:
 def _gloo_variables(group: Group, stack: contextlib.ExitStack) -> dict[str, object]:
     """Tell Horovod what horovodrun would. Without it, each process becomes rank 0 of 1."""
     if group.rank == 0:
-        address = "127.0.0.1" if group.one_host else socket.gethostname()
+        address = group.address
         group.store.set("horovod", f"{address} {stack.enter_context(_rendezvous_server(group))}")
     address, port = group.store.get("horovod").decode().split()
     hosts = group.hosts()
     mine = next(index for index, members in enumerate(hosts) if group.rank in members)
     local_rank = hosts[mine].index(group.rank)
     across = [members[local_rank] for members in hosts if local_rank < len(members)]
-    interface = loopback_interface() if group.one_host else os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0] or group.interface or ""
     return {
         "HOROVOD_RANK": group.rank,
         "HOROVOD_SIZE": group.world_size,

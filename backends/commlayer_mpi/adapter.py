@@ -38,6 +38,7 @@ class Mpi(Backend):
     """Its calls block: MPI's nonblocking ones make no progress while the caller computes."""
 
     options = {"cuda_aware": Option(None, _auto_or_boolean)}  # noqa: RUF012
+    mpiexec_only = True
     dtypes = DTYPES
     reductions = {  # noqa: RUF012
         ReduceOp.SUM: _SUMMED,
@@ -128,9 +129,6 @@ class Mpi(Backend):
             return lambda out, t: comm.Allgather((at(t.data_ptr(), sent), kind), (at(out.data_ptr(), size), kind))
         op, scatter = self._ops[arguments[2]], comm.Reduce_scatter_block
         return lambda out, t: scatter((at(t.data_ptr(), sent), kind), (at(out.data_ptr(), size), kind), op)
-
-    def barrier(self) -> None:
-        self._comm.Barrier()
 
     def send(self, t: Tensor, dst: int) -> None:
         self._comm.Send(self._buffer(t), dst)

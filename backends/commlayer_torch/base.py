@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch.distributed as dist
@@ -20,7 +22,7 @@ from commlayer.backend import (
     PeerLostError,
     Pending,
     ReduceOp,
-    loopback_interface,
+    variables,
 )
 
 _OPS = {
@@ -33,9 +35,11 @@ _OPS = {
 
 
 @functools.cache
-def options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:
+def options(kind: Any, op: ReduceOp | None = None, root: int | None = None, timeout: timedelta | None = None) -> Any:
     """Fill in one of torch's option classes."""
     filled = kind()
+    if timeout is not None:
+        filled.timeout = timeout
     if op is not None:
         filled.reduceOp = _OPS[op]
     if root is not None:
@@ -55,10 +59,9 @@ class TorchBackend(Backend):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        # Left set until close(), for the groups that torch makes meanwhile.
-        self._chose_interface = group.one_host and not os.environ.get(self.interface_variable)
-        if self._chose_interface:
-            os.environ[self.interface_variable] = loopback_interface()
+        self._environment = contextlib.ExitStack()  # Kept until close(), for the groups that torch makes meanwhile.
+        if group.interface is not None and not os.environ.get(self.interface_variable):
+            self._environment.enter_context(variables({self.interface_variable: group.interface}))
         self._library = self._connect(dist.PrefixStore("library", group.store))
 
     @abstractmethod
@@ -73,25 +76,20 @@ class TorchBackend(Backend):
             return PeerLostError
         return CommError
 
-    def broadcast(self, t: Tensor, src: int) -> Pending:
-        work: Pending = self._library.broadcast([t], options(dist.BroadcastOptions, root=src))
+    _options: Any = staticmethod(options)
+
+    def _pending(self, work: Pending) -> Pending:
         return work
+
+    def broadcast(self, t: Tensor, src: int) -> Pending:
+        return self._pending(self._library.broadcast([t], self._options(dist.BroadcastOptions, root=src)))
 
     def all_reduce(self, t: Tensor, op: ReduceOp) -> Pending:
-        work: Pending = self._library.allreduce([t], options(dist.AllreduceOptions, op))
-        return work
+        return self._pending(self._library.allreduce([t], self._options(dist.AllreduceOptions, op)))
 
     def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> Pending:
-        work: Pending = self._library.alltoall_base(out, t, recv_counts, send_counts, options(dist.AllToAllOptions))
-        return work
-
-    def send(self, t: Tensor, dst: int) -> Pending:
-        work: Pending = self._library.send([t], dst, 0)
-        return work
-
-    def recv(self, t: Tensor, src: int) -> Pending:
-        work: Pending = self._library.recv([t], src, 0)
-        return work
+        chosen = self._options(dist.AllToAllOptions)
+        return self._pending(self._library.alltoall_base(out, t, recv_counts, send_counts, chosen))
 
     def subgroup(self, ranks: Sequence[int], name: str) -> Backend:
         return type(self)(self.group.subgroup(ranks, name))
@@ -100,5 +98,4 @@ class TorchBackend(Backend):
         if hasattr(self._library, "shutdown"):
             self._library.shutdown()
         self._library = None
-        if self._chose_interface:
-            os.environ.pop(self.interface_variable, None)
+        self._environment.close()

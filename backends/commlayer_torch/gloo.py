@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 from commlayer.backend import BackendUnavailableError, Pending, ReduceOp
-from commlayer_torch.base import TorchBackend
+from commlayer_torch.base import TorchBackend, options
 
 # gloo refuses int16, and its sum of bools stores a 2.
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
 # In torch 2.1 it refuses bfloat16, and in float16 the sum of 1 and 15360 is 1.
 _NUMBERS = (*_INTEGERS, torch.float32, torch.float64)
+# commlayer times a collective itself. When gloo does, it cuts its connections, and the peers blame the wrong rank.
+_NEVER = timedelta(days=400)
+_A_MOMENT = timedelta(seconds=0.2)
 
 
 class Gloo(TorchBackend):
     """It leaves out gloo's ``reduce``, which overwrites every rank's input, and ``reduce_scatter``, which is slow."""
 
     torch_backend = "gloo"
+    interruptible = True
+    _latest: Pending | None = None
     interface_variable = "GLOO_SOCKET_IFNAME"
     dtypes = _NUMBERS
     reductions = {  # noqa: RUF012
@@ -49,9 +57,51 @@ class Gloo(TorchBackend):
         return gloo(store, self.group.rank, self.group.world_size, settings)
 
     def all_gather(self, out: Tensor, t: Tensor) -> Pending:
-        work: Pending = self._library.allgather([list(out.chunk(self.group.world_size))], [t])
-        return work
+        parts = list(out.chunk(self.group.world_size))
+        return self._pending(self._library.allgather([parts], [t], self._options(c10d.AllgatherOptions)))
 
-    def barrier(self) -> Pending:
-        work: Pending = self._library.barrier(dist.BarrierOptions())
-        return work
+    def send(self, t: Tensor, dst: int) -> None:
+        self._library.send([t], dst, 0).wait(self.group.timeout)
+
+    def recv(self, t: Tensor, src: int) -> None:
+        """Waiting a moment at a time would cut the connection here."""
+        self._library.recv([t], src, 0).wait(self.group.timeout)
+
+    @staticmethod
+    def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:
+        return options(kind, op, root, _NEVER)
+
+    def _pending(self, work: Pending) -> Pending:
+        self._latest = work
+        return _Interruptible(work, self)
+
+    def close(self) -> None:
+        if self._latest is not None and not self._latest.is_completed():
+            # Freeing the group waits for its calls, even at exit, and an interrupted one may never end.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
+            self._library = None
+        super().close()
+
+
+class _Interruptible:
+    __slots__ = ("_backend", "_work")
+
+    def __init__(self, work: Any, backend: Gloo) -> None:
+        self._work, self._backend = work, backend
+
+    def is_completed(self) -> bool:
+        return bool(self._work.is_completed())
+
+    def wait(self) -> None:
+        while True:
+            try:
+                self._work.wait(_A_MOMENT)
+                break
+            except RuntimeError:
+                if self._work.is_completed():
+                    self._work.wait()  # It raises the call's own error, if it had one.
+                    break
+            if self._backend.interruption is not None:
+                raise self._backend.interruption
+        if self._backend._latest is self._work:
+            self._backend._latest = None  # It holds the call's tensors.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Nccl(TorchBackend):
     def _connect(self, store: dist.Store) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
         settings = nccl.Options()
-        settings._timeout = self.group.timeout
+        settings._timeout = self.group.timeout + timedelta(seconds=5)  # After commlayer's report, which names ranks.
         return nccl(store, self.group.rank, self.group.world_size, settings)
 
     def abort(self) -> None:
@@ -65,4 +66,12 @@ class Nccl(TorchBackend):
 
     def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> Pending:
         work: Pending = self._library._reduce_scatter_base(out, t, options(dist.ReduceScatterOptions, op))
+        return work
+
+    def send(self, t: Tensor, dst: int) -> Pending:
+        work: Pending = self._library.send([t], dst, 0)
+        return work
+
+    def recv(self, t: Tensor, src: int) -> Pending:
+        work: Pending = self._library.recv([t], src, 0)
         return work

@@ -55,8 +55,15 @@ def all_gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor) -> None
 
 
 def all_gather_single(comm: Communicator, output: Tensor, t: Tensor) -> None:
-    stacked = t.dim() > 0 and output.dim() == t.dim() + 1
-    comm.all_gather(t.reshape(-1) if output.dim() == 1 else t[None] if stacked else t, out=output)
+    """Like NCCL, it takes an output of any shape. torch's SyncBatchNorm relies on that."""
+    if output.numel() != comm.world_size * t.numel():
+        raise comm._checks["all_gather"].wrong_value(
+            f"the output has {output.numel()} elements, but needs {comm.world_size} times the input's {t.numel()}."
+        )
+    if output.is_contiguous():
+        comm.all_gather(_joined([t]), out=output.detach().view(-1))
+    else:
+        _fill([output], comm.all_gather(_joined([t])))
 
 
 def gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor, dst: int) -> None:

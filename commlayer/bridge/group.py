@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -42,21 +43,26 @@ class BridgeGroup(dist.ProcessGroup):
         self._on_shutdown = on_shutdown or comm.close
         comm._on_closing = self._messages.close
 
+    # Code that holds a group may call these four with a bare tensor, a root and an op, in place of lists and options.
+
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None) -> Work:
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        return self._start(tensors, opts, collectives.all_reduce, tensors[0], _op(opts) if op is None else op)
+        t = _only(tensors)
+        return self._start([t], opts, collectives.all_reduce, t, _op(opts) if op is None else op)
+
+    def reduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = "sum", *, root: int = 0) -> Work:
+        t = _only(tensors)
+        return self._start([t], opts, collectives.reduce, t, _root(opts, root), getattr(opts, "reduceOp", op))
+
+    def broadcast(self, tensors: Tensors | Tensor, opts: Any = None, *, root: int = 0) -> Work:
+        t = _only(tensors)
+        return self._start([t], opts, Communicator.broadcast, t, _root(opts, root))
+
+    def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
+        parts = outputs if isinstance(inputs, Tensor) else outputs[0]
+        return self._start(parts, opts, collectives.all_gather, parts, _only(inputs))
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         return self._start(tensors, opts, Communicator.all_reduce_many, tensors, _op(opts))
-
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        return self._start(tensors, opts, collectives.reduce, tensors[0], opts.rootRank, _op(opts))
-
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._start(tensors, opts, Communicator.broadcast, tensors[0], opts.rootRank if opts else 0)
-
-    def allgather(self, outputs: Lists, inputs: Tensors, opts: Any = None) -> Work:
-        return self._start(outputs[0], opts, collectives.all_gather, outputs[0], inputs[0])
 
     def allgather_coalesced(self, outputs: Lists, inputs: Tensors, opts: Any = None) -> Work:
         results = [t for of_one_rank in outputs for t in of_one_rank]
@@ -97,11 +103,11 @@ class BridgeGroup(dist.ProcessGroup):
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
         self.comm._dispatcher.require_open("send")
-        return self._handle(self._messages.send(tensors[0], dst, tag), tensors)
+        return self._handle(self._messages.send(tensors[0], dst, tag), tensors, ("send", dst))
 
     def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
         self.comm._dispatcher.require_open("recv")
-        return self._handle(self._messages.recv(tensors[0], src, tag), tensors)
+        return self._handle(self._messages.recv(tensors[0], src, tag), tensors, ("recv", src))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -128,6 +134,16 @@ class BridgeGroup(dist.ProcessGroup):
     def abort(self) -> None:
         self.comm._close(wait=False)
 
+    def get_group_store(self) -> dist.Store:
+        return dist.PrefixStore("user", self.comm._adapter.group.store)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.comm._dispatcher.watched.log.count
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(kind) for kind in dict.fromkeys(("cpu", self.comm.device.type))]
+
     def _get_backend(self, device: object) -> Any:
         return self
 
@@ -151,10 +167,18 @@ class BridgeGroup(dist.ProcessGroup):
         done.set_result(function(comm, *arguments))
         return self._handle(done, results)
 
-    def _handle(self, call: Future[Any], results: Tensors) -> Work:
+    def _handle(self, call: Future[Any], results: Tensors, message: tuple[str, int | None] | None = None) -> Work:
         if self._batch is not None:
             self._batch.append(call)
-        return BridgeWork(call, list(results))
+        return BridgeWork(call, list(results), None if message is None else lambda: self._messages.wait(call, *message))
+
+
+def _only(tensors: Tensors | Tensor) -> Tensor:
+    return tensors if isinstance(tensors, Tensor) else tensors[0]
+
+
+def _root(opts: Any, otherwise: int) -> int:
+    return int(getattr(opts, "rootRank", otherwise if opts is None else opts))
 
 
 def _op(opts: Any) -> Any:

@@ -6,8 +6,9 @@ import collections
 import dataclasses
 import threading
 import time
+from concurrent import futures
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from torch import Tensor
 from commlayer.backend import DTYPES
 from commlayer.core.communicator import Communicator
 from commlayer.core.operands import operand
-from commlayer.core.work import WorkQueue
-from commlayer.errors import CommTimeoutError, MismatchError
+from commlayer.core.work import Task, WorkQueue
+from commlayer.errors import ConfigError, MismatchError
 
 _POLL_SECONDS = 0.001
 
@@ -45,6 +46,8 @@ class _Message(NamedTuple):
 class Messages:
     """Each direction between two ranks has its own link and thread, so two ranks may both send first.
 
+    A receive may be posted long before its message, so it is timed only while somebody waits for its handle.
+
     A header with the tag and size goes before each message. Senders also count their messages in the store, where
     a receive from any rank looks for them: a blocking read on every link could never be called off.
     """
@@ -54,6 +57,7 @@ class Messages:
         self._store = comm._adapter.group.store
         self._links: dict[tuple[int, int], Communicator] = {}
         self._threads: dict[tuple[int | None, int], WorkQueue] = collections.defaultdict(WorkQueue)
+        self._stopped = False
         self._lock = threading.RLock()
         self._waiting: list[_Receive] = []
         self._early: list[_Message] = []
@@ -92,16 +96,39 @@ class Messages:
                 self._start_reading(src)
         return receive.done
 
+    def wait(self, call: Future[Any], name: str, peer: int | None) -> None:
+        """Wait for a send or a receive to end, under the communicator's timeout."""
+        watched = self._comm._dispatcher.watched
+
+        def until_done() -> None:
+            while not futures.wait([call], 0.1).done:
+                if watched.verdict is not None:
+                    raise watched.verdict
+
+        if not call.done():
+            signature = (name,) if peer is None else (name, peer)
+            self._comm._dispatcher.guard(signature, until_done, ranks=None if peer is None else [peer])
+
     def close(self) -> None:
         """Let messages that are on their way leave, unless the communicator has failed."""
-        for (src, _), thread in list(self._threads.items()):
-            if src == self._comm.rank and not self._comm._abandoned:
-                thread.drain()
-            thread.stop()
+        try:
+            for (src, dst), thread in list(self._threads.items()):
+                if src == self._comm.rank and isinstance(thread.latest, Task) and not self._comm._abandoned:
+                    self.wait(thread.latest.future, "send", dst)
+        finally:
+            self._stopped = True
+            for thread in list(self._threads.values()):
+                thread.stop()
 
     def _link(self, src: int, dst: int) -> Communicator:
         if (src, dst) not in self._links:
-            self._links[src, dst] = self._comm._subgroup([src, dst], f"link-{src}-{dst}")
+            # Nothing can call off a library's connecting, so it starts only once both ends want it.
+            self._store.add(f"wanted/{src}/{dst}", 1)
+            while self._store.add(f"wanted/{src}/{dst}", 0) < 2:
+                if self._stopped:
+                    raise ConfigError(f"The group was closed on rank {self._comm.rank} before its peer came.")
+                time.sleep(_POLL_SECONDS)
+            self._links[src, dst] = self._comm._subgroup([src, dst], f"link-{src}-{dst}", watched=False)
         return self._links[src, dst]
 
     def _start_reading(self, src: int, at_least: int = 0) -> None:
@@ -158,12 +185,9 @@ class Messages:
 
     def _look_out(self, receive: _Receive) -> None:
         """Have each message that a peer announces read, until one is for this receive."""
-        comm, timeout = self._comm, self._comm._adapter.group.timeout.total_seconds()
-        deadline, seen = time.monotonic() + timeout, collections.Counter[int]()
+        comm, seen = self._comm, collections.Counter[int]()
         try:
-            while receive in self._waiting and not comm._closed:
-                if time.monotonic() > deadline:
-                    raise CommTimeoutError(f"recv on rank {comm.rank}: no tag {receive.tag} came within {timeout:g} s.")
+            while receive in self._waiting and not self._stopped:
                 for src in range(comm.world_size):
                     if (announced := self._store.add(f"sent/{src}/{comm.rank}", 0)) > seen[src]:
                         seen[src] = announced

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from datetime import timedelta
 from typing import Any
@@ -18,16 +18,22 @@ from commlayer.errors import CommTimeoutError
 class BridgeWork(dist.Work):
     """torch can make a handle from a future too, but that one's ``wait`` swallows errors."""
 
-    def __init__(self, call: futures.Future[Any], results: list[Tensor]) -> None:
+    def __init__(
+        self, call: futures.Future[Any], results: list[Tensor], wait: Callable[[], None] | None = None
+    ) -> None:
         super().__init__()
         self._call = call
         self._results = results
+        self._wait = wait
         compat.keep_alive(self)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if timeout > timedelta(0) and not futures.wait([self._call], timeout.total_seconds()).done:
             raise CommTimeoutError(f"A torch.distributed call did not end within {timeout}: a rank has yet to join it.")
+        if self._wait is not None:
+            self._wait()
         self._call.result()
+        compat.let_go(self)
         return True
 
     def is_completed(self) -> bool:

@@ -1,25 +1,37 @@
 """``commlayer run``."""
 
+import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from commlayer.errors import LaunchError
 
+if TYPE_CHECKING:
+    from commlayer.launch.job import Job
+
 
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file that every rank runs.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")] = None,
-    nprocs: Annotated[int, typer.Option("-n", "--nprocs", min=1, metavar="N", help="The number of ranks.")] = 1,
+    nprocs: Annotated[
+        int, typer.Option("-n", "--nprocs", min=1, metavar="N", help="Ranks on a host, or in all with --hostfile.")
+    ] = 1,
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="A backend that doctor lists.")] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML, YAML or JSON.")] = None,
     devices: Annotated[str | None, typer.Option(metavar="2,3", help="A GPU index for each rank.")] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="SCRIPT names a module, as for python -m.")] = False,
+    nnodes: Annotated[int, typer.Option(min=1, metavar="N", help="The number of hosts that run this command.")] = 1,
+    node_rank: Annotated[int | None, typer.Option(min=0, metavar="I", help="This host's place among them.")] = None,
+    master_addr: Annotated[str | None, typer.Option(metavar="HOST", help="The address of host 0.")] = None,
+    master_port: Annotated[int, typer.Option(min=1, max=65535, metavar="PORT", help="A free port on it.")] = 29500,
+    hostfile: Annotated[Path | None, typer.Option(metavar="FILE", help="Have mpiexec use these hosts.")] = None,
 ) -> None:
-    """Start a script on several ranks of this host.
+    """Start a script on several ranks.
 
     The exit status is that of the first rank to fail. Ctrl-C goes to every rank, and a second one kills them.
     """
@@ -27,31 +39,47 @@ def run(
         hint = " Leave out the interpreter." if Path(script).name.startswith("python") else ""
         raise LaunchError(f"There is no script {script!r}.{hint} Usage: commlayer run -n 2 train.py [ARGS]...")
 
+    if nnodes > 1 and hostfile is not None:
+        raise LaunchError("--hostfile starts the ranks on every host, so it does not go with --nnodes.")
+    if nnodes > 1 and (node_rank is None or master_addr is None):
+        raise LaunchError("--nnodes needs --node-rank, which differs on each host, and --master-addr, which does not.")
+    if (node_rank or 0) >= nnodes:
+        raise LaunchError(f"--node-rank is {node_rank}, but counts from 0 and must be below --nnodes, {nnodes}.")
+
     from commlayer.core.settings import load_settings
-    from commlayer.launch.guard import FORWARDED, shell_status
-    from commlayer.launch.job import Job
+    from commlayer.launch import mpiexec
+    from commlayer.launch.job import Job, Nodes
 
     flags = {key: value for key, value in {"backend": backend, "devices": devices}.items() if value is not None}
     settings = load_settings(flags, config)
-    if settings["devices"] is not None and len(settings["devices"]) < nprocs:
+    if settings["devices"] is not None and len(settings["devices"]) < nprocs and hostfile is None:
         raise LaunchError(f"devices = {list(settings['devices'])} must list a GPU for each of the {nprocs} ranks.")
     variables = {f"COMMLAYER_{key.upper()}": value for key, value in flags.items()}
     if settings.file is not None:
         variables["COMMLAYER_CONFIG"] = str(settings.file)
 
+    command = [*(["-m"] if module else []), script, *(arguments or [])]
+    if hostfile is not None:
+        words = mpiexec.across_hosts(hostfile, nprocs, command, variables)
+        os.execve(words[0], words, mpiexec.DEFAULT_VARIABLES | dict(os.environ))
+    nodes = Nodes(nnodes, node_rank or 0, master_addr or "", master_port) if nnodes > 1 else None
+    _supervise(lambda: Job(nprocs, settings, nodes), command, variables)
+
+
+def _supervise(new_job: "Callable[[], Job]", command: list[str], variables: dict[str, str]) -> None:
+    from commlayer.launch.guard import FORWARDED, shell_status
+
     received: list[signal.Signals] = []
     for signum in FORWARDED:
         if signal.getsignal(signum) is not signal.SIG_IGN or signum is not signal.SIGHUP:  # Respect nohup.
             signal.signal(signum, lambda number, _: received.append(signal.Signals(number)))
-    with Job(nprocs, settings) as job:
-        job.start([*(["-m"] if module else []), script, *(arguments or [])], variables)
+    with new_job() as job:
+        job.start(command, variables)
         failure = job.wait(interrupted=lambda: received)
-        interrupted_by = received[:1]
-        job.stop(
-            received[0] if interrupted_by else signal.SIGTERM, impatient=lambda: len(received) > len(interrupted_by)
-        )
-    if interrupted_by:
-        raise typer.Exit(128 + interrupted_by[0])
+        interruption = received.pop(0) if received else None
+        job.stop(interruption or signal.SIGTERM, impatient=lambda: received)
+    if interruption is not None:
+        raise typer.Exit(128 + interruption)
     if failure is not None:
         print(f"commlayer: {failure}.", file=sys.stderr)
         raise typer.Exit(shell_status(failure.returncode))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import pickle
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast, overload
 
@@ -20,8 +23,9 @@ from commlayer.core.repeats import Repeats
 from commlayer.core.transport import Transport
 from commlayer.core.work import Work
 from commlayer.watch import exits
-from commlayer.watch.calls import Signature
+from commlayer.watch.calls import Listed, Signature
 from commlayer.watch.stats import CallStats
+from commlayer.watch.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -32,6 +36,8 @@ Rows = Sequence[int] | None
 Blocking = Literal[False]
 Async = Literal[True]
 
+_NEVER = timedelta(days=400)
+
 
 class Communicator:
     """A group of ranks that make the same calls in the same order. `commlayer.init` and `split` make one.
@@ -40,7 +46,9 @@ class Communicator:
     does not see them. With ``async_op=True`` they return a `Work`, whose ``wait()`` gives the result.
     """
 
-    def __init__(self, adapter: Backend, backend: str, *, check: bool = False) -> None:
+    def __init__(
+        self, adapter: Backend, backend: str, *, check: bool = False, watchdog: Watchdog | None = None
+    ) -> None:
         group = adapter.group
         self.rank = group.rank
         self.world_size = group.world_size
@@ -50,7 +58,7 @@ class Communicator:
         self.backend = backend
         self._adapter = adapter
         self._transport = Transport(adapter)
-        self._dispatcher = Dispatcher(self._transport, backend, check=check)
+        self._dispatcher = Dispatcher(self._transport, backend, watchdog, check=check)
         self._repeats = Repeats(self._dispatcher, self._transport)
         self._links = subgroups.Links(self._transport)
         self._checks = {name: Arguments(name, self.rank, self.world_size) for name in vars(Communicator)}
@@ -231,18 +239,18 @@ class Communicator:
         """Send ``t`` to a `recv` on rank ``dst``. This may wait for that call, but for no other."""
         check = self._checks["send"]
         x, dst = check.tensor(t), check.peer(dst, "dst")
-        self._dispatcher.attempt(("send", x.dtype, x.shape, dst), x.nbytes, self._links.run, "send", None, x, dst)
+        self._dispatcher.message(("send", x.dtype, x.shape, dst), x.nbytes, dst, self._links.run, "send", None, x, dst)
 
     def recv(self, t: T, src: int) -> T:
         """Overwrite ``t`` with what rank ``src`` sends next, and return it."""
         check = self._checks["recv"]
         x, src = check.tensor(t, written=True), check.peer(src, "src")
-        self._dispatcher.attempt(("recv", x.dtype, x.shape, src), x.nbytes, self._links.run, "recv", x, None, src)
+        self._dispatcher.message(("recv", x.dtype, x.shape, src), x.nbytes, src, self._links.run, "recv", x, None, src)
         return cast(T, x.result())
 
     def barrier(self) -> None:
-        """Return once every rank has made this call."""
-        self._dispatcher.block(("barrier",), 0, self._transport.barrier)
+        """Return once every rank has made this call. It raises `MismatchError` if their calls so far differ."""
+        self._dispatcher.barrier()
 
     def broadcast_object(self, obj: Any, src: int = 0) -> Any:
         """Give rank ``src``'s object. It travels pickled, so that rank must be trusted."""
@@ -279,11 +287,17 @@ class Communicator:
         members = sorted((key, rank) for rank, (other, key) in enumerate(everyone) if other == color)
         return self._subgroup([rank for _, rank in members], f"split-{self._split_count}-{members[0][1]}")
 
-    def _subgroup(self, ranks: Sequence[int], name: str) -> Communicator:
-        """Connect ``ranks``. Only they call this, all with one name that is new to this communicator."""
-        adapter, backend = self._dispatcher.guard(
-            ("split",), subgroups.connect, self._adapter, self.backend, ranks, name
-        )
+    def _subgroup(self, ranks: Sequence[int], name: str, *, watched: bool = True) -> Communicator:
+        """Connect ``ranks``. Only they call this, all with one name that is new to this communicator.
+
+        Calls on a subgroup that is not ``watched`` have no timeout.
+        """
+        connect = functools.partial(subgroups.connect, self._adapter, self.backend, ranks, name)
+        if not watched:
+            adapter, backend = connect()
+            adapter.group = dataclasses.replace(adapter.group, timeout=_NEVER)
+            return self._child(adapter, backend, watched=False)
+        adapter, backend = self._dispatcher.guard(("split",), connect, ranks=ranks)
         return self._child(adapter, backend)
 
     def _duplicate(self, name: str) -> Communicator:
@@ -292,8 +306,9 @@ class Communicator:
         child._dispatcher.counters = self._dispatcher.counters
         return child
 
-    def _child(self, adapter: Backend, backend: str) -> Communicator:
-        child = Communicator(adapter, backend, check=self._dispatcher.check)
+    def _child(self, adapter: Backend, backend: str, *, watched: bool = True) -> Communicator:
+        watchdog = self._dispatcher.watchdog if watched else None
+        child = Communicator(adapter, backend, check=self._dispatcher.check, watchdog=watchdog)
         self._children[child] = None
         child._cleanup.callback(self._children.pop, child)
         return child
@@ -303,20 +318,27 @@ class Communicator:
         return self._dispatcher.counters.snapshot()
 
     def close(self) -> None:
-        """Finish this rank's pending calls and free the library's resources. It does not wait for the other ranks."""
+        """Finish this rank's pending calls and free the library's resources. It does not wait for the other ranks.
+
+        It raises `MismatchError` if this rank's calls differ from those of a rank that has closed already.
+        """
         self._close(wait=True)
 
     def _close(self, *, wait: bool) -> None:
         if self._closed:
             return
         self._closed = True
-        self._abandoned = not wait or self._dispatcher.failed
+        self._abandoned = not wait or self._has_failed()
         with self._cleanup as last:  # It unwinds in reverse: children, pending calls, links, then what was registered.
             last.callback(self._links.close)
-            last.callback(self._dispatcher.close, wait=wait)
+            last.callback(self._dispatcher.close, wait=not self._abandoned)
             for child in list(self._children):
                 last.callback(child._close, wait=wait)
             self._on_closing()
+
+    def _has_failed(self) -> bool:
+        """A child's failure counts, since the same peers are missing here."""
+        return self._dispatcher.failed or any(child._has_failed() for child in self._children)
 
     def __enter__(self) -> Communicator:
         return self
@@ -328,5 +350,5 @@ class Communicator:
         self._close(wait=error is None or (isinstance(error, SystemExit) and not error.code))
 
 
-def _layout(operands: list[Operand]) -> list[Any]:
-    return [detail for x in operands for detail in (x.dtype, x.shape)]
+def _layout(operands: list[Operand]) -> Listed:
+    return Listed(detail for x in operands for detail in (x.dtype, x.shape))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from commlayer.backend import Pending
+from commlayer.compat import profiler
 from commlayer.core.objects import all_gather_bytes
 from commlayer.core.operands import Operand
 from commlayer.core.plans import Plan
@@ -17,9 +20,11 @@ from commlayer.core.rows import OutDoesNotFit
 from commlayer.core.transport import Transport
 from commlayer.core.work import Task, Work, WorkQueue
 from commlayer.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerLostError, first_line
-from commlayer.watch import calls
+from commlayer.watch import calls, exits, reports
 from commlayer.watch.calls import Signature
 from commlayer.watch.stats import Counters
+from commlayer.watch.watchdog import Watchdog
+from commlayer.watch.watched import Watched
 
 T = TypeVar("T")
 
@@ -27,22 +32,26 @@ _REMEDIES: dict[type[CommError], str] = {
     CommTimeoutError: " A rank is late or skipped the call: set check = true to find it, or raise the timeout setting.",
     PeerLostError: " Another rank has ended: look for its error in the job's output.",
 }
+_UNPROFILED = contextlib.nullcontext()
 
 
 class Dispatcher:
     """Runs one communicator's calls in order."""
 
-    def __init__(self, transport: Transport, backend_name: str, *, check: bool) -> None:
+    def __init__(self, transport: Transport, backend_name: str, watchdog: Watchdog | None, *, check: bool) -> None:
         self.counters = Counters()
         self.check = check
         #: Called when the communicator fails or closes.
         self.on_refusal: Callable[[], None] = lambda: None
         self._transport = transport
-        self._backend_name = backend_name
         self.queue = WorkQueue()
-        self._checked = 0
         #: Why no further call can be made: the error's type, and the end of its message.
         self._refusal: tuple[type[CommError], str] | None = None
+        self.watched = Watched(transport.backend.group, backend_name)
+        self.watched.backend = transport.backend
+        self.watchdog = watchdog if transport.world_size > 1 else None
+        if self.watchdog is not None:
+            self.watchdog.watch(self.watched)
 
     def transfer(self, plan: Plan, async_op: bool) -> Any:
         """Carry out a call that is one primitive."""
@@ -54,9 +63,10 @@ class Dispatcher:
         if transport.backend.asynchronous and not self.check and not self.queue.thread_is_busy():
             native = transport.native_call(*plan[2:])
             if native is not None:
-                pending: Any = self.attempt(signature, nbytes, *native)
-                self.queue.latest = pending
-                return Work(pending, lambda: self._finish_native(signature, pending, result))
+                with _profiled(signature):
+                    pending: Any = self._make(signature, nbytes, "", *native)
+                self.queue.latest, number = pending, self.watched.log.count
+                return Work(pending, lambda: self._finish_native(signature, number, pending, result))
 
         def step() -> Operand:
             transport.run(*plan[2:])
@@ -79,43 +89,79 @@ class Dispatcher:
         self.require_open(signature[0])
         line = calls.source_line() if self.check else ""
 
-        def in_turn() -> Operand | list[Operand] | None:
-            if self.check:
-                self._compare(signature, line)
-            return self.attempt(signature, size, step)
-
-        task = self.submit(in_turn, (x.device for x in operands))
-        return Work(task, lambda: _delivered(_kept_for_this_stream(self._wait(signature, task))))
+        with _profiled(signature):  # The profiler does not see the queue's thread.
+            task = self.submit(lambda: self._make(signature, size, line, step), (x.device for x in operands))
+        return Work(task, lambda: _delivered(_kept_for_this_stream(self._finish(signature, task))))
 
     def submit(self, function: Callable[[], T], devices: Iterable[torch.device]) -> Task[T]:
         """Run a function on the queue's thread. Blocking calls that it makes take its place in the order."""
-        return self.queue.submit(function, {self._transport.device, *devices})
+        earlier, number = self.queue.latest, self.watched.log.count
+        if earlier is None or isinstance(earlier, Task):
+            return self.queue.submit(function, {self._transport.device, *devices})
+        signature = self.watched.log.recent[-1]
+
+        def after_the_librarys_own() -> T:
+            self.guard(signature, earlier.wait, number=number)
+            return function()
+
+        return self.queue.submit(after_the_librarys_own, {self._transport.device, *devices})
 
     def block(self, signature: Signature, nbytes: int, step: Callable[..., T], *arguments: Any) -> T:
         """Run a collective on this thread, after all earlier ones."""
-        if self.queue.latest is not None:
-            self.guard(signature, self.queue.drain)
-        if self.check:
-            self._compare(signature, calls.source_line())
-        return self.attempt(signature, nbytes, step, *arguments)
+        with _profiled(signature):
+            if self.queue.latest is not None:
+                self._drain()
+            return self._make(signature, nbytes, calls.source_line() if self.check else "", step, *arguments)
 
-    def attempt(self, signature: Signature, nbytes: int, step: Callable[..., T], *arguments: Any) -> T:
-        """Run a step now, and count it."""
+    def barrier(self) -> None:
+        """The ranks meet by exchanging their digests, which costs what an empty barrier would."""
+        self.block(("barrier",), 0, self._compare_digests)
+
+    def message(self, signature: Signature, nbytes: int, peer: int, step: Callable[..., T], *arguments: Any) -> T:
+        """Run a send or a receive now."""
         start = perf_counter()
-        outcome = self.guard(signature, step, *arguments)
+        with _profiled(signature):
+            outcome = self.guard(signature, step, *arguments, ranks=[peer])
         self.counters[signature[0]].add(nbytes, perf_counter() - start)
         return outcome
 
-    def guard(self, signature: Signature, step: Callable[..., T], *arguments: Any) -> T:
-        """Run a step that talks to the library, unless no more may, and explain its failure."""
+    def guard(
+        self,
+        signature: Signature,
+        step: Callable[..., T],
+        *arguments: Any,
+        number: int | None = None,
+        ranks: Sequence[int] | None = None,
+    ) -> T:
+        """Run a step that waits for ``ranks``, or for all, and is no new collective. It is timed and explained."""
+        self.require_open(signature[0])
+        try:
+            with self.watched.waiting(signature, number, ranks):
+                return step(*arguments)
+        except BaseException as error:
+            self.fail(signature, error, number, ranks)
+
+    def _make(self, signature: Signature, nbytes: int, line: str, step: Callable[..., T], *arguments: Any) -> T:
+        """Make a collective call now, and count it."""
         if self._refusal is not None:
             self.require_open(signature[0])
+        log, start = self.watched.log, perf_counter()
+        log.record(signature)
+        log.active = True
         try:
-            return step(*arguments)
-        except (MismatchError, OutDoesNotFit):
-            raise  # The ranks are still in step.
-        except Exception as error:
-            raise self.explained(signature, error) from error
+            if self.check:
+                self._compare(signature, line)
+            outcome = step(*arguments)
+        except BaseException as error:
+            log.active = False
+            if not isinstance(error, MismatchError | OutDoesNotFit) or error is self.watched.verdict:
+                self.fail(signature, error, log.count)
+            if isinstance(error, MismatchError):  # Every rank has been told, and they are still in step.
+                log.forget(log.count)
+            raise
+        log.active = False
+        self.counters[signature[0]].add(nbytes, perf_counter() - start)
+        return outcome
 
     @property
     def failed(self) -> bool:
@@ -127,52 +173,90 @@ class Dispatcher:
             raise kind(f"{call} on rank {self._transport.rank}: {reason}")
 
     def close(self, *, wait: bool) -> None:
+        mismatch = None
         try:
             if wait and self._refusal is None:
-                self.guard(("close",), self.queue.drain)
+                self._drain()
         finally:
             abort = not wait or self.failed
             self._refusal = ConfigError, "the communicator is closed. Make the call before close(), or init() again."
             self.on_refusal()
+            self.watched.closed, self.watched.failed = True, abort
+            if self.watchdog is not None:
+                mismatch = self.watchdog.leave(self.watched)
             self.queue.stop()
             if self.queue.latest is None or self.queue.latest.is_completed():
                 self._transport.close(abort=abort)
             else:
                 # Freeing a library's group waits for its calls, even at exit, and this one may never end.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        if mismatch is not None:
+            raise MismatchError(f"close on rank {self.watched.rank}: {mismatch}")
 
-    def _wait(self, signature: Signature, pending: Pending) -> Any:
-        try:
-            outcome = pending.wait()
-        except Exception as error:
-            if isinstance(pending, Task):  # Its own thread has explained it.
-                raise
-            raise self.explained(signature, error) from error
-        if self.queue.latest is pending:
+    def _drain(self) -> None:
+        """A task is timed on its own thread, and a call that the library carries out is timed here."""
+        if isinstance(self.queue.latest, Task | None):
+            self.queue.drain()
+        else:
+            self.guard(self.watched.log.recent[-1], self.queue.drain, number=self.watched.log.count)
+
+    def _finish(self, signature: Signature, task: Task[T]) -> T:
+        with _profiled(signature):
+            outcome = task.wait()
+        if self.queue.latest is task:
             self.queue.latest = None
         return outcome
 
-    def _finish_native(self, signature: Signature, pending: Pending, result: Operand) -> Any:
+    def _finish_native(self, signature: Signature, number: int, pending: Pending, result: Operand) -> Any:
         start = perf_counter()
-        self._wait(signature, pending)
+        try:
+            with _profiled(signature), self.watched.waiting(signature, number):
+                pending.wait()
+        except BaseException as error:
+            self.fail(signature, error, number)
+        if self.queue.latest is pending:
+            self.queue.latest = None
         self.counters[signature[0]].seconds += perf_counter() - start
         return result.result()
 
     def _compare(self, signature: Signature, line: str) -> None:
-        self._checked += 1
-        mine = f"{calls.describe(signature)}\n{line}".encode()
-        everyone = self.guard(signature, all_gather_bytes, self._transport, mine)
-        calls.compare(self._checked, [bytes(call).decode().split("\n", 1) for call in everyone])
+        everyone = all_gather_bytes(self._transport, f"{calls.describe(signature)}\n{line}".encode())
+        calls.compare(self.watched.log.count, [bytes(call).decode().split("\n", 1) for call in everyone])
 
-    def explained(self, signature: Signature, error: Exception) -> CommError:
-        """Translate an error. The ranks are now out of step, so no call may follow."""
-        kind = type(error) if isinstance(error, CommError) else self._transport.backend.classify(error)
-        call = calls.describe(signature)[:300]
-        cause = first_line(error)
-        self._refusal = self._refusal or (kind, f"the communicator is unusable since {call} failed: {cause}.")
+    def _compare_digests(self) -> None:
+        log = self.watched.log
+        everyone = self._transport.all_gather_integers([log.count, log.digest])
+        if everyone.count(everyone[0]) < len(everyone):
+            states = all_gather_bytes(self._transport, json.dumps(log.state()).encode())
+            by_rank = dict(zip(self.watched.group.ranks, (json.loads(bytes(state)) for state in states), strict=True))
+            log.count = max(count for count, _ in everyone)
+            raise MismatchError(f"barrier on rank {self.watched.rank}: {reports.difference(by_rank, final=True)}")
+
+    def fail(
+        self, signature: Signature, error: BaseException, number: int | None, ranks: Sequence[int] | None = None
+    ) -> NoReturn:
+        """Raise a call's error in commlayer's terms. The ranks are now out of step, so no call may follow."""
+        wait = self.watched.describe(signature, number, ranks)
+        kind = type(error) if isinstance(error, CommError) else CommError
+        verdict = self.watched.verdict
+        if isinstance(error, Exception) and not isinstance(error, CommError):
+            kind = self._transport.backend.classify(error)
+            if self.watchdog is not None and not self.watched.closed:
+                verdict = self.watchdog.explain(self.watched, wait, timed_out=kind is CommTimeoutError)
+        cause = f"{first_line(error)}.{_REMEDIES.get(kind, '')}"
+        if verdict is not None:
+            kind, cause = type(verdict), str(verdict)
+        self.watched.failed = True
+        exits.timed_out |= kind is CommTimeoutError
+        self._refusal = self._refusal or (kind, f"the communicator is unusable since {wait.call} failed: {cause}")
         self.on_refusal()
-        where = f"{call} failed on rank {self._transport.rank} ({self._backend_name})"
-        return kind(f"{where}: {cause}.{_REMEDIES.get(kind, '')}")
+        if not isinstance(error, Exception):  # Such as Ctrl-C.
+            raise error
+        raise kind(self.watched.failure(wait.call, cause)) from (None if error is verdict else error)
+
+
+def _profiled(signature: Signature) -> contextlib.AbstractContextManager[Any]:
+    return profiler.record_function(f"commlayer::{signature[0]}") if profiler._is_profiler_enabled else _UNPROFILED
 
 
 def _kept_for_this_stream(outcome: T) -> T:

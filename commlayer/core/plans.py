@@ -13,7 +13,7 @@ from commlayer.backend import ReduceOp
 from commlayer.core import rows
 from commlayer.core.arguments import Arguments
 from commlayer.core.operands import Operand
-from commlayer.watch.calls import Signature
+from commlayer.watch.calls import Listed, Signature
 
 
 class Plan(NamedTuple):
@@ -52,7 +52,7 @@ def all_gather(check: Arguments, t: Any, out: Any, splits: Any) -> Plan:
         raise check.wrong_value(f"splits {counts} give this rank {counts[check.rank]} rows, but t has {mine}.")
     target = check.out(out, x, (sum(counts), *row))
     primitive, arguments = rows.primitive_for("all_gather", counts, x)
-    shape = (("*", *row), counts) if arguments else ((mine, *row),)
+    shape = (("*", *row), Listed(counts)) if arguments else ((mine, *row),)
     return Plan(("all_gather", x.dtype, *shape), target, primitive, target, x, arguments)
 
 
@@ -61,5 +61,5 @@ def reduce_scatter(check: Arguments, t: Any, out: Any, op: Any, splits: Any = No
     op, counts = check.op(op, x.dtype), check.splits(splits, x)
     target = check.out(out, x, (counts[check.rank], *x.shape[1:]))
     primitive, arguments = rows.primitive_for("reduce_scatter", counts, x)
-    signature = ("reduce_scatter", x.dtype, x.shape, op, *([counts] if arguments else []))
+    signature = ("reduce_scatter", x.dtype, x.shape, op, *([Listed(counts)] if arguments else []))
     return Plan(signature, target, primitive, target, x, arguments, op)

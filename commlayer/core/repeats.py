@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from commlayer.backend import Pending
+from commlayer.compat import profiler
 from commlayer.core.arguments import Arguments
 from commlayer.core.dispatch import Dispatcher
 from commlayer.core.operands import plain_alias
 from commlayer.core.plans import Plan, Planner
 from commlayer.core.transport import Transport
+from commlayer.watch.log import code_of
 
 _MOST_REMEMBERED = 4096
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -28,6 +30,7 @@ class Repeats:
     def __init__(self, dispatcher: Dispatcher, transport: Transport) -> None:
         self._dispatcher = dispatcher
         self._queue = dispatcher.queue
+        self._log = dispatcher.watched.log
         self._transport = transport
         self._known: dict[object, tuple[Any, ...]] = {}
         dispatcher.on_refusal = self._known.clear
@@ -44,20 +47,27 @@ class Repeats:
             known = self._known.get(key)
         except (RuntimeError, TypeError):  # An odd tensor or argument, which the planner will name.
             key = known = None
-        if known is None or async_op or self._queue.latest is not None:
+        if known is None or async_op or self._queue.latest is not None or profiler._is_profiler_enabled:
             return self._first(None if async_op else key, planner(check, t, out, argument), async_op)
 
-        run, nbytes, out_nbytes, out_shape, totals, signature = known
+        run, nbytes, out_nbytes, out_shape, totals, signature, code = known
         if out is not None:
             if -out_nbytes < out.data_ptr() - t.data_ptr() < nbytes:
                 return self._first(None, planner(check, t, out, argument), async_op)
         elif out_shape is not None:
             out = t.new_empty(out_shape)
+        log = self._log
+        log.count += 1
+        log.digest = hash((log.digest, code))
+        log.recent.append(signature)
+        log.active = True
         start = perf_counter()
         try:
             run(t) if out is None else run(out, t)
-        except Exception as error:
-            raise self._dispatcher.explained(signature, error) from error
+        except BaseException as error:
+            log.active = False
+            self._dispatcher.fail(signature, error, log.count)
+        log.active = False
         totals.seconds += perf_counter() - start
         totals.calls += 1
         totals.bytes += nbytes
@@ -82,6 +92,7 @@ class Repeats:
                 out_shape,
                 totals,
                 plan.signature,
+                code_of(plan.signature),
             )
         return result
 

@@ -136,14 +136,6 @@ class Transport:
             return stack.enter_context(self._pinned.lend(x.nbytes)).view(x.dtype)
         return torch.empty(x.shape.numel(), dtype=x.dtype, device=device)
 
-    def barrier(self) -> None:
-        if self.backend.defines("barrier"):
-            pending = self.backend.barrier()
-            if pending is not None:
-                pending.wait()
-        else:
-            self.all_gather_integers([0])
-
     def all_gather_integers(self, mine: list[int]) -> list[list[int]]:
         """Give every rank's equally long list of integers."""
         source = torch.tensor(mine, dtype=torch.int64, device=self.device)

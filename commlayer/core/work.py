@@ -95,14 +95,7 @@ class WorkQueue:
             # A daemon, so that a call which never ends cannot keep a failed process alive.
             self._thread = threading.Thread(target=self._serve, name="commlayer", daemon=True)
             self._thread.start()
-        in_library = None if isinstance(self.latest, Task) else self.latest
-
-        def in_turn() -> T:
-            if in_library is not None:
-                in_library.wait()
-            return function()
-
-        self.latest = task = Task(in_turn, devices)
+        self.latest = task = Task(function, devices)
         self._tasks.put(task)
         return task
 

@@ -2,37 +2,98 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
+import ipaddress
 import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import Any
 
-from commlayer.errors import LaunchError
+from commlayer.errors import CommTimeoutError, LaunchError
 from commlayer.launch.launchers import Launch
+
+LOOPBACK = "127.0.0.1"
 
 #: Takes the address on rank 0 and None elsewhere, and gives rank 0's on every rank.
 Courier = Callable[[str | None], str]
 
 
-def courier_for(launch: Launch, key: str, timeout: timedelta) -> Courier:
+_TIMER = """
+import os, select, signal, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(int(sys.argv[3]), signal.SIGKILL)
+"""
+
+
+def is_loopback(address: str) -> bool:
+    """Judge by the spelling: a host's own name often resolves to loopback there, and to its real address elsewhere."""
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+@contextlib.contextmanager
+def courier_for(launch: Launch, key: str, timeout: timedelta) -> Iterator[Courier]:
     """Find a way that this launcher offers. ``key`` is new to the job, and equal on all ranks."""
     problem = f"Rank {launch.rank} of {launch.world_size} does not know where to meet the others."
     cure = "Set MASTER_ADDR and MASTER_PORT on all ranks, or start the job with commlayer run."
     if launch.launcher == "horovod" and "HOROVOD_GLOO_RENDEZVOUS_PORT" in os.environ:
-        return lambda address: _through_horovodrun(address, key, timeout)
+        yield lambda address: _through_horovodrun(address, key, timeout)
+        return
     if launch.launcher not in ("openmpi", "mpich"):
         raise LaunchError(f"{problem} {cure}")
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise LaunchError(f"{problem} Under mpiexec it needs mpi4py for that (pip install mpi4py). {cure}") from error
-    if MPI.COMM_WORLD.Get_size() != launch.world_size:
-        raise LaunchError(
-            f"mpiexec started {launch.world_size} ranks, but mpi4py sees {MPI.COMM_WORLD.Get_size()}: they come from "
-            f"different MPI libraries. Use the mpiexec of {MPI.get_vendor()[0]}, or commlayer run."
-        )
-    return lambda address: str(MPI.COMM_WORLD.bcast(address))
+    with _deadline_for_mpi(launch, timeout):
+        try:
+            mpi = _load_mpi()
+        except (ImportError, RuntimeError) as error:
+            raise LaunchError(
+                f"{problem} Under mpiexec it needs mpi4py for that (pip install mpi4py). {cure}"
+            ) from error
+        vendor = mpi.get_vendor()[0]
+        # MPICH aborts if it is started under Open MPI's launcher.
+        fits = not (launch.launcher == "openmpi" and vendor in ("MPICH", "Intel MPI", "MVAPICH"))
+        if fits and not mpi.Is_initialized():
+            mpi.Init_thread(mpi.THREAD_MULTIPLE)
+        if (size := mpi.COMM_WORLD.Get_size() if fits else 1) != launch.world_size:
+            raise LaunchError(
+                f"mpiexec started {launch.world_size} ranks, but mpi4py's world has {size}: they come from different "
+                f"MPI libraries. Use the mpiexec of {vendor}, or commlayer run."
+            )
+        yield lambda address: str(mpi.COMM_WORLD.bcast(address))
+
+
+def _load_mpi() -> Any:
+    """Give mpi4py's MPI module without starting MPI. mpi4py still ends it at exit."""
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    from mpi4py import MPI
+
+    return MPI
+
+
+@contextlib.contextmanager
+def _deadline_for_mpi(launch: Launch, timeout: timedelta) -> Iterator[None]:
+    """MPI_Init waits for every rank and holds the GIL meanwhile, so only another process can time it."""
+    seconds = timeout.total_seconds()
+    report = (
+        f"commlayer.CommTimeoutError: init on rank {launch.rank} of {launch.world_size}: after {seconds:g} s, a rank "
+        "never arrived, and MPI does not say which. With MASTER_ADDR and MASTER_PORT set, or under commlayer run, "
+        "this report names it."
+    )
+    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(seconds), report, str(os.getpid())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as timer:
+        try:
+            yield
+        finally:
+            timer.kill()
 
 
 def _through_horovodrun(address: str | None, key: str, timeout: timedelta) -> str:
@@ -46,7 +107,9 @@ def _through_horovodrun(address: str | None, key: str, timeout: timedelta) -> st
             response = connection.getresponse()
             if response.status == http.HTTPStatus.OK:
                 return address or response.read().decode()
+        except OSError as error:
+            raise LaunchError(f"init: horovodrun does not answer at {host}:{port} ({error}).") from error
         finally:
             connection.close()
         time.sleep(0.05)
-    raise TimeoutError("timed out waiting for rank 0's address")
+    raise CommTimeoutError(f"init: after {timeout.total_seconds():g} s, rank 0 never arrived. Check that it started.")

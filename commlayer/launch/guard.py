@@ -60,7 +60,7 @@ def main(folder: Path) -> NoReturn:
         signal.signal(signum, lambda *_: None)  # A handler, since the rank would inherit SIG_IGN.
     launch = detect()
     # Scripts read torchrun's variables, whichever launcher the backend needs.
-    place = (launch.rank, launch.world_size, launch.rank, launch.world_size)
+    place = (launch.rank, launch.world_size, launch.local_rank, launch.local_world_size)
     env = os.environ | dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
     try:
         lifeline = (folder / "lifeline").open("rb")

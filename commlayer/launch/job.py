@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 
 from commlayer import compat
 from commlayer.core.settings import Settings
+from commlayer.errors import LaunchError
 from commlayer.launch import guard, mpiexec, rendezvous
+from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.launchers import LAUNCHERS
 from commlayer.launch.startup import choose_backend
 
@@ -44,20 +46,35 @@ class Failure(NamedTuple):
         return f"{who} was killed by signal {-self.returncode} ({signal.strsignal(-self.returncode)})"
 
 
+class Nodes(NamedTuple):
+    """This host's place among several that each run the same number of ranks, in torchrun's terms."""
+
+    nnodes: int
+    node_rank: int
+    master_addr: str
+    master_port: int
+
+
 class Job:
     """Runs one Python command as ``nprocs`` ranks. Leaving its ``with`` block ends any that still run.
 
-    This process hosts the store, on a free loopback port, so no rank has to outlive the others.
+    On one host this process hosts the store, on a free loopback port, so no rank has to outlive the others. Across
+    ``nodes`` rank 0 does.
     """
 
-    def __init__(self, nprocs: int, settings: Settings) -> None:
+    def __init__(self, nprocs: int, settings: Settings, nodes: Nodes | None = None) -> None:
         name, adapter, _ = choose_backend(settings)
         self.nprocs = nprocs
-        self._mpiexec = mpiexec.find_mpiexec() if adapter.needs_mpiexec(settings.options_of(name)) else None
+        if nodes is not None and adapter.mpiexec_only:
+            raise LaunchError(
+                f"Backend {name!r} needs one mpiexec for the whole job, so it does not go with --nnodes. On one host, "
+                f"run: commlayer run -n {nodes.nnodes * nprocs} --hostfile HOSTS ..."
+            )
+        self._nodes = nodes
+        uses_mpiexec = nodes is None and adapter.needs_mpiexec(settings.options_of(name))
+        self._mpiexec = mpiexec.find_mpiexec() if uses_mpiexec else None
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._store = rendezvous.host_store(rendezvous.LOOPBACK, 0, timedelta(seconds=settings["timeout"]))
-        for rank in range(nprocs):
-            self._store.set(rendezvous.closing_key(rank), "0")
+        self._store = rendezvous.host_store(LOOPBACK, 0, timedelta(seconds=settings["timeout"]))
         self._scratch = tempfile.TemporaryDirectory(prefix="commlayer-", ignore_cleanup_errors=True)
         #: Private to the user, and removed with the job.
         self.folder = Path(self._scratch.name)
@@ -70,12 +87,16 @@ class Job:
         env = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // self.nprocs))),
             "PYTHONUNBUFFERED": "1",
-            "MASTER_ADDR": rendezvous.LOOPBACK,
+            "MASTER_ADDR": LOOPBACK,
             "MASTER_PORT": str(self._store.port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
+            rendezvous.LAUNCHERS_PORT: str(self._store.port),
             "TORCHELASTIC_RESTART_COUNT": "0",
             **(variables or {}),
         }
+        if self._nodes is not None:
+            env |= {"MASTER_ADDR": self._nodes.master_addr, "MASTER_PORT": str(self._nodes.master_port)}
+            env |= {"GROUP_RANK": str(self._nodes.node_rank), "TORCHELASTIC_USE_AGENT_STORE": "False"}
         # mpi4py's runner sees every exit status, and aborts where a plain exit would hang in MPI_Finalize.
         runner = [sys.executable] if self._mpiexec is None else [sys.executable, "-m", "mpi4py"]
         # In a file, since mpiexec would take a lone ":" among the arguments for the start of another program.
@@ -87,9 +108,11 @@ class Job:
             self._start_through_mpiexec([self._mpiexec, "-n", str(self.nprocs), *guarded], env)
 
     def _start_directly(self, command: list[str], env: dict[str, str]) -> None:
-        envs = {rank: env | {"RANK": str(rank), "WORLD_SIZE": str(self.nprocs)} for rank in range(self.nprocs)}
-        for rank_env in envs.values():
-            rank_env |= {"LOCAL_RANK": rank_env["RANK"], "LOCAL_WORLD_SIZE": rank_env["WORLD_SIZE"]}
+        nnodes, node_rank = self._nodes[:2] if self._nodes else (1, 0)
+        envs = {}
+        for local_rank in range(self.nprocs):
+            place = (node_rank * self.nprocs + local_rank, nnodes * self.nprocs, local_rank, self.nprocs)
+            envs[local_rank] = env | dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
         logs = self.folder / "logs"
         logs.mkdir()
         with signal_handlers_restored():  # torch installs its own, and never removes them.
@@ -99,7 +122,7 @@ class Job:
     def _start_through_mpiexec(self, command: list[str], env: dict[str, str]) -> None:
         outer_job = {name for names in LAUNCHERS.values() for name in names}
         inherited = {name: value for name, value in os.environ.items() if name not in outer_job}
-        env = mpiexec.DEFAULT_VARIABLES | inherited | env
+        env = mpiexec.DEFAULT_VARIABLES | mpiexec.on_loopback() | inherited | env
         self._processes = [subprocess.Popen(command, env=env, start_new_session=True)]
 
     def running(self) -> bool:
@@ -116,10 +139,14 @@ class Job:
         self._wait_until(interrupted, _SETTLE_SECONDS)
         failures = [Failure(rank, status) for rank, status in self._recorded("status").items() if status]
         if failures:
-            # A rank closes before its peers can notice that it is gone. One that crashed has no time on record.
-            return min(failures, key=lambda failure: float(self._store.get(rendezvous.closing_key(failure.rank or 0))))
+            return min(failures, key=self._failed_at)
         index, process = next((i, p) for i, p in enumerate(self._processes) if p.returncode)
         return Failure(None if self._mpiexec else index, process.returncode)
+
+    def _failed_at(self, failure: Failure) -> tuple[int, int]:
+        """A rank closes before its peers can notice that it is gone. One that crashed has no time on record."""
+        closed = self._store.add(rendezvous.closing_key(failure.rank or 0), 0)
+        return closed, (self.folder / f"{failure.rank}.status").stat().st_mtime_ns
 
     def stop(self, signum: signal.Signals = signal.SIGTERM, impatient: Callable[[], object] = lambda: False) -> None:
         """Signal the ranks that still run, and wait for them to end, or for ``impatient()`` to be true."""

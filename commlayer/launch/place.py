@@ -6,11 +6,12 @@ import functools
 import os
 
 import torch
+import torch.distributed as dist
 
 from commlayer.core import world
 from commlayer.core.settings import load_settings
 from commlayer.errors import LaunchError
-from commlayer.launch import rendezvous, startup
+from commlayer.launch import addresses, startup
 from commlayer.launch.launchers import detect
 
 
@@ -20,25 +21,26 @@ def is_launched() -> bool:
 
 
 def get_rank() -> int:
-    return world.current().rank if world.is_open() else detect().rank
+    return dist.get_rank() if dist.is_initialized() else (world.latest() or detect()).rank
 
 
 def get_world_size() -> int:
-    return world.current().world_size if world.is_open() else detect().world_size
+    return dist.get_world_size() if dist.is_initialized() else (world.latest() or detect()).world_size
 
 
 def get_local_rank() -> int:
     """Give this process's index among the ranks on its host. It is no GPU index: `get_device` gives the device."""
-    return world.current().local_rank if world.is_open() else _local("local_rank", "rank")
+    return _local("local_rank", get_rank())
 
 
 def get_local_world_size() -> int:
-    return world.current().local_world_size if world.is_open() else _local("local_world_size", "world_size")
+    return _local("local_world_size", get_world_size())
 
 
 def get_device() -> torch.device:
-    """Give the open communicator's device, or the one that a plain ``init()`` would choose."""
-    return world.current().device if world.is_open() else _planned(_variables())[0]
+    """Give the communicator's device, or the one that a plain ``init()`` would choose."""
+    comm = world.latest()
+    return _planned(_variables())[0] if comm is None else comm.device
 
 
 def device_count() -> int:
@@ -46,12 +48,12 @@ def device_count() -> int:
     return get_local_world_size() if is_launched() else _planned(_variables())[1]
 
 
-def _local(name: str, on_one_host: str) -> int:
-    launch = detect()
-    value: int | None = getattr(launch, name)
-    if value is None and not rendezvous.is_loopback(launch.master_addr or ""):
-        raise LaunchError(f"The launcher does not give {name}. Set {name.upper()}, or call commlayer.init() first.")
-    return int(getattr(launch, on_one_host)) if value is None else value
+def _local(name: str, on_one_host: int) -> int:
+    place = world.latest() or detect()
+    value: int | None = getattr(place, name) if place.world_size == get_world_size() else None
+    if value is None and not addresses.is_loopback(os.environ.get("MASTER_ADDR", "")):
+        raise LaunchError(f"No launcher gives {name}. Set {name.upper()}, or call commlayer.init() first.")
+    return on_one_host if value is None else value
 
 
 def _variables() -> tuple[str | None, ...]:

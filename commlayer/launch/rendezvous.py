@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import itertools
 import os
 import socket
 import time
+from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from urllib.parse import unquote, urlsplit
@@ -15,11 +16,14 @@ from urllib.parse import unquote, urlsplit
 import torch.distributed as dist
 
 from commlayer import compat
-from commlayer.errors import CommTimeoutError, ConfigError, LaunchError, first_line
-from commlayer.launch import addresses, presence
+from commlayer.errors import CommError, CommTimeoutError, ConfigError, LaunchError, first_line
+from commlayer.launch import addresses, presence, roll_call
+from commlayer.launch.addresses import LOOPBACK, is_loopback
 from commlayer.launch.launchers import Launch, detect
+from commlayer.watch.errands import Errands
 
-LOOPBACK = "127.0.0.1"
+#: Where `commlayer run` serves the store. A script that then sets MASTER_PORT wants one of its own.
+LAUNCHERS_PORT = "COMMLAYER_LAUNCHERS_STORE"
 
 # A store outlives close(): its port cannot be bound again while a slower rank still uses the old one.
 _stores: dict[tuple[object, ...], dist.Store] = {}
@@ -33,18 +37,26 @@ class Meeting:
 
     rank: int
     world_size: int
-    local_rank: int
-    local_world_size: int
     store: dist.Store
+    #: None in a world of one.
+    roll: roll_call.Roll | None = None
     #: Where the launcher that started this rank reads when it closed.
     launcher_store: dist.Store | None = None
     attendance: socket.socket | None = None
+
+    @property
+    def local_rank(self) -> int:
+        return 0 if self.roll is None else self.roll.local_rank
+
+    @property
+    def local_world_size(self) -> int:
+        return 1 if self.roll is None else self.roll.local_world_size
 
     def report_closing(self) -> None:
         """Tell the launcher, which blames the first of several failing ranks to close. It waits for no answer."""
         if self.launcher_store is not None:
             with contextlib.suppress(RuntimeError):
-                self.launcher_store.set(closing_key(self.rank), repr(time.time()))
+                self.launcher_store.set(closing_key(self.rank), str(time.time_ns()))
 
     def release_host(self) -> None:
         if self.attendance is not None:
@@ -75,33 +87,56 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
     launch = _place(rank, world_size, init_method)
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     prefix = f"commlayer/{restarts}/{next(_meetings)}"
-    if launch.world_size == 1 and not dist.is_initialized():
-        return Meeting(0, 1, 0, 1, dist.HashStore())
-    try:
-        root, address = _root_store(launch, init_method, timeout)
+    if launch.world_size == 1:
+        return Meeting(0, 1, dist.HashStore())
+    deadline = time.monotonic() + timeout.total_seconds()
+    open_store = _store_opener(launch, init_method, timeout, deadline)
+
+    def attend() -> Meeting:
+        root, address = open_store()
         root.set_timeout(timeout)
         store = dist.PrefixStore(prefix, root)
+        roll = roll_call.call(launch, store, deadline, timeout.total_seconds())
         attendance = (
             None if address is None else presence.attend(store, launch.rank, launch.world_size, address, timeout)
         )
-        local_rank, local_world_size = _local_place(launch, store)
-    except (LaunchError, ConfigError):
+        launcher_store = root if _launcher_hosts_store(init_method) and not dist.is_initialized() else None
+        return Meeting(launch.rank, launch.world_size, store, roll, launcher_store, attendance)
+
+    return _by_deadline(attend, launch, deadline)
+
+
+def meet_at(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Meeting:
+    """Find the other ranks at a store where torch has already brought them together."""
+    store, launch = dist.PrefixStore(f"commlayer/{next(_meetings)}", store), _given_place(rank, world_size)
+    if world_size == 1:
+        return Meeting(0, 1, store)
+    seconds = timeout.total_seconds()
+    deadline = time.monotonic() + seconds
+    return _by_deadline(
+        lambda: Meeting(rank, world_size, store, roll_call.call(launch, store, deadline, seconds)), launch, deadline
+    )
+
+
+def _by_deadline(attend: Callable[[], Meeting], launch: Launch, deadline: float) -> Meeting:
+    """A call to the store never returns if its host is stopped, or if another program has the port."""
+    where, errands = f"init on rank {launch.rank} of {launch.world_size}", Errands()
+    advice = "Check that every rank started, and can reach MASTER_ADDR and MASTER_PORT."
+    try:
+        errand = errands.submit(attend)
+        if not futures.wait([errand], deadline - time.monotonic() + 3).done:
+            raise CommTimeoutError(
+                f"{where}: the store, which rank 0 or the launcher hosts, does not answer. Its process is stopped, or "
+                f"another program has the port. {advice}"
+            )
+        return errand.result()
+    except CommError:
         raise
     except (RuntimeError, OSError) as error:
-        cause = first_line(error)
-        kind = CommTimeoutError if "time" in cause.lower() else LaunchError
-        raise kind(
-            f"init on rank {launch.rank} of {launch.world_size}: the ranks did not all meet ({cause}). Check that "
-            "every rank started, and can reach MASTER_ADDR and MASTER_PORT."
-        ) from error
-    launcher_store = root if _launcher_hosts_store(init_method) and not dist.is_initialized() else None
-    return Meeting(launch.rank, launch.world_size, local_rank, local_world_size, store, launcher_store, attendance)
-
-
-def meet_at(store: dist.Store, rank: int, world_size: int) -> Meeting:
-    """Find the other ranks at a store where torch has already brought them together."""
-    store = dist.PrefixStore(f"commlayer/{next(_meetings)}", store)
-    return Meeting(rank, world_size, *_local_place(_given_place(rank, world_size), store), store)
+        kind = CommTimeoutError if "time" in first_line(error).lower() else LaunchError
+        raise kind(f"{where}: the ranks did not all meet ({first_line(error)}). {advice}") from error
+    finally:
+        errands.close()
 
 
 def _place(rank: int | None, world_size: int | None, init_method: str | None) -> Launch:
@@ -144,57 +179,60 @@ def _given_place(rank: int | None, world_size: int | None) -> Launch:
 
 
 def _launcher_hosts_store(init_method: str | None) -> bool:
-    return init_method in (None, "env://") and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    port = os.environ.get("MASTER_PORT")
+    offered = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get(LAUNCHERS_PORT, port) == port
+    return offered and init_method in (None, "env://")
 
 
-def _root_store(launch: Launch, init_method: str | None, timeout: timedelta) -> tuple[dist.Store, str | None]:
-    """Give the store, and its address if rank 0 hosts it."""
+def _store_opener(
+    launch: Launch, init_method: str | None, timeout: timedelta, deadline: float
+) -> Callable[[], tuple[dist.Store, str | None]]:
+    """Give a function for the store, with its address if rank 0 hosts it. MPI may start here, on the main thread."""
     if dist.is_initialized():
-        return compat.default_store(), None
+        return lambda: (compat.default_store(), None)
     if init_method is not None and init_method.startswith("file://"):
-        key: tuple[object, ...] = (init_method,)
-        if key not in _stores:
-            _stores[key] = dist.FileStore(unquote(urlsplit(init_method).path), launch.world_size)
-        return _stores[key], None
+        if (init_method,) not in _stores:
+            _stores[(init_method,)] = dist.FileStore(unquote(urlsplit(init_method).path), launch.world_size)
+        return lambda: (_stores[(init_method,)], None)
     one_host = launch.local_world_size == launch.world_size
-    if launch.master_addr is None or launch.master_port is None:
-        return _store_on_a_free_port(launch, one_host, timeout)
     rank_0_hosts = not _launcher_hosts_store(init_method)
-    private = rank_0_hosts and (one_host or is_loopback(launch.master_addr))
-    address = LOOPBACK if private else launch.master_addr
-    key = (address, launch.master_port)
-    if key not in _stores:
-        if rank_0_hosts and launch.rank == 0:
-            _stores[key] = host_store(LOOPBACK if private else "", launch.master_port, timeout)
-        else:
-            _stores[key] = dist.TCPStore(address, launch.master_port, None, False, timeout)
-    return _stores[key], address if rank_0_hosts else None
+    if launch.master_addr is None or launch.master_port is None:
+        address, port = _on_a_free_port(launch, one_host, timeout)
+    else:
+        private = rank_0_hosts and (one_host or is_loopback(launch.master_addr))
+        address, port = LOOPBACK if private else launch.master_addr, launch.master_port
+        if rank_0_hosts and launch.rank == 0 and (address, port) not in _stores:
+            _stores[address, port] = host_store(LOOPBACK if private else "", port, timeout)
+
+    def connect() -> tuple[dist.Store, str | None]:
+        if (address, port) not in _stores:
+            _wait_for_port(launch, address, port, timeout, deadline)
+            _stores[address, port] = dist.TCPStore(address, port, None, False, timeout)
+        return _stores[address, port], address if rank_0_hosts else None
+
+    return connect
 
 
-def is_loopback(address: str) -> bool:
-    """Judge by the spelling: a host's own name often resolves to loopback there, and to its real address elsewhere."""
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
+def _wait_for_port(launch: Launch, address: str, port: int, timeout: timedelta, deadline: float) -> None:
+    """torch's own retries overshoot the timeout, and print a stack trace each."""
+    while True:
+        try:
+            socket.create_connection((address, port), 1).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                late = roll_call.never_arrived(launch, [0], timeout.total_seconds())
+                raise CommTimeoutError(f"{late} ({address}:{port}: {error.strerror or error})") from None
+        time.sleep(0.05)
 
 
-def _store_on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta) -> tuple[dist.Store, str]:
-    courier = addresses.courier_for(launch, str(len(_stores)), timeout)
-    store, mine = None, None
-    if launch.rank == 0:
-        store = host_store(LOOPBACK if one_host else "", 0, timeout)
-        mine = f"{LOOPBACK if one_host else launch.master_addr or socket.gethostname()} {store.port}"
-    address, port = courier(mine).split()
-    _stores[address, port] = dist.TCPStore(address, int(port), None, False, timeout) if store is None else store
-    return _stores[address, port], address
-
-
-def _local_place(launch: Launch, store: dist.Store) -> tuple[int, int]:
-    """Give the local rank and size, from the ranks' host names where the launcher left one out."""
-    store.set(f"host/{launch.rank}", socket.gethostname())
-    if launch.local_rank is not None and launch.local_world_size is not None:
-        return launch.local_rank, launch.local_world_size
-    hosts = store.multi_get([f"host/{rank}" for rank in range(launch.world_size)])
-    local_rank = hosts[: launch.rank].count(hosts[launch.rank]) if launch.local_rank is None else launch.local_rank
-    return local_rank, launch.local_world_size or hosts.count(hosts[launch.rank])
+def _on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta) -> tuple[str, int]:
+    with addresses.courier_for(launch, str(len(_stores)), timeout) as courier:
+        store, mine = None, None
+        if launch.rank == 0:
+            store = host_store(LOOPBACK if one_host else "", 0, timeout)
+            mine = f"{LOOPBACK if one_host else launch.master_addr or socket.gethostname()} {store.port}"
+        address, port = courier(mine).split()
+    if store is not None:
+        _stores[address, int(port)] = store
+    return address, int(port)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import multiprocessing.spawn
 import pickle
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 from commlayer import errors
 from commlayer.core.settings import load_settings
 from commlayer.errors import CommError, LaunchError
-from commlayer.launch import place
+from commlayer.launch import place, rendezvous
 from commlayer.launch.job import Failure, Job
 from commlayer.launch.launchers import detect
 from commlayer.launch.startup import init
@@ -43,7 +45,8 @@ def spawn(fn: Callable[..., T], nprocs: int, args: Iterable[Any] = (), **setting
 def run_ranks(fn: Callable[..., object], args: Iterable[Any] = (), nprocs: int = 1) -> None:
     """Stand in for ``torch.multiprocessing.spawn``: run ``fn(local_rank, *args)`` as ``nprocs`` ranks of this host.
 
-    ``fn`` calls `init` itself. Under a launcher this process is one of the ranks already, so ``fn`` runs in it.
+    ``fn`` calls `init` itself. Under a launcher this process is one of the ranks already, so ``fn`` runs in it. The
+    first on each host then plays the parent: all use its ``args``, and it alone returns, once the others are done.
     """
     if not _loading_task and place.is_launched():
         if nprocs != (started := place.get_local_world_size()):
@@ -51,11 +54,30 @@ def run_ranks(fn: Callable[..., object], args: Iterable[Any] = (), nprocs: int =
                 f"The script asks for {nprocs} ranks on this host, but its launcher started {started}. "
                 "Make the two equal, or run the script with plain python."
             )
-        fn(place.get_local_rank(), *args)
+        _as_launched_rank(fn, tuple(args))
         return
     with start(fn, nprocs, args, None) as job:
         if (failure := job.wait()) is not None:
             raise error_of(job, failure)
+
+
+def _as_launched_rank(fn: Callable[..., object], args: tuple[Any, ...]) -> None:
+    meeting = rendezvous.meet(None, None, None, timedelta(seconds=load_settings({})["timeout"]))
+    store, is_parent = meeting.store, meeting.local_rank == 0
+    host = "one" if meeting.roll is None else meeting.roll.address
+    if meeting.roll is not None:
+        meeting.roll.directory.listener.close()
+    if is_parent:
+        store.set(f"args/{host}", pickle.dumps(args))  # type: ignore[arg-type]
+    try:
+        fn(meeting.local_rank, *(args if is_parent else pickle.loads(store.get(f"args/{host}"))))
+    finally:
+        store.add(f"done/{host}", 1)
+    while is_parent and store.add(f"done/{host}", 0) < meeting.local_world_size:
+        time.sleep(0.05)
+    meeting.release_host()
+    if not is_parent:
+        sys.exit(0)
 
 
 def start(fn: Callable[..., object], nprocs: int, args: Iterable[Any], settings: Mapping[str, Any] | None) -> Job:

@@ -20,10 +20,14 @@ from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
+from commlayer.environment import loopback_interface
 from commlayer.errors import CommError, ConfigError, LaunchError, PeerLostError, first_line
 from commlayer.launch import presence, rendezvous, torch_backend
+from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.watch import exits
+from commlayer.watch.watchdog import Watchdog
+from commlayer.watch.watched import Watched
 
 
 def init(
@@ -48,7 +52,8 @@ def init(
     with contextlib.ExitStack() as undo:
         undo.push(comm)
         if not dist.is_initialized():
-            bridge.start_torch_distributed(comm)
+            with comm._dispatcher.watched.waiting(("init",)):
+                bridge.start_torch_distributed(comm)
         undo.pop_all()
     return comm
 
@@ -58,7 +63,7 @@ def open_for_torch(request: Any) -> Communicator:
     timeout = None if request.timeout == dist.default_pg_timeout else request.timeout
     return _open(
         load_settings({"timeout": timeout}),
-        lambda _: rendezvous.meet_at(request.store, request.group_rank, request.group_size),
+        functools.partial(rendezvous.meet_at, request.store, request.group_rank, request.group_size),
         for_torch=True,
     )
 
@@ -66,8 +71,6 @@ def open_for_torch(request: Any) -> Communicator:
 def _open(settings: Settings, meet: Callable[[timedelta], rendezvous.Meeting], *, for_torch: bool) -> Communicator:
     name, adapter, device_type = choose_backend(settings)
     timeout = timedelta(seconds=settings["timeout"])
-    if world.belongs_to_torch() and not dist.is_initialized():
-        world.current().close()  # Older torch destroys a group without telling it.
     torch_backend.register()
     _handle_exit()
     meeting = meet(timeout)
@@ -76,6 +79,9 @@ def _open(settings: Settings, meet: Callable[[timedelta], rendezvous.Meeting], *
         _write_whole_lines()
     with contextlib.ExitStack() as undo:
         undo.callback(meeting.release_host)
+        roll, watchdog = meeting.roll, None
+        if roll is not None:
+            undo.callback((watchdog := Watchdog(roll.directory, meeting.rank)).close)
         group = Group(
             rank=meeting.rank,
             ranks=tuple(range(meeting.world_size)),
@@ -87,11 +93,12 @@ def _open(settings: Settings, meet: Callable[[timedelta], rendezvous.Meeting], *
             timeout=timeout,
             options=settings.options_of(name),
             name="torch" if for_torch else "world",
+            address=LOOPBACK if roll is None else roll.address,
+            interface=loopback_interface() if roll is None else roll.interface,
         )
-        comm = Communicator(_connect(adapter, name, group), name, check=settings["check"])
-        undo.pop_all()
+        comm = Communicator(_connect(adapter, name, group, watchdog), name, check=settings["check"], watchdog=watchdog)
+        comm._cleanup.enter_context(undo.pop_all())
     comm._on_closing = meeting.report_closing
-    comm._cleanup.callback(meeting.release_host)
     comm._cleanup.callback(world.set_current, None, for_torch=for_torch)
     world.set_current(comm, for_torch=for_torch)
     return comm
@@ -145,9 +152,13 @@ def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settin
     return device
 
 
-def _connect(adapter: type[Backend], name: str, group: Group) -> Backend:
+def _connect(adapter: type[Backend], name: str, group: Group, watchdog: Watchdog | None) -> Backend:
+    watched = Watched(group, name)
+    if watchdog is not None:
+        watchdog.watch(watched)
     try:
-        return adapter(group)
+        with watched.waiting(("init",)):
+            return adapter(group)
     except CommError:
         raise
     except Exception as error:
@@ -166,8 +177,8 @@ def _at_exit(pid: int) -> None:
     status = exits.failure_status()
     if status and isinstance(getattr(sys, "last_value", None), PeerLostError):
         time.sleep(1)  # Launchers report the first rank to end, which should be the one that was lost.
-    if status:
-        _abort_mpi_at_exit(status)
+    if status or exits.timed_out:
+        _abort_mpi_at_exit(status or 1)
     try:
         while world.is_open():
             world.current()._close(wait=not status)
@@ -176,7 +187,7 @@ def _at_exit(pid: int) -> None:
         print(f"commlayer: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(1)
-    if not status:
+    if not status and not exits.timed_out:
         presence.wait_for_peers()
 
 

@@ -93,8 +93,15 @@ class SyncBatchNorm(_BatchNorm):
                 setattr(new, name, getattr(old, name))
         return new.train(old.training)
 
+    def reset_parameters(self) -> None:
+        """Older torch's own fails without a bias."""
+        self.reset_running_stats()
+        for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
+            if parameter is not None:
+                torch.nn.init.constant_(parameter, value)
+
     def _check_input_dim(self, x: Tensor) -> None:
-        if x.dim() < 2 or x.shape[1] != self.num_features:
+        if isinstance(x, Tensor) and (x.dim() < 2 or x.shape[1] != self.num_features):  # torch.fx passes a proxy.
             raise ValueError(f"SyncBatchNorm: the input has shape {list(x.shape)}, not [N, {self.num_features}, ...].")
 
     def _ranks(self) -> Communicator | _TorchGroup | None:

@@ -14,6 +14,7 @@ from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError
 from commlayer.nn.replicas import require_alike
+from commlayer.watch.watched import Watched
 
 # torch's options that are honoured here, or that change nothing in the result.
 _HONOURED = frozenset(
@@ -50,7 +51,7 @@ class EngineRunner:
             list(trained.values()), algorithm, optimizers, bucket_bytes, _obstacle(module, trained, options)
         )
         self.engine = comm._adapter.data_parallel(replica)
-        self._gradients = _Gradients(trained, self.engine)
+        self._gradients = _Gradients(trained, self.engine, comm._dispatcher.watched)
         self._last_forward_synchronised = True
         weakref.finalize(self, self._gradients.close).atexit = False
 
@@ -81,11 +82,11 @@ class _Gradients:
     The parameters' hooks keep this object alive, and not the runner.
     """
 
-    def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine) -> None:
+    def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine, watched: Watched) -> None:
         self._expected = self._started = False
         self._names = list(parameters)
         self._arrived: set[str] = set()
-        self._engine = engine
+        self._engine, self._watched = engine, watched
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))
             for name, parameter in parameters.items()
@@ -111,7 +112,13 @@ class _Gradients:
             self._arrived.clear()
             self._expected = self._started = False
             self._engine.last_gradient_is_ready()
-            compat.after_backward(lambda: self._engine.listen(False))
+            compat.after_backward(self._end_step)
+
+    def _end_step(self) -> None:
+        """The engine waits for the peers in a callback that comes after this one, and before one that this queues."""
+        self._engine.listen(False)
+        wait = self._watched.begin(("DistributedDataParallel.backward",))
+        compat.after_backward(lambda: self._watched.end(wait))
 
     def missing(self) -> list[str]:
         return [name for name in self._names if name not in self._arrived] if self._arrived else []

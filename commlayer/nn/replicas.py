@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from commlayer import compat
 from commlayer.bridge import collectives
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
@@ -66,7 +67,11 @@ def require_alike(call: str, tensors: Mapping[str, Tensor], comm: Communicator) 
 def _shards(call: str, module: torch.nn.Module) -> set[int]:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"{call}: module is a {type(module).__name__}. Pass the torch.nn.Module itself.")
-    return {id(part.weight) for part in module.modules() if isinstance(part, PartialFC)}
+    shards = {id(part.weight) for part in module.modules() if isinstance(part, PartialFC)}
+    for part in module.modules():
+        if excluded := compat.excluded_from_ddp(part):
+            shards |= {id(t) for name, t in (*part.named_parameters(), *part.named_buffers()) if name in excluded}
+    return shards
 
 
 def _form(grad: Tensor | None) -> int:

@@ -12,10 +12,14 @@ import torch
 
 from commlayer.errors import MismatchError
 
-#: A call's name, then what must be equal on all ranks. It is a plain tuple because every call builds one.
+#: A call's name, then what must be equal on all ranks. It is a plain, hashable tuple because every call builds one.
 Signature = tuple[Any, ...]
 
 _LIBRARIES = tuple(f"{folder}/" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
+
+
+class Listed(tuple[Any, ...]):
+    """A list in a signature, where a plain tuple is a shape."""
 
 
 def describe(signature: Signature) -> str:
@@ -30,7 +34,7 @@ def _listed(details: Sequence[Any]) -> str:
         if isinstance(before, torch.dtype) and isinstance(detail, tuple):
             text += f"[{', '.join(map(str, detail))}]"
         else:
-            item = f"[{_listed(detail)}]" if isinstance(detail, list) else str(detail).removeprefix("torch.")
+            item = f"[{_listed(detail)}]" if isinstance(detail, Listed) else str(detail).removeprefix("torch.")
             text += f", {item}" if text else item
     return text
 

@@ -7,6 +7,8 @@ import sys
 from typing import Any, NoReturn
 
 _status = 0
+#: Whether a call has timed out. An orderly exit of MPI would wait for the same ranks again.
+timed_out = False
 
 
 class _Witness:

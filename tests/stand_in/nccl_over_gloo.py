@@ -73,6 +73,12 @@ def carry_out(call, handle, send, recv, count, dtype_code, op, peer):
             exchange([transfer])
         return 0
 
+    # NCCL hangs where ranks make different calls, and gloo would abort. Comparing doubles the time, so it is optional.
+    if (
+        "STAND_IN_COMPARES" in os.environ
+        and len(from_everyone(group, torch.tensor([len(call), count])).unique(dim=0)) > 1
+    ):
+        threading.Event().wait()
     inputs = from_everyone(group, memory(send, count * size if call == "reduce_scatter" else count, dtype))
     if dtype is torch.float16 and "reduce" in call:
         inputs = inputs.float()  # torch 2.1 has no float16 product on the CPU.

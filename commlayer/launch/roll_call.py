@@ -1,0 +1,123 @@
+"""Waits until every rank has reached the store, names those that have not, and tells each where the others are."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import secrets
+import socket
+import struct
+import time
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from commlayer.compat import first_value
+from commlayer.environment import loopback_interface
+from commlayer.errors import CommTimeoutError
+from commlayer.launch import presence
+from commlayer.launch.addresses import LOOPBACK, is_loopback
+from commlayer.launch.launchers import Launch
+from commlayer.watch.peers import Directory
+from commlayer.watch.reports import named
+
+#: Added to the count of arrivals by the first rank to run out of time.
+_GIVEN_UP = 1 << 40
+_SIOCGIFADDR = 0x8915
+
+
+class Roll(NamedTuple):
+    local_rank: int
+    local_world_size: int
+    directory: Directory
+    #: This host's address as the others see it, and its interface where a library would not find that by itself.
+    address: str
+    interface: str | None
+
+
+def call(launch: Launch, store: dist.Store, deadline: float, seconds: float) -> Roll:
+    rank, size = launch.rank, launch.world_size
+    store.set(f"host/{rank}", socket.gethostname())
+    _wait_for_all(store, "arrived", launch, deadline, seconds)
+    hosts = store.multi_get([f"host/{each}" for each in range(size)])
+    local_rank = hosts[:rank].count(hosts[rank]) if launch.local_rank is None else launch.local_rank
+    local_size = launch.local_world_size or hosts.count(hosts[rank])
+
+    # The store's own host may know itself by loopback only. It leaves its address to the others, who reach it.
+    centre = LOOPBACK if local_size == size else _store_address(store)
+    mine = "" if is_loopback(centre) else _address_towards(centre)
+    listener = presence.listen(LOOPBACK if local_size == size else "", 0)
+    with contextlib.ExitStack() as undo:
+        undo.callback(listener.close)
+        store.set(f"answers-at/{rank}", json.dumps([mine, listener.getsockname()[1]]))
+        token = first_value(store, "token", secrets.token_hex(16))
+        _wait_for_all(store, "listening", launch, deadline, seconds)
+        listed = map(json.loads, store.multi_get([f"answers-at/{each}" for each in range(size)]))
+        addresses = [(host or centre, port) for host, port in listed]
+        undo.pop_all()
+    far = next((host for host, _ in addresses if not is_loopback(host)), None)
+    address = mine or (LOOPBACK if far is None else _address_towards(far))
+    interface = loopback_interface() if far is None else None if _name_leads_out() else _interface_of(address)
+    return Roll(local_rank, local_size, Directory(listener, addresses, token), address, interface)
+
+
+def never_arrived(launch: Launch, ranks: list[int], seconds: float) -> CommTimeoutError:
+    return CommTimeoutError(
+        f"init on rank {launch.rank} of {launch.world_size}: after {seconds:g} s, {named(ranks)} never arrived. Check "
+        "that every rank started and calls init(), and can reach MASTER_ADDR and MASTER_PORT."
+    )
+
+
+def _wait_for_all(store: dist.Store, stage: str, launch: Launch, deadline: float, seconds: float) -> None:
+    """The store's own wait cannot say who is missing, and prints warnings."""
+    store.add(f"{stage}/{launch.rank}", 1)
+    count, start = store.add(stage, 1), time.monotonic()
+    while count < launch.world_size and time.monotonic() < deadline:
+        time.sleep(min((time.monotonic() - start) / 10 + 0.001, 0.2))
+        count = store.add(stage, 0)
+    if count < launch.world_size:
+        missing = [rank for rank in range(launch.world_size) if not store.add(f"{stage}/{rank}", 0)]
+        if not missing:
+            return
+        first_value(store, "missing", json.dumps(missing))
+        count = store.add(stage, _GIVEN_UP)
+    if count >= _GIVEN_UP:
+        missing = json.loads(store.get("missing"))
+        time.sleep(1)  # The others read it too, before this process takes the store or the job with it.
+        raise never_arrived(launch, missing, seconds)
+
+
+def _store_address(store: Any) -> str:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def _address_towards(host: str) -> str:
+    """Connecting a datagram socket chooses a route, and sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return str(probe.getsockname()[0])
+
+
+def _name_leads_out() -> bool:
+    """gloo listens where the host's name resolves to, which on many systems is loopback."""
+    try:
+        return not is_loopback(socket.gethostbyname(socket.gethostname()))
+    except OSError:
+        return False
+
+
+def _interface_of(address: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                if (
+                    socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
+                    == address
+                ):
+                    return name
+    return None

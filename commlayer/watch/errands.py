@@ -1,0 +1,40 @@
+"""Calls to the store, with a deadline that holds even if the store's host is stopped, as the store's own does not."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Errands:
+    """One thread, started early: from Python 3.12 an exit handler cannot start one."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="commlayer-store", daemon=True)
+        self._thread.start()
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """Cancel the future on giving up, so that errands do not pile up behind one that hangs."""
+        future: Future[T] = Future()
+        self._queue.put((function, future))
+        return future
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join(0.25)
+
+    def _serve(self) -> None:
+        while (errand := self._queue.get()) is not None:
+            function, future = errand
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+            del errand, function, future

@@ -1,0 +1,120 @@
+"""Works out from the ranks' states why a call does not end, and words it. Ranks are numbered as in the whole job."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from commlayer import errors
+from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
+from commlayer.watch.log import State
+
+SAME_CALLS = "Every rank must make the same calls in the same order, with the same dtype, shape, op and root."
+_SEE_ITS_OUTPUT = "Look for its error in the job's output."
+
+
+class Absence(enum.Enum):
+    """Why a rank gave no state."""
+
+    #: Its host says that the process is no more.
+    GONE = enum.auto()
+    SILENT = enum.auto()
+
+
+Answers = Mapping[int, State | Absence]
+
+
+class Wait(NamedTuple):
+    """A call that a rank is waiting in."""
+
+    call: str
+    #: Its number in the log, if it is a collective.
+    number: int | None
+    #: The ranks that it needs.
+    peers: tuple[int, ...]
+
+
+def named(ranks: Iterable[int]) -> str:
+    """Write ``rank 2``, or ``ranks 0, 3-7``."""
+    ordered = sorted(ranks)
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"
+
+
+def lost(wait: Wait, answers: Answers) -> CommError | None:
+    """Give the error for a peer that will never come, or the one that a peer has already found."""
+    states = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
+    for state in states.values():
+        if state["verdict"] is not None:
+            kind, cause = state["verdict"]
+            error: CommError = getattr(errors, kind)(cause)
+            return error
+    if gone := [rank for rank, answer in answers.items() if answer is Absence.GONE]:
+        return PeerLostError(f"{named(gone)} died. {_SEE_ITS_OUTPUT}")
+    if failed := [rank for rank, state in states.items() if state["failed"]]:
+        return PeerLostError(f"{named(failed)} gave up after an error. {_SEE_ITS_OUTPUT}")
+    if closed := [rank for rank, state in states.items() if state["closed"] and not _arrived(wait, state)]:
+        return PeerLostError(f"{named(closed)} closed without making this call. {SAME_CALLS}")
+    return None
+
+
+def all_are_in_a_call(wait: Wait, answers: Answers) -> bool:
+    """Then nobody is late, and a difference between their calls is what holds them."""
+    return all(not isinstance(each, Absence) and (each["waiting"] or _arrived(wait, each)) for each in answers.values())
+
+
+def late(wait: Wait, mine: State, answers: Answers, seconds: float) -> CommTimeoutError:
+    missed: dict[str, list[int]] = {}
+    for rank, answer in answers.items():
+        if not isinstance(answer, Absence) and not _arrived(wait, answer):
+            number = answer["count"] + 1
+            call = None if wait.number is None else _numbered(mine).get(number)
+            where = "this call" if call is None else f"call #{number}, {call}"
+            other = next(iter(answer["waiting"]), answer["elsewhere"])
+            missed.setdefault(where if other is None else f"{where}, and waits in {other}", []).append(rank)
+    causes = [f"{named(ranks)} never arrived at {where}" for where, ranks in missed.items()]
+    if silent := [rank for rank, answer in answers.items() if answer is Absence.SILENT]:
+        causes.append(f"{named(silent)} never arrived or answered, as when a process is stopped or a host is cut off")
+    cause = "; ".join(causes) or "every rank is in this call, so the network is down or too slow"
+    return CommTimeoutError(
+        f"after {seconds:g} s, {cause}. If a rank skips calls, check = true shows where. If it is only slow, raise "
+        "the timeout setting."
+    )
+
+
+def difference(states: Mapping[int, State], *, final: bool = False) -> MismatchError | None:
+    """Show the first call on which ranks differ. If ``final``, none has a further call to make before they compare."""
+    logs = {rank: _numbered(state) for rank, state in sorted(states.items())}
+    for number in sorted({number for log in logs.values() for number in log}):
+        calls = {rank: log[number] for rank, log in logs.items() if number in log}
+        if final:
+            calls |= {rank: "no such call" for rank, state in states.items() if state["count"] < number}
+        if len(set(calls.values())) > 1:
+            ranks_by_call: dict[str, list[int]] = {}
+            for rank, call in sorted(calls.items()):
+                ranks_by_call.setdefault(call, []).append(rank)
+            lines = "".join(f"\n  {named(ranks)}: {call}" for call, ranks in ranks_by_call.items())
+            return MismatchError(f"call #{number} differs between ranks:{lines}\n{_consequence()}")
+    digests: dict[int, dict[int, list[int]]] = {}
+    for rank, state in states.items():
+        digests.setdefault(0 if final else state["count"], {}).setdefault(state["digest"], []).append(rank)
+    for groups in digests.values():
+        if len(groups) > 1:
+            sides = " and ".join(named(ranks) for ranks in groups.values())
+            return MismatchError(f"a call before the last few differs between {sides}.\n{_consequence()}")
+    return None
+
+
+def _consequence() -> str:
+    return f"Its result, and those after it, may be wrong. {SAME_CALLS} Set check = true to see the source lines."
+
+
+def _arrived(wait: Wait, state: State) -> bool:
+    return wait.call in state["waiting"] if wait.number is None else state["count"] >= wait.number
+
+
+def _numbered(state: State) -> dict[int, str]:
+    return dict(enumerate(state["calls"], state["count"] - len(state["calls"]) + 1))
