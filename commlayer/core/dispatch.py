@@ -22,6 +22,7 @@ from commlayer.core.work import Task, Work, WorkQueue
 from commlayer.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerLostError, first_line
 from commlayer.watch import calls, exits, reports
 from commlayer.watch.calls import Signature
+from commlayer.watch.log import entry_for
 from commlayer.watch.stats import Counters
 from commlayer.watch.watchdog import Watchdog
 from commlayer.watch.watched import Watched
@@ -95,10 +96,10 @@ class Dispatcher:
 
     def submit(self, function: Callable[[], T], devices: Iterable[torch.device]) -> Task[T]:
         """Run a function on the queue's thread. Blocking calls that it makes take its place in the order."""
-        earlier, number = self.queue.latest, self.watched.log.count
+        earlier = self.queue.latest
         if earlier is None or isinstance(earlier, Task):
             return self.queue.submit(function, {self._transport.device, *devices})
-        signature = self.watched.log.recent[-1]
+        number, signature = self.watched.log.latest()
 
         def after_the_librarys_own() -> T:
             self.guard(signature, earlier.wait, number=number)
@@ -146,7 +147,9 @@ class Dispatcher:
         if self._refusal is not None:
             self.require_open(signature[0])
         log, start = self.watched.log, perf_counter()
-        log.record(signature)
+        log.entries.append(entry_for(signature))
+        if self.watchdog is None:
+            log.fold()
         log.active = True
         try:
             if self.check:
@@ -198,7 +201,8 @@ class Dispatcher:
         if isinstance(self.queue.latest, Task | None):
             self.queue.drain()
         else:
-            self.guard(self.watched.log.recent[-1], self.queue.drain, number=self.watched.log.count)
+            number, signature = self.watched.log.latest()
+            self.guard(signature, self.queue.drain, number=number)
 
     def _finish(self, signature: Signature, task: Task[T]) -> T:
         with _profiled(signature):
@@ -225,11 +229,11 @@ class Dispatcher:
 
     def _compare_digests(self) -> None:
         log = self.watched.log
-        everyone = self._transport.all_gather_integers([log.count, log.digest])
+        everyone = self._transport.all_gather_integers(list(log.summary()[:2]))
         if everyone.count(everyone[0]) < len(everyone):
             states = all_gather_bytes(self._transport, json.dumps(log.state()).encode())
             by_rank = dict(zip(self.watched.group.ranks, (json.loads(bytes(state)) for state in states), strict=True))
-            log.count = max(count for count, _ in everyone)
+            log.forget(max(count for count, _ in everyone))
             raise MismatchError(f"barrier on rank {self.watched.rank}: {reports.difference(by_rank, final=True)}")
 
     def fail(

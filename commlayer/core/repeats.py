@@ -6,6 +6,7 @@ native one on host memory is remembered by all that its plan depends on, and the
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -20,7 +21,7 @@ from commlayer.core.dispatch import Dispatcher
 from commlayer.core.operands import plain_alias
 from commlayer.core.plans import Plan, Planner
 from commlayer.core.transport import Transport
-from commlayer.watch.log import code_of
+from commlayer.watch.log import entry_for
 
 _MOST_REMEMBERED = 4096
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -31,6 +32,8 @@ class Repeats:
         self._dispatcher = dispatcher
         self._queue = dispatcher.queue
         self._log = dispatcher.watched.log
+        # A rank that is alone has nobody to compare with, and no watchdog to keep its log short.
+        self._entries = self._log.entries if dispatcher.watchdog else collections.deque[object](maxlen=0)
         self._transport = transport
         self._known: dict[object, tuple[Any, ...]] = {}
         dispatcher.on_refusal = self._known.clear
@@ -50,23 +53,21 @@ class Repeats:
         if known is None or async_op or self._queue.latest is not None or profiler._is_profiler_enabled:
             return self._first(None if async_op else key, planner(check, t, out, argument), async_op)
 
-        run, nbytes, out_nbytes, out_shape, totals, signature, code = known
+        run, nbytes, out_nbytes, out_shape, totals, entries, entry = known
         if out is not None:
             if -out_nbytes < out.data_ptr() - t.data_ptr() < nbytes:
                 return self._first(None, planner(check, t, out, argument), async_op)
         elif out_shape is not None:
             out = t.new_empty(out_shape)
         log = self._log
-        log.count += 1
-        log.digest = hash((log.digest, code))
-        log.recent.append(signature)
+        entries.append(entry)
         log.active = True
         start = perf_counter()
         try:
             run(t) if out is None else run(out, t)
         except BaseException as error:
             log.active = False
-            self._dispatcher.fail(signature, error, log.count)
+            self._dispatcher.fail(entry.signature, error, log.count)
         log.active = False
         totals.seconds += perf_counter() - start
         totals.calls += 1
@@ -91,8 +92,8 @@ class Repeats:
                 out.nbytes,
                 out_shape,
                 totals,
-                plan.signature,
-                code_of(plan.signature),
+                self._entries,
+                entry_for(plan.signature),
             )
         return result
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import functools
+import hashlib
+import threading
 import zlib
 from typing import TypedDict
 
@@ -31,32 +32,65 @@ class State(TypedDict):
     verdict: list[str] | None
 
 
+class Entry(bytes):
+    """A call's fingerprint, which is equal in all processes, as the hash of a string or a dtype is not."""
+
+    signature: Signature
+
+
+@functools.lru_cache(maxsize=4096)
+def entry_for(signature: Signature) -> Entry:
+    entry = Entry(hashlib.blake2b(describe(signature).encode(), digest_size=8).digest())
+    entry.signature = signature
+    return entry
+
+
 class CallLog:
-    __slots__ = ("active", "count", "digest", "recent")
+    """A call only appends to `entries`. The watchdog folds the older ones into the digest, many at a time."""
+
+    __slots__ = ("_digest", "_folded", "_lock", "active", "entries")
 
     def __init__(self) -> None:
-        self.count = self.digest = 0
-        self.recent: collections.deque[Signature] = collections.deque(maxlen=KEPT)
+        self.entries: list[Entry] = []
         #: Whether the latest call is still being made.
         self.active = False
+        self._folded = self._digest = 0
+        self._lock = threading.Lock()
 
-    def record(self, signature: Signature) -> None:
-        """`commlayer.core.repeats` has these lines too, where a call of a function would show."""
-        self.count += 1
-        self.digest = hash((self.digest, code_of(signature)))
-        self.recent.append(signature)
+    @property
+    def count(self) -> int:
+        with self._lock:
+            return self._folded + len(self.entries)
+
+    def latest(self) -> tuple[int, Signature]:
+        """Give the last call, with its number."""
+        with self._lock:
+            kept = len(self.entries)
+            return self._folded + kept, self.entries[kept - 1].signature if kept else ("an earlier call",)
+
+    def fold(self) -> None:
+        with self._lock:
+            if (old := len(self.entries) - KEPT) > 0:
+                self._digest = zlib.crc32(b"".join(self.entries[:old]), self._digest)
+                self._folded += old
+                del self.entries[:old]
+
+    def summary(self) -> tuple[int, int, list[Entry]]:
+        """Give the count, the digest and the latest calls."""
+        self.fold()
+        with self._lock:
+            entries = self.entries[:]
+            return self._folded + len(entries), zlib.crc32(b"".join(entries), self._digest), entries[-KEPT:]
 
     def forget(self, count: int) -> None:
         """Start afresh after a mismatch that all ranks were told of."""
-        self.count, self.digest = count, 0
-        self.recent.clear()
+        with self._lock:
+            self._folded, self._digest = count, 0
+            self.entries.clear()
 
     def state(self) -> State:
-        while True:  # Another thread may be making a call.
-            count, digest, recent = self.count, self.digest, self.recent.copy()
-            if count == self.count:
-                break
-        calls = [describe(signature)[:200] for signature in recent]
+        count, digest, entries = self.summary()
+        calls = [describe(entry.signature)[:200] for entry in entries]
         return State(
             count=count,
             digest=digest,
@@ -67,9 +101,3 @@ class CallLog:
             failed=False,
             verdict=None,
         )
-
-
-@functools.lru_cache(maxsize=4096)
-def code_of(signature: Signature) -> int:
-    """Give a number that is equal in all processes, as the hash of a string or a dtype is not."""
-    return zlib.crc32(describe(signature).encode())

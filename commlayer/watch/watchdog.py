@@ -126,6 +126,7 @@ class Watchdog:
     ) -> dict[tuple[Watched, object], _Stall]:
         stalls = {}
         for watched in list(self._watched.values()):
+            watched.log.fold()
             for key in watched.keys():  # noqa: SIM118
                 stall = stalls[watched, key] = earlier.get((watched, key)) or _Stall(-passed)
                 stall.seconds += passed

@@ -56,8 +56,8 @@ class Watched:
     def wait(self, key: object) -> Wait | None:
         """Give None for a wait that has ended."""
         if isinstance(key, int):
-            latest = self.log.recent.copy()
-            return self.describe(latest[-1], key, None) if latest and key in self.keys() else None
+            number, signature = self.log.latest()
+            return self.describe(signature, number, None) if number == key and self.log.active else None
         return None if (parts := self._waits.get(key)) is None else self.describe(*parts)
 
     def describe(self, signature: Signature, number: int | None, ranks: Sequence[int] | None) -> Wait:
