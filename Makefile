@@ -21,7 +21,7 @@ endif
 
 # pytest's status 5 means that ARGS selected none of these tests.
 test-bagua: $(BAGUA_ENV)/.ready
-	$(BAGUA_ENV)/bin/python -m pytest -m "not (gpu or install or horovod or bagua or large or root)" $(ARGS) || [ $$? = 5 ]
+	$(BAGUA_ENV)/bin/python -m pytest -m "not (gpu or install or horovod or bagua or large or root or slow)" $(ARGS) || [ $$? = 5 ]
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 		PYTHONPATH="$(CURDIR)/tests/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
 		$(BAGUA_ENV)/bin/python -m pytest -m bagua $(ARGS) || [ $$? = 5 ]

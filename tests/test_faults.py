@@ -13,6 +13,8 @@ import pytest
 from tests.faulty_rank import TIMEOUT
 from tests.programs import ROOT, eventually, finished, free_port, is_running, launcher, started
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = ROOT / "tests" / "faulty_rank.py"
 INTERRUPTIBLE = ("gloo", "horovod")
 MISSED = "rank 2 never arrived at call #2, all_reduce(float32[3], sum)"

@@ -8,6 +8,8 @@ import pytest
 from tests import clusters
 from tests.programs import finished, launcher, run, started, succeeds
 
+pytestmark = pytest.mark.slow
+
 REPORT = """
     with commlayer.init() as comm:
         total = comm.all_reduce(torch.tensor(comm.rank + 1)).item()

@@ -13,6 +13,8 @@ import torch
 from tests.porting import port
 from tests.programs import ROOT, free_port, launcher, run, succeeds
 
+pytestmark = pytest.mark.slow
+
 ORIGINALS = ROOT / "tests" / "to_port"
 SCRIPTS = {
     "partial_fc.py": ["partial_fc.py"],

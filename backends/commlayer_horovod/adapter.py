@@ -7,7 +7,7 @@ import ctypes
 import itertools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -23,6 +23,7 @@ from commlayer.backend import (
     Option,
     PeerLostError,
     ReduceOp,
+    UnsupportedError,
     one_of,
     word,
 )
@@ -32,6 +33,8 @@ from commlayer_horovod import library
 _SUMMED = (torch.int32, torch.int64, torch.float32, torch.float64)
 # Its max and min drop a NaN.
 _COMPARED = (torch.int32, torch.int64)
+# It passes counts and offsets as C ints.
+_MOST_ELEMENTS = 2**31 - 1
 _SPINS = 2000
 _yield_core = ctypes.CDLL(None).sched_yield  # Unlike os.sched_yield before Python 3.12, this releases the GIL.
 
@@ -41,6 +44,14 @@ def _milliseconds(value: object) -> float:
         if 0 <= (number := float(word(value).removesuffix("ms"))) < math.inf:
             return number
     raise ValueError("expected a number of milliseconds, 0 or more")
+
+
+def _pieces(t: Tensor) -> Sequence[Tensor]:
+    return (t,) if t.numel() <= _MOST_ELEMENTS else t.split(2**30)
+
+
+def _fit_in_ints(counts: list[int]) -> bool:
+    return max(sum(counts[:-1]), counts[-1]) <= _MOST_ELEMENTS
 
 
 class Horovod(Backend):
@@ -114,21 +125,32 @@ class Horovod(Backend):
     # The public forms of the last three allocate their result, which would then have to be copied.
 
     def broadcast(self, t: Tensor, src: int) -> None:
-        self._finish(self._hvd.broadcast_async_(t, src, next(self._names)))
+        for piece in _pieces(t):
+            self._finish(self._hvd.broadcast_async_(piece, src, next(self._names)))
 
     def all_reduce(self, t: Tensor, op: ReduceOp) -> None:
-        self._finish(self._hvd.allreduce_async_(t, name=next(self._names), op=self._ops[op]))
+        for piece in _pieces(t):
+            self._finish(self._hvd.allreduce_async_(piece, name=next(self._names), op=self._ops[op]))
 
     def all_gather(self, out: Tensor, t: Tensor) -> None:
-        self._finish(self._hvd._allgather_async(t, out, next(self._names), self._everyone))
+        self.all_gather_uneven(out, t, [t.numel()] * self.group.world_size)
 
     def all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> None:
-        self.all_gather(out, t)
+        if out.numel() <= _MOST_ELEMENTS:
+            self._finish(self._hvd._allgather_async(t, out, next(self._names), self._everyone))
+            return
+        for rank, part in enumerate(out.split(counts)):
+            if part.numel():
+                self.broadcast(part.copy_(t) if rank == self.group.rank else part, rank)
 
     def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
         self._finish(self._hvd._reducescatter_async(t, out, next(self._names), self._ops[op], self._everyone, 1.0, 1.0))
 
     def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
+        if max(out.numel(), t.numel()) > _MOST_ELEMENTS and not all(map(_fit_in_ints, (recv_counts, send_counts))):
+            raise UnsupportedError(
+                "Horovod cannot exchange 2^31 elements or more. Divide the tensor among several calls"
+            )
         arrived = torch.empty(len(recv_counts), dtype=torch.int32, device="cpu")
         self._finish(self._hvd._alltoall_async(t, send_counts, out, arrived, next(self._names), self._everyone))
 
