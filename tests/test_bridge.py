@@ -262,6 +262,15 @@ def test_a_receive_may_wait_unattended_for_longer_than_the_timeout_or_for_ever(s
     assert succeeds(*launcher("run"), program, env=env).stdout == "2.0\n" * 2
 
 
+def test_a_receive_from_any_rank_outlasts_a_peer_that_has_closed(script):
+    program = script("""
+        comm, t = commlayer.init(), torch.zeros(1)
+        time.sleep(4 * (comm.rank == 2))
+        torch.distributed.send(t, 0) if comm.rank else print(torch.distributed.recv(t), torch.distributed.recv(t))
+    """)
+    assert succeeds(*launcher("run", 3), "--backend", "mpi", program).stdout == "1 2\n"
+
+
 def test_a_message_that_is_never_received_is_an_error_at_exit(script):
     program = script("commlayer.init().rank and torch.distributed.isend(torch.ones(1), 0)")
     done = run(*launcher("run"), "--backend", "mpi", program, deadline=60)

@@ -1,5 +1,8 @@
 """Calls that differ between ranks, with and without the ``check`` setting, and calls in the profiler."""
 
+import contextlib
+import time
+
 import pytest
 import torch
 
@@ -97,3 +100,17 @@ def profiled(comm):
 def test_calls_show_in_the_profiler(three_ranks):
     expected = {"commlayer::all_reduce": 2, "commlayer::all_gather": 2, "commlayer::barrier": 1}
     assert three_ranks.run(profiled) == [expected] * 3
+
+
+def left_early(comm):
+    """Rank 0 has sent its part, and leaves through an exception. Rank 1 is still waiting for rank 2."""
+    with contextlib.suppress(KeyError), comm.split(0) as part:
+        time.sleep(3 * (comm.rank == 2))
+        total = part.reduce(torch.ones(1), dst=1)
+        if comm.rank == 0:
+            raise KeyError
+    return total.item()
+
+
+def test_a_rank_that_has_done_its_part_is_not_missed():
+    assert pool(3, "mpi").run(left_early) == [1, 3, 1]

@@ -21,7 +21,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
 _NUMBERS = (*_INTEGERS, torch.float32, torch.float64)
 # commlayer times a collective itself. When gloo does, it cuts its connections, and the peers blame the wrong rank.
 _NEVER = timedelta(days=400)
-_A_MOMENT = timedelta(seconds=0.2)
+_A_MOMENT = timedelta(seconds=0.1)
 
 
 class Gloo(TorchBackend):
@@ -92,7 +92,7 @@ class _Interruptible:
     def is_completed(self) -> bool:
         return bool(self._work.is_completed())
 
-    def wait(self) -> None:
+    def wait(self) -> bool:
         while True:
             try:
                 self._work.wait(_A_MOMENT)
@@ -105,3 +105,4 @@ class _Interruptible:
                 raise self._backend.interruption
         if self._backend._latest is self._work:
             self._backend._latest = None  # It holds the call's tensors.
+        return True

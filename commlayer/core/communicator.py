@@ -333,7 +333,7 @@ class Communicator:
             last.callback(self._links.close)
             last.callback(self._dispatcher.close, wait=not self._abandoned)
             for child in list(self._children):
-                last.callback(child._close, wait=wait)
+                last.callback(child._close, wait=not self._abandoned)
             self._on_closing()
 
     def _has_failed(self) -> bool:

@@ -182,11 +182,15 @@ class Dispatcher:
                 self._drain()
         finally:
             abort = not wait or self.failed
+            is_idle = self.queue.latest is None or self.queue.latest.is_completed()
+            self.watched.finished = is_idle and not self.failed
             self._refusal = ConfigError, "the communicator is closed. Make the call before close(), or init() again."
             self.on_refusal()
             self.watched.closed, self.watched.failed = True, abort
             if self.watchdog is not None:
                 mismatch = self.watchdog.leave(self.watched)
+            if not is_idle:  # The queue's thread must be out of torch before Python exits.
+                self._transport.backend.interruption = ConfigError("the communicator was closed meanwhile")
             self.queue.stop()
             if self.queue.latest is None or self.queue.latest.is_completed():
                 self._transport.close(abort=abort)

@@ -86,9 +86,9 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
     """Find the other ranks. The arguments are those of ``init()``, and override the launcher's variables."""
     launch = _place(rank, world_size, init_method)
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"commlayer/{restarts}/{next(_meetings)}"
     if launch.world_size == 1:
         return Meeting(0, 1, dist.HashStore())
+    prefix = f"commlayer/{restarts}/{next(_meetings)}"
     deadline = time.monotonic() + timeout.total_seconds()
     open_store = _store_opener(launch, init_method, timeout, deadline)
 
@@ -97,9 +97,9 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
         root.set_timeout(timeout)
         store = dist.PrefixStore(prefix, root)
         roll = roll_call.call(launch, store, deadline, timeout.total_seconds())
-        attendance = (
-            None if address is None else presence.attend(store, launch.rank, launch.world_size, address, timeout)
-        )
+        if dist.is_initialized():
+            address = _host_of_torchs_store(launch, roll)
+        attendance = _attend(store, launch, address, timeout)
         launcher_store = root if _launcher_hosts_store(init_method) and not dist.is_initialized() else None
         return Meeting(launch.rank, launch.world_size, store, roll, launcher_store, attendance)
 
@@ -108,14 +108,28 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
 
 def meet_at(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Meeting:
     """Find the other ranks at a store where torch has already brought them together."""
-    store, launch = dist.PrefixStore(f"commlayer/{next(_meetings)}", store), _given_place(rank, world_size)
     if world_size == 1:
-        return Meeting(0, 1, store)
-    seconds = timeout.total_seconds()
-    deadline = time.monotonic() + seconds
-    return _by_deadline(
-        lambda: Meeting(rank, world_size, store, roll_call.call(launch, store, deadline, seconds)), launch, deadline
-    )
+        return Meeting(0, 1, dist.HashStore())
+    store, launch = dist.PrefixStore(f"commlayer/{next(_meetings)}", store), _given_place(rank, world_size)
+    deadline = time.monotonic() + timeout.total_seconds()
+
+    def attend() -> Meeting:
+        roll = roll_call.call(launch, store, deadline, timeout.total_seconds())
+        attendance = _attend(store, launch, _host_of_torchs_store(launch, roll), timeout)
+        return Meeting(rank, world_size, store, roll, None, attendance)
+
+    return _by_deadline(attend, launch, deadline)
+
+
+def _host_of_torchs_store(launch: Launch, roll: roll_call.Roll) -> str | None:
+    """Give rank 0's address, if the store may end with that rank and every rank can reach it."""
+    if _launcher_hosts_store(None) or not all(host for host, _ in roll.directory.addresses):
+        return None
+    return roll.address if launch.rank == 0 else roll.directory.addresses[0][0]
+
+
+def _attend(store: dist.Store, launch: Launch, address: str | None, timeout: timedelta) -> socket.socket | None:
+    return None if address is None else presence.attend(store, launch.rank, launch.world_size, address, timeout)
 
 
 def _by_deadline(attend: Callable[[], Meeting], launch: Launch, deadline: float) -> Meeting:

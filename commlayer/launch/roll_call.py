@@ -56,9 +56,15 @@ def call(launch: Launch, store: dist.Store, deadline: float, seconds: float) -> 
         listed = map(json.loads, store.multi_get([f"answers-at/{each}" for each in range(size)]))
         addresses = [(host or centre, port) for host, port in listed]
         undo.pop_all()
-    far = next((host for host, _ in addresses if not is_loopback(host)), None)
+    if local_size < size:  # Another host's loopback is not this one's.
+        addresses = [
+            ("" if is_loopback(host) and name != hosts[rank] else host, port)
+            for (host, port), name in zip(addresses, hosts, strict=True)
+        ]
+    far = next((host for host, _ in addresses if host and not is_loopback(host)), None)
+    on_one_host = far is None and all(host for host, _ in addresses)
     address = mine or (LOOPBACK if far is None else _address_towards(far))
-    interface = loopback_interface() if far is None else None if _name_leads_out() else _interface_of(address)
+    interface = loopback_interface() if on_one_host else None if _name_leads_out() else _interface_of(address)
     return Roll(local_rank, local_size, Directory(listener, addresses, token), address, interface)
 
 

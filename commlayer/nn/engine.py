@@ -87,12 +87,14 @@ class _Gradients:
         self._names = list(parameters)
         self._arrived: set[str] = set()
         self._engine, self._watched = engine, watched
+        self._wait: object = None
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))
             for name, parameter in parameters.items()
         ]
 
     def expect(self, *, start_now: bool) -> None:
+        self._watched.end(self._wait)  # In case the last backward pass raised.
         self._expected = True
         self._engine.listen(True)
         if start_now:
@@ -117,13 +119,14 @@ class _Gradients:
     def _end_step(self) -> None:
         """The engine waits for the peers in a callback that comes after this one, and before one that this queues."""
         self._engine.listen(False)
-        wait = self._watched.begin(("DistributedDataParallel.backward",))
-        compat.after_backward(lambda: self._watched.end(wait))
+        self._wait = self._watched.begin(("DistributedDataParallel.backward",))
+        compat.after_backward(lambda: self._watched.end(self._wait))
 
     def missing(self) -> list[str]:
         return [name for name in self._names if name not in self._arrived] if self._arrived else []
 
     def close(self) -> None:
+        self._watched.end(self._wait)
         for hook in self._hooks:
             hook.remove()
         self._engine.close()

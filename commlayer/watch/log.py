@@ -26,6 +26,8 @@ class State(TypedDict):
     #: Else one that it is waiting in on another communicator.
     elsewhere: str | None
     closed: bool
+    #: Whether it closed with every call that it had begun at an end.
+    finished: bool
     #: Whether it has given up, with an exception or after a failed call.
     failed: bool
     #: The name of the error that it found in another rank, and the cause.
@@ -98,6 +100,7 @@ class CallLog:
             waiting=[],
             elsewhere=None,
             closed=False,
+            finished=False,
             failed=False,
             verdict=None,
         )

@@ -1,7 +1,7 @@
 """How a rank that has waited for a while asks the others what they are doing.
 
 Each process listens on a port of its own. The kernel tells a dead process from a stopped one, and nothing here
-depends on the store or on any one rank. No connection is made while calls end in time.
+depends on the store or on any one rank. No connection is made while calls end quickly.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Directory(NamedTuple):
     """Where the job's ranks answer."""
 
     listener: socket.socket
-    #: Each rank's numeric address and port.
+    #: Each rank's numeric address and port. The address is empty where none is known.
     addresses: Sequence[tuple[str, int]]
     #: Known to the job's ranks only. A question without it gets no answer.
     token: str
@@ -73,6 +73,8 @@ class Peers:
 
     async def _ask(self, rank: int, name: str) -> State | Absence:
         host, port = self._directory.addresses[rank]
+        if not host:
+            return Absence.SILENT
         try:
             reader, writer = await asyncio.open_connection(host, port)
             with contextlib.closing(writer):

@@ -34,6 +34,8 @@ class Wait(NamedTuple):
     number: int | None
     #: The ranks that it needs.
     peers: tuple[int, ...]
+    #: Whether one of them is enough.
+    any_of: bool = False
 
 
 def named(ranks: Iterable[int]) -> str:
@@ -54,9 +56,12 @@ def lost(wait: Wait, answers: Answers) -> CommError | None:
             return error
     if gone := [rank for rank, answer in answers.items() if answer is Absence.GONE]:
         return PeerLostError(f"{named(gone)} died. {_SEE_ITS_OUTPUT}")
-    if failed := [rank for rank, state in states.items() if state["failed"]]:
+    # A rank that had done its part before it ended holds nobody up.
+    ended = {rank: state for rank, state in states.items() if not (state["finished"] and _arrived(wait, state))}
+    if failed := [rank for rank, state in ended.items() if state["failed"]]:
         return PeerLostError(f"{named(failed)} gave up after an error. {_SEE_ITS_OUTPUT}")
-    if closed := [rank for rank, state in states.items() if state["closed"] and not _arrived(wait, state)]:
+    closed = [rank for rank, state in ended.items() if state["closed"]]
+    if len(closed) >= (len(wait.peers) if wait.any_of else 1):
         return PeerLostError(f"{named(closed)} closed without making this call. {SAME_CALLS}")
     return None
 

@@ -14,7 +14,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent import futures
 from typing import NoReturn
 
@@ -167,14 +167,14 @@ class Watchdog:
     async def _ask(self, watched: Watched, ranks: Sequence[int], needed: Sequence[int] | None = None) -> Answers:
         """A rank writes its record before it stops answering, so the records are read second."""
         answers = await self._peers.ask(ranks, watched.group.name)
-        records = await self._from_store(watched.records)
-        return answers | {rank: state for rank, state in records.items() if rank in (needed or ranks)}
-
-    async def _from_store(self, errand: Callable[[], dict[int, State]]) -> dict[int, State]:
+        errand, records = asyncio.wrap_future(self._errands.submit(watched.records)), {}
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._errands.submit(errand)), _STORE_SECONDS)
-        except (RuntimeError, asyncio.TimeoutError):
-            return {}
+            records = await asyncio.wait_for(errand, _STORE_SECONDS)
+        except asyncio.TimeoutError:  # A rank that is gone may then as well have closed in good order.
+            answers = {rank: Absence.SILENT if each is Absence.GONE else each for rank, each in answers.items()}
+        except RuntimeError:
+            pass  # The store has died with its host.
+        return answers | {rank: state for rank, state in records.items() if rank in (needed or ranks)}
 
     async def _end(self, watched: Watched, key: object, wait: Wait, verdict: CommError) -> None:
         watched.verdict, watched.failed = verdict, True

@@ -21,7 +21,7 @@ class Watched:
         self.log = CallLog()
         #: None until the library has connected.
         self.backend: Backend | None = None
-        self.closed = self.failed = False
+        self.closed = self.finished = self.failed = False
         self.verdict: CommError | None = None
         self.peers = tuple(rank for rank in group.ranks if rank != self.rank)
         self._waits: dict[object, tuple[Signature, int | None, Sequence[int] | None]] = {}
@@ -62,12 +62,12 @@ class Watched:
 
     def describe(self, signature: Signature, number: int | None, ranks: Sequence[int] | None) -> Wait:
         peers = self.peers if ranks is None else (self.group.ranks[rank] for rank in ranks if rank != self.group.rank)
-        return Wait(describe(signature)[:300], number, tuple(peers))
+        return Wait(describe(signature)[:300], number, tuple(peers), any_of=signature == ("recv",))
 
     def state(self) -> State:
         state = self.log.state()
         state["waiting"] = [wait.call for wait in map(self.wait, self.keys()) if wait is not None]
-        state["closed"], state["failed"] = self.closed, self.failed
+        state["closed"], state["finished"], state["failed"] = self.closed, self.finished, self.failed
         state["verdict"] = None if self.verdict is None else [type(self.verdict).__name__, str(self.verdict)]
         return state
 
