@@ -128,7 +128,7 @@ def in_new_groups(comm):
     for group in (everyone, on_gloo):
         dist.all_reduce(t, group=group)
         dist.destroy_process_group(group)
-    return mine, t.item()
+    return mine, t  # torch 2.1 can deadlock if it frees a gloo group and that group's last tensor together.
 
 
 def test_new_group(three_ranks):
