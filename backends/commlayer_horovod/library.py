@@ -142,7 +142,7 @@ def _gloo_variables(group: Group, stack: contextlib.ExitStack) -> dict[str, obje
         "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
         "HOROVOD_GLOO_RENDEZVOUS_PORT": port,
         "HOROVOD_GLOO_IFACE": os.environ.get("HOROVOD_GLOO_IFACE", interface),
-        "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(group.timeout.total_seconds()),
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(group.timeout.total_seconds()) + 5,  # After commlayer's report.
     }
 
 

@@ -12,6 +12,7 @@ from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLos
 from commlayer.watch.log import State
 
 SAME_CALLS = "Every rank must make the same calls in the same order, with the same dtype, shape, op and root."
+_WHY_SILENT = "as when a process is stopped or a host is cut off"
 _SEE_ITS_OUTPUT = "Look for its error in the job's output."
 
 
@@ -66,6 +67,12 @@ def lost(wait: Wait, answers: Answers) -> CommError | None:
     return None
 
 
+def silent(answers: Answers) -> CommError | None:
+    """Give the error for peers that a library has given up on."""
+    ranks = [rank for rank, answer in answers.items() if answer is Absence.SILENT]
+    return PeerLostError(f"{named(ranks)} gave no answer, {_WHY_SILENT}.") if ranks else None
+
+
 def all_are_in_a_call(wait: Wait, answers: Answers) -> bool:
     """Then nobody is late, and a difference between their calls is what holds them."""
     return all(not isinstance(each, Absence) and (each["waiting"] or _arrived(wait, each)) for each in answers.values())
@@ -81,8 +88,8 @@ def late(wait: Wait, mine: State, answers: Answers, seconds: float) -> CommTimeo
             other = next(iter(answer["waiting"]), answer["elsewhere"])
             missed.setdefault(where if other is None else f"{where}, and waits in {other}", []).append(rank)
     causes = [f"{named(ranks)} never arrived at {where}" for where, ranks in missed.items()]
-    if silent := [rank for rank, answer in answers.items() if answer is Absence.SILENT]:
-        causes.append(f"{named(silent)} never arrived or answered, as when a process is stopped or a host is cut off")
+    if unheard := [rank for rank, answer in answers.items() if answer is Absence.SILENT]:
+        causes.append(f"{named(unheard)} never arrived or answered, {_WHY_SILENT}")
     cause = "; ".join(causes) or "every rank is in this call, so the network is down or too slow"
     return CommTimeoutError(
         f"after {seconds:g} s, {cause}. If a rank skips calls, check = true shows where. If it is only slow, raise "

@@ -70,7 +70,7 @@ class Watchdog:
                 if timed_out:
                     return self._at_timeout(watched, wait, answers)
                 found = self._difference(watched, answers) or reports.lost(wait, answers)
-                if found or Absence.SILENT in answers.values():
+                if found := found or reports.silent(answers):
                     return found
             return None
 
