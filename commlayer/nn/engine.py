@@ -114,12 +114,13 @@ class _Gradients:
             self._arrived.clear()
             self._expected = self._started = False
             self._engine.last_gradient_is_ready()
+            # Timed from here: handing over the last gradient can already block on a bucket that is under way.
+            self._wait = self._watched.begin(("DistributedDataParallel.backward",))
             compat.after_backward(self._end_step)
 
     def _end_step(self) -> None:
         """The engine waits for the peers in a callback that comes after this one, and before one that this queues."""
         self._engine.listen(False)
-        self._wait = self._watched.begin(("DistributedDataParallel.backward",))
         compat.after_backward(lambda: self._watched.end(self._wait))
 
     def missing(self) -> list[str]:
