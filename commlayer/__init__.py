@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from commlayer.errors import (
     BackendUnavailableError,
+    CheckpointError,
     CommError,
     CommTimeoutError,
     ConfigError,
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendUnavailableError",
+    "CheckpointError",
     "CommError",
     "CommTimeoutError",
     "Communicator",
@@ -45,13 +47,14 @@ __all__ = [
     "is_launched",
     "launch",
     "nn",
+    "optim",
     "run_ranks",
     "setting_flag",
     "spawn",
 ]
 
 if TYPE_CHECKING:
-    from commlayer import data, launch, nn
+    from commlayer import data, launch, nn, optim
     from commlayer.backend import ReduceOp
     from commlayer.core.communicator import Communicator
     from commlayer.core.registry import available_backends

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import sys
+import tarfile
+import zipfile
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +25,9 @@ else:
     import tomli as tomllib
 
 __all__ = [
+    "GradScaler",
     "after_backward",
+    "as_coalesced",
     "default_store",
     "destroy_group",
     "exclude_from_ddp",
@@ -29,10 +35,13 @@ __all__ = [
     "first_value",
     "keep_alive",
     "let_go",
+    "load_data",
     "moved_like_ddp",
     "new_group",
     "profiler",
+    "sparse_indices",
     "start_processes",
+    "step_without_hooks",
     "tomllib",
 ]
 
@@ -117,6 +126,59 @@ def exclude_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:
     """Keep the named parameters out of DDP's broadcast and averaging, beside any excluded before."""
     excluded = sorted({*excluded_from_ddp(module), *names})
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, excluded)
+
+
+def sparse_indices(t: torch.Tensor) -> torch.Tensor:
+    """Those of a sparse tensor that need not be coalesced."""
+    return t._indices()
+
+
+def as_coalesced(t: torch.Tensor) -> torch.Tensor:
+    """Give a sparse tensor that is known to be coalesced, marked so, on the same memory."""
+    return t.detach()._coalesced_(True)
+
+
+def step_without_hooks(step: Any) -> None:
+    """Call a base class's bound ``step``. torch wraps each class's in the hooks, which would then run twice."""
+    (step.__wrapped__ if getattr(step, "hooked", False) else step.__func__)(step.__self__)
+
+
+if TYPE_CHECKING or hasattr(torch.amp, "GradScaler"):  # From torch 2.3.
+    from torch.amp.grad_scaler import GradScaler as _TorchScaler
+else:
+
+    class _TorchScaler(torch.cuda.amp.GradScaler):
+        def __init__(self, _device, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+
+class GradScaler(_TorchScaler):
+    """torch's, with one method through which each optimizer's overflow flag passes. Before 2.3 it is for CUDA only."""
+
+    def _agree(self, overflow: torch.Tensor) -> torch.Tensor:
+        return overflow
+
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+    ) -> dict[torch.device, torch.Tensor]:
+        flags = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16).values()
+        return {found_inf.device: self._agree(sum((flag.to(found_inf.device) for flag in flags), found_inf))}
+
+
+def load_data(path: Path) -> Any:
+    """Map a file of ``torch.save``'s onto the CPU, and refuse one that would run code."""
+    with path.open("rb") as file:
+        is_zip = file.read(4) == b"PK\x03\x04"
+    # Older torch lets TorchScript and its first format, a tar file, past weights_only.
+    if is_zip:
+        with zipfile.ZipFile(path) as archive:
+            runs_code = any(name.lower().endswith("/constants.pkl") for name in archive.namelist())
+    else:
+        runs_code = tarfile.is_tarfile(path)
+    if not runs_code:
+        with contextlib.suppress(pickle.UnpicklingError):
+            return torch.load(str(path), map_location="cpu", weights_only=True, mmap=is_zip)
+    raise ValueError("it holds more than tensors and plain data, and pickled code is not run")
 
 
 def start_processes(

@@ -41,6 +41,10 @@ class PeerLostError(CommError):
     """A peer died or closed while this rank still needed it."""
 
 
+class CheckpointError(CommError):
+    """A head's checkpoint cannot be written or read. It is raised on every rank."""
+
+
 def first_line(error: BaseException) -> str:
     """Give a library's message without the stack trace or advice that follows it."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

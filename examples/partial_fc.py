@@ -1,7 +1,7 @@
 """Train a small backbone with a class-sharded margin softmax, on whichever backend the settings choose.
 
     commlayer run -n 2 examples/partial_fc.py
-    commlayer run -n 2 examples/partial_fc.py --data faces/
+    commlayer run -n 2 examples/partial_fc.py --data faces/ --resume checkpoints/
 
 It trains on scikit-learn's digits, or on DIR/<identity>/<images>. A fifth of each identity is held out.
 """
@@ -29,7 +29,7 @@ EMBEDDING_SIZE = 64
 
 
 class DataError(Exception):
-    """The folder cannot be trained on."""
+    """A folder cannot be trained on, or resumed from."""
 
 
 def digits():
@@ -112,6 +112,29 @@ def make_backbone(channels):
     )
 
 
+def save(folder, epochs_done, run, backbone, head, optimizer, comm):
+    """The head takes turns between two folders, so the one that progress.pt belongs to outlasts a crash."""
+    head.save(folder / f"head-{epochs_done % 2}", optimizer)
+    if comm.rank == 0:
+        states = {"backbone": backbone.state_dict(), "optimizer": optimizer.state_dict(), "rng": torch.get_rng_state()}
+        torch.save({"epochs_done": epochs_done, "run": run, **states}, folder / "progress.new")
+        (folder / "progress.new").replace(folder / "progress.pt")
+
+
+def resume(folder, run, backbone, head, optimizer):
+    """Give the number of epochs that are done."""
+    if folder is None or not (folder / "progress.pt").exists():
+        return 0
+    saved = torch.load(folder / "progress.pt", map_location="cpu", weights_only=True)
+    if saved["run"] != run:
+        raise DataError(f"{folder} was trained on {saved['run']}, not on {run}.")
+    backbone.load_state_dict(saved["backbone"])
+    optimizer.load_state_dict(saved["optimizer"])
+    head.load(folder / f"head-{saved['epochs_done'] % 2}", optimizer)  # Replaces rank 0's rows with each rank's own.
+    torch.set_rng_state(saved["rng"])
+    return saved["epochs_done"]
+
+
 def train(comm, args):
     torch.manual_seed(args.seed)  # Alike on all ranks, so they agree on the split and on each global batch.
     images, labels = digits() if args.data is None else image_folder(args.data, args.image_size, comm)
@@ -128,14 +151,21 @@ def train(comm, args):
 
     backbone = make_backbone(images.shape[1]).to(comm.device)
     model = nn.DistributedDataParallel(backbone)
-    head = nn.PartialFC(EMBEDDING_SIZE, classes, nn.CosFace(scale=16, margin=0.2), args.sample_rate)
-    optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()], lr=args.lr)
-    steps = args.epochs * math.ceil(len(train_rows) / args.batch_size)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    margin = nn.CosFace(scale=16, margin=0.2)
+    head = nn.PartialFC(EMBEDDING_SIZE, classes, margin, args.sample_rate, sparse=args.sample_rate < 1)
+    optimizer = commlayer.optim.AdamW([*model.parameters(), *head.parameters()], lr=args.lr)
+    run = f"{len(labels)} images of {classes} classes with seed {args.seed}"  # Another split would leak test images.
+    epochs_done = resume(args.resume, run, backbone, head, optimizer)
+    if epochs_done and comm.rank == 0:
+        print(f"resumed after epoch {epochs_done}")
+    steps, steps_done = (epochs * math.ceil(len(train_rows) / args.batch_size) for epochs in (args.epochs, epochs_done))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda n: math.cos(math.pi * (steps_done + n) / steps / 2) ** 2
+    )
 
-    start = time.perf_counter()
-    with tqdm(total=steps, unit="step", disable=comm.rank != 0) as progress:
-        for epoch in range(args.epochs):
+    start, losses = time.perf_counter(), []
+    with tqdm(total=steps, initial=min(steps_done, steps), unit="step", disable=comm.rank != 0) as progress:
+        for epoch in range(epochs_done, args.epochs):
             losses = []
             for inputs, targets in my_batches(train_rows[torch.randperm(len(train_rows))]):
                 optimizer.zero_grad()
@@ -146,6 +176,8 @@ def train(comm, args):
                 losses.append(loss.item())
                 progress.set_postfix(epoch=epoch + 1, loss=f"{losses[-1]:.4f}", refresh=False)
                 progress.update()
+            if args.resume is not None:
+                save(args.resume, epoch + 1, run, backbone, head, optimizer, comm)
     seconds = time.perf_counter() - start
 
     correct = torch.zeros((), device=comm.device)
@@ -155,7 +187,8 @@ def train(comm, args):
             correct += (predicted[:, 0] == targets).sum()
     accuracy = comm.all_reduce(correct).item() / len(test_rows)
     if comm.rank == 0:
-        print(f"held-out accuracy {accuracy:.2%} (loss {np.mean(losses):.4f}, {seconds:.1f} s)")
+        training = f"loss {np.mean(losses):.4f}, {seconds:.1f} s" if losses else "no epoch was left to train"
+        print(f"held-out accuracy {accuracy:.2%} ({training})")
 
 
 def positive(text):
@@ -172,12 +205,15 @@ def main():
     parser.add_argument("--batch-size", type=positive, default=64, help="over all ranks (%(default)s)")
     parser.add_argument("--lr", type=float, default=0.002, help="AdamW's first learning rate (%(default)s)")
     parser.add_argument("--sample-rate", type=float, default=1.0, help="share of the classes in a step (%(default)s)")
+    parser.add_argument(
+        "--resume", type=Path, metavar="DIR", help="go on from DIR if it can, and save each epoch there"
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with commlayer.init() as comm:
         try:
             train(comm, args)
-        except DataError as error:
+        except (DataError, commlayer.CheckpointError) as error:
             if comm.rank == 0:
                 print(f"error: {error}", file=sys.stderr)
             comm.barrier()

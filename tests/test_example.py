@@ -1,12 +1,14 @@
 import importlib.util
+import os
 import re
+import signal
 import sys
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.programs import ROOT, launcher, run, succeeds
+from tests.programs import ROOT, eventually, launcher, run, started, succeeds
 
 EXAMPLE = ROOT / "examples" / "partial_fc.py"
 
@@ -22,6 +24,22 @@ def test_the_demo_reaches_95_percent_with_one_loss_on_every_backend():
     for loss, accuracy in rows.values():
         assert float(accuracy) >= 95
         assert float(loss) == pytest.approx(float(rows["gloo"][0]), abs=2e-4)
+
+
+@pytest.mark.slow
+def test_stopped_on_three_ranks_it_resumes_on_two_as_if_unbroken(tmp_path):
+    def loss(done):
+        return float(re.search(r"\(loss ([\d.]+)", done.stdout)[1])
+
+    options = [EXAMPLE, "--epochs", 5, "--resume", tmp_path]
+    with started(*launcher("run", 3), *options) as process:
+        assert eventually((tmp_path / "progress.pt").exists, 120)
+        os.kill(process.pid, signal.SIGTERM)
+        process.communicate(timeout=60)
+    resumed = succeeds(*launcher("run", 2), *options)
+    assert re.search("resumed after epoch [1-4]", resumed.stdout)
+    assert loss(resumed) == pytest.approx(loss(succeeds(sys.executable, *options[:3])), abs=2e-4)
+    assert "with seed 0, not on" in run(sys.executable, *options, "--seed", 1).stderr
 
 
 def stripes(identity, size, rng):

@@ -1,15 +1,17 @@
 """The contract and the training on real GPUs. One is enough: gloo and MPI share it between two ranks."""
 
 import importlib.util
+import warnings
 
 import pytest
 import torch
 
-from commlayer import nn
+from commlayer import nn, optim
 from commlayer.testing import Conformance
 from tests.backends import pool
 from tests.programs import launcher, succeeds
 from tests.test_example import EXAMPLE
+from tests.test_partial_fc import assert_all_equal, dense_step, problem, rows_drawn, step
 from tests.test_training import UNEVEN, assert_equals_one_process
 
 pytestmark = pytest.mark.gpu
@@ -71,6 +73,37 @@ def test_calls_wait_for_the_producing_stream(on_gpus, kind, async_op):
 
 def test_training_equals_one_process(on_gpus):
     assert_equals_one_process(on_gpus, nn.ArcFace(), UNEVEN)
+
+
+def waits_in_a_step(comm):
+    head = nn.PartialFC(16, 1000)
+    optimizer = optim.SGD(head.parameters(), lr=0.1, momentum=0.9)
+    embeddings, labels = torch.randn(8, 16, device=comm.device, requires_grad=True), torch.arange(8, device=comm.device)
+    head(embeddings, labels).backward()
+    torch.cuda.set_sync_debug_mode("warn")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        head(embeddings, labels).backward()
+        nn.clip_grad_norm_(head.parameters(), 1)
+        optimizer.step()
+    torch.cuda.set_sync_debug_mode("default")
+    return sum("synchronizing" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("nprocs", NCCL_SIZES)
+def test_a_full_softmax_step_waits_for_the_host_once(nprocs):
+    assert pool(nprocs, "nccl", **SETTINGS).run(waits_in_a_step) == [1] * nprocs
+
+
+def sampled_step(comm, *arguments):
+    on_gpu = (t.to(comm.device) for t in arguments)
+    return [t.cpu() for t in step(comm, *on_gpu, {"sample_rate": 0.4, "sparse": True, "max_logits_bytes": 500})]
+
+
+def test_a_sampled_sparse_step_is_exact(on_gpus):
+    data = problem(61, 9)
+    results = on_gpus.run(sampled_step, *data)
+    assert_all_equal(results, dense_step(*data, rows_drawn(results[0][1])))
 
 
 @pytest.mark.parametrize(("backend", "nprocs"), JOBS)

@@ -1,13 +1,28 @@
 import copy
+import itertools
+import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.functional import normalize
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import commlayer
 from commlayer import nn
+from commlayer.nn.partial_fc import centres
+from commlayer.nn.partial_fc.batch import GlobalBatch
+from commlayer.nn.partial_fc.loss import Step, margin_softmax
 from tests import reference
+from tests.backends import pool
+
+MARGINS = {
+    "arcface": nn.ArcFace(),
+    "straight-through": nn.ArcFace(straight_through=True),
+    "cosface": nn.CosFace(),
+    "combined": nn.CombinedMargin(32, 1.1, 0.3, 0.2),
+}
 
 
 def problem(classes, batch, size=4):
@@ -26,21 +41,32 @@ def mine(comm, t):
     return t.tensor_split(comm.world_size)[comm.rank]
 
 
-def step(comm, weight, embeddings, labels, sample_rate=1.0, training=True):
+def in_tiles_of(classes):
+    return mock.patch.object(centres, "tile_classes", return_value=classes)
+
+
+def step(comm, weight, embeddings, labels, options=None, training=True, tile=3):
     """Give the loss, and the gradients of all centres and all embeddings."""
-    head = head_with(weight, sample_rate=sample_rate).train(training)
+    head = head_with(weight, **options or {}).train(training)
     local = mine(comm, embeddings).clone().requires_grad_()
-    loss = head(local, mine(comm, labels))
-    loss.backward()
-    return loss.detach(), *(comm.all_gather(g, uneven=True) for g in (head.weight.grad, local.grad / comm.world_size))
+    with in_tiles_of(tile):
+        loss = head(local, mine(comm, labels))
+        (loss * 0.25).backward()
+    assert head.weight.grad.is_sparse == head.sparse
+    gradients = head.weight.grad.to_dense(), local.grad / comm.world_size
+    return loss.detach(), *(comm.all_gather(4 * gradient, uneven=True) for gradient in gradients)
 
 
-def dense_step(weight, embeddings, labels, drawn=None):
+def dense_step(weight, embeddings, labels, drawn=None, margin=MARGINS["arcface"]):
     weight, embeddings = weight.clone().requires_grad_(), embeddings.clone().requires_grad_()
     if drawn is not None:
         labels = torch.searchsorted(drawn, labels)
-    loss = reference.loss(embeddings, weight if drawn is None else weight[drawn], labels, nn.ArcFace())
+    loss = reference.loss(embeddings, weight if drawn is None else weight[drawn], labels, margin)
     return loss.detach(), *torch.autograd.grad(loss, (weight, embeddings))
+
+
+def rows_drawn(gradient):
+    return gradient.ne(0).any(1).nonzero()[:, 0]
 
 
 def assert_all_equal(results, expected):
@@ -57,8 +83,8 @@ def test_loss_and_gradients_are_exact(ranks, classes, batch):
 @pytest.mark.parametrize(("classes", "batch", "rate"), [(100, 6, 0.3), (31, 40, 0.1), (10, 1, 0.05)])
 def test_sampling_keeps_the_positives_and_is_exact_on_the_rows_drawn(ranks, classes, batch, rate):
     data = problem(classes, batch)
-    results = ranks.run(step, *data, rate)
-    drawn = results[0][1].ne(0).any(1).nonzero()[:, 0] if batch > 1 else data[2]
+    results = ranks.run(step, *data, {"sample_rate": rate})
+    drawn = rows_drawn(results[0][1]) if batch > 1 else data[2]
     for shard in torch.arange(classes).tensor_split(ranks.nprocs):
         positives, taken = (set(rows.tolist()) & set(shard.tolist()) for rows in (data[2], drawn))
         assert positives <= taken
@@ -66,9 +92,90 @@ def test_sampling_keeps_the_positives_and_is_exact_on_the_rows_drawn(ranks, clas
     assert_all_equal(results, dense_step(*data, drawn))
 
 
+@pytest.mark.parametrize("margin", MARGINS.values(), ids=MARGINS)
+def test_each_margin_is_exact_full_and_sampled_dense_and_sparse(three_ranks, margin):
+    data = problem(61, 9)
+    for rate, sparse in itertools.product([1.0, 0.4], [False, True]):
+        results = three_ranks.run(step, *data, {"margin": margin, "sample_rate": rate, "sparse": sparse})
+        assert_all_equal(results, dense_step(*data, rows_drawn(results[0][1]), margin))
+
+
+@pytest.mark.parametrize(("tile", "budget"), [(1, None), (4, 0), (4, 600), (1000, 0)])
+def test_tiles_and_the_budget_change_nothing(tile, budget):
+    data = problem(61, 9)
+    assert_all_equal(pool(2, "gloo").run(step, *data, {"max_logits_bytes": budget}, True, tile), dense_step(*data))
+
+
+class Largest(TorchDispatchMode):
+    """Notes the most elements in any tensor that an operation allocates."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not any(returned.alias_info for returned in function._schema.returns):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def memory_use(comm, budget):
+    weight, embeddings, labels = problem(4000, 32, size=16)
+    head, kept = head_with(weight, max_logits_bytes=budget).requires_grad_(False), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)
+    with in_tiles_of(125), hooks, Largest() as largest:
+        head(embeddings.requires_grad_(), labels).backward()
+        head.predict(embeddings, 2)
+    return sum(t.nbytes for t in kept if t.shape == (125, 32)), largest.elements
+
+
+@pytest.mark.parametrize(("budget", "kept"), [(None, 4000 * 32 * 8), (100_000, 96_000), (0, 0)])
+def test_logits_are_kept_once_within_the_budget_and_nothing_outgrows_a_tile(budget, kept):
+    assert pool(1, "gloo").run(memory_use, budget) == [(kept, 125 * 32)]
+
+
+def collectives_by_step(comm, sizes):
+    head, counts = nn.PartialFC(3, 20, sample_rate=0.5), []
+    for by_rank in sizes:
+        before = sum(stats["calls"] for stats in comm.stats().values())
+        size = by_rank[comm.rank]
+        head(torch.ones(size, 3, requires_grad=True), torch.arange(size)).backward()
+        counts.append(sum(stats["calls"] for stats in comm.stats().values()) - before)
+        head.predict(torch.ones(9, 3))
+    return counts
+
+
+def test_a_step_makes_three_collectives_and_one_more_when_the_batch_grows(three_ranks):
+    sizes = [(3, 3, 3), (3, 3, 3), (1, 0, 2), (0, 0, 0), (1, 5, 1), (5, 5, 5)]
+    assert three_ranks.run(collectives_by_step, sizes) == [[4, 3, 3, 3, 4, 3]] * 3
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.5])
+def test_nothing_is_read_from_the_device_once_the_batches_are_joined(rate):
+    """Meta tensors stand in for a GPU's: they have no values, so whatever would wait for one fails."""
+    alone = mock.Mock(
+        world_size=1, rank=0, device=torch.device("cpu"), all_gather=torch.clone, reduce_scatter=torch.clone
+    )
+    embeddings, weight = (torch.empty(rows, 4, device="meta", requires_grad=True) for rows in (3, 20))
+    batch = GlobalBatch(embeddings.detach(), torch.tensor([1, 25, 7]), True, [3], alone, 3, torch.arange(3).to("meta"))
+    selection = centres.select(batch.labels, range(20), weight.device, rate)
+    margin_softmax(embeddings, weight, Step(batch, selection, nn.ArcFace(), False, 0)).backward()
+    assert (embeddings.grad.shape, weight.grad.shape) == (embeddings.shape, weight.shape)
+
+
+def backward_twice(comm, weight, embeddings, labels):
+    head = head_with(weight)
+    loss = head(embeddings, labels)
+    return [torch.autograd.grad(loss, head.weight, retain_graph=True)[0] for _ in range(2)]
+
+
+def test_a_retained_graph_gives_the_same_gradient_again():
+    data = problem(11, 7)
+    assert_all_equal(pool(1, "gloo").run(backward_twice, *data)[0], dense_step(*data)[1])
+
+
 def test_eval_mode_does_not_sample(three_ranks):
     data = problem(40, 6)
-    assert_all_equal(three_ranks.run(step, *data, 0.1, False), dense_step(*data))
+    assert_all_equal(three_ranks.run(step, *data, {"sample_rate": 0.1}, False), dense_step(*data))
 
 
 def draws(comm):
@@ -78,7 +185,7 @@ def draws(comm):
     for _ in range(2):
         head.zero_grad()
         head(torch.ones(1, 4), torch.tensor([0])).backward()
-        rows.append(tuple(head.weight.grad.ne(0).any(1).nonzero()[:, 0].tolist()))
+        rows.append(tuple(rows_drawn(head.weight.grad).tolist()))
     return head.weight[0, 0].item(), *rows, torch.rand(()).item()
 
 
@@ -92,7 +199,13 @@ def test_ranks_seeded_alike_draw_differently_but_repeatably(three_ranks):
 def test_ignored_labels_count_for_nothing(three_ranks):
     weight, embeddings, labels = problem(11, 7)
     labels[:4] = -100
-    assert_all_equal(three_ranks.run(step, weight, embeddings, labels), dense_step(weight, embeddings, labels))
+    expected = dense_step(weight, embeddings, labels)
+    embeddings[0] = torch.nan
+    assert_all_equal(three_ranks.run(step, weight, embeddings, labels), expected)
+    assert_all_equal(
+        three_ranks.run(step, weight, embeddings, labels.masked_fill(labels < 0, 255).byte(), {"ignore_index": 255}),
+        expected,
+    )
     nothing = [torch.zeros((), dtype=torch.float64), torch.zeros_like(weight), torch.zeros_like(embeddings)]
     assert_all_equal(three_ranks.run(step, weight, embeddings, torch.full((7,), -100)), nothing)
 
@@ -115,23 +228,50 @@ def test_the_loss_is_never_capped(three_ranks):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
-def half_precision_step(comm):
-    weight, embeddings, labels = problem(11, 6)
-    local = mine(comm, embeddings).bfloat16().requires_grad_()
+def test_a_tiny_loss_is_not_rounded_away():
+    weight, labels, margin = torch.eye(2), torch.tensor([0]), nn.CosFace(scale=40, margin=0.1)
+    loss, *_ = pool(2, "gloo").run(step, weight, weight[:1], labels, {"margin": margin})[0]
+    assert loss.item() == pytest.approx(math.exp(-36), rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("margin", MARGINS.values(), ids=MARGINS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_embeddings_equal_or_opposite_to_their_centre_or_zero_stay_finite(margin, dtype):
+    weight = torch.cat([problem(40, 1)[0], torch.eye(4), torch.zeros(1, 4)]).to(dtype)
+    embeddings, labels = torch.cat([weight, -weight, 0 * weight]), torch.arange(len(weight)).repeat(3)
+    weight = weight.to(torch.promote_types(dtype, torch.float32))
+    for result in pool(2, "gloo").run(step, weight, embeddings, labels, {"margin": margin})[0]:
+        assert result.abs().max() < 1000
+
+
+def step_under_autocast(comm, *arguments):
     with torch.autocast("cpu"):
-        loss = head_with(weight.float())(local, mine(comm, labels).to(torch.int16))
-    loss.backward()
-    return loss.item(), local.grad.dtype
+        return step(comm, *arguments)
 
 
-def test_half_precision_embeddings_are_scored_in_float32(three_ranks):
-    weight, embeddings, labels = problem(11, 6)
-    expected = dense_step(weight, embeddings.bfloat16().double(), labels)[0].item()
-    assert three_ranks.run(half_precision_step) == [(pytest.approx(expected, rel=1e-5), torch.bfloat16)] * 3
+@pytest.mark.parametrize(
+    ("weights", "embeddings", "labels"),
+    [
+        (torch.float32, torch.bfloat16, torch.int16),
+        (torch.float32, torch.float16, torch.uint8),
+        (torch.bfloat16, torch.float32, torch.int8),
+        (torch.float32, torch.float64, torch.int32),
+    ],
+    ids=str,
+)
+def test_any_dtypes_are_scored_in_float32(three_ranks, weights, embeddings, labels):
+    data = [t.to(dtype) for t, dtype in zip(problem(11, 7, size=5), (weights, embeddings, labels), strict=True)]
+    expected = dense_step(data[0].double(), data[1].double(), data[2].long())
+    for loss, *gradients in three_ranks.run(step_under_autocast, *data[:2], data[2][:, None]):
+        assert loss.item() == pytest.approx(expected[0].item(), rel=1e-5)
+        for actual, exact, dtype in zip(gradients, expected[1:], (weights, embeddings), strict=True):
+            assert actual.dtype == dtype
+            assert (actual - exact).abs().max() <= max(2 * torch.finfo(dtype).eps, 1e-4) * exact.abs().max()
 
 
 def top_classes(comm, weight, embeddings, k):
-    return [comm.all_gather(t, uneven=True) for t in head_with(weight).predict(mine(comm, embeddings), k)]
+    with in_tiles_of(3):
+        return [comm.all_gather(t, uneven=True) for t in head_with(weight).predict(mine(comm, embeddings), k)]
 
 
 @pytest.mark.parametrize(("classes", "batch", "k"), [(11, 7, 1), (11, 2, 6), (2, 4, 2)])
@@ -164,6 +304,12 @@ def mistakes(comm):
     head, embeddings = nn.PartialFC(4, 10), torch.ones(2, 4)
     with pytest.raises(ValueError, match="rank 1 passed the label 10"):
         head(embeddings, torch.tensor([0, 10 if comm.rank == 1 else 1]))
+    with pytest.raises(ValueError, match="rank 2 passed the label -1"):
+        head(embeddings, torch.tensor([-1 if comm.rank == 2 else 1, 0]))
+    with pytest.raises(ValueError, match="max_logits_bytes is '1GB'"):
+        nn.PartialFC(4, 10, max_logits_bytes="1GB")
+    with pytest.raises(commlayer.MismatchError, match=r"of 4 x .* of 5 x"):
+        nn.PartialFC(4 + comm.rank, 10)(torch.ones(2, 4 + comm.rank), torch.tensor([0, 1]))
     with pytest.raises(TypeError, match="integers"):
         head(embeddings, torch.zeros(2))
     with pytest.raises(ValueError, match=r"not \[batch, 4\]"):

@@ -5,6 +5,7 @@ import torch
 
 from commlayer import nn
 from tests import reference
+from tests.test_partial_fc import MARGINS
 
 CLASSES, FEATURES, EMBEDDING = 11, 6, 5
 #: Each step's batch size by rank.
@@ -74,11 +75,7 @@ def assert_equals_one_process(ranks, margin, sizes, head_inside=False):
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize(
-    "margin",
-    [nn.ArcFace(), nn.ArcFace(straight_through=True), nn.CosFace(), nn.CombinedMargin(32, 1.1, 0.3, 0.2)],
-    ids=["arcface", "straight-through", "cosface", "combined"],
-)
+@pytest.mark.parametrize("margin", MARGINS.values(), ids=MARGINS)
 def test_losses_and_weights(ranks, margin):
     assert_equals_one_process(ranks, margin, EVEN)
 

@@ -2,6 +2,7 @@
 
 from commlayer.nn import functional
 from commlayer.nn.batch_norm import SyncBatchNorm
+from commlayer.nn.clipping import clip_grad_norm_
 from commlayer.nn.margins import ArcFace, CombinedMargin, CosFace, Margin
 from commlayer.nn.parallel import DistributedDataParallel
 from commlayer.nn.partial_fc import PartialFC
@@ -17,5 +18,6 @@ __all__ = [
     "SyncBatchNorm",
     "average_gradients",
     "broadcast_parameters",
+    "clip_grad_norm_",
     "functional",
 ]

@@ -1,32 +1,29 @@
-"""A margin-softmax head whose classes are divided among the ranks."""
+"""The module: its arguments, its shard and its state dict."""
 
 from __future__ import annotations
 
+import math
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from commlayer.backend import DTYPES
 from commlayer.core.arguments import even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
-from commlayer.errors import MismatchError
-from commlayer.nn import functional
 from commlayer.nn.margins import ArcFace, Margin
-from commlayer.nn.sharded_softmax import sharded_cross_entropy
+from commlayer.nn.partial_fc import centres, checkpoint
+from commlayer.nn.partial_fc.batch import Exchange, Outline
+from commlayer.nn.partial_fc.loss import Step, margin_softmax
+
+_SHARD_MARK = "_commlayer_shard"
 
 
-class _ScaledGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, t: Tensor, factor: int) -> Tensor:
-        ctx.factor = factor
-        return t.view_as(t)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None
+def is_shard(parameter: Tensor) -> bool:
+    """Whether this is the weight of a `PartialFC` that has run, and so differs from rank to rank."""
+    return hasattr(parameter, _SHARD_MARK)
 
 
 class PartialFC(torch.nn.Module):
@@ -36,6 +33,9 @@ class PartialFC(torch.nn.Module):
     of `weight` is exact. The embeddings' is ``world_size`` times exact, which data parallelism's average undoes.
 
     In training, a ``sample_rate`` below 1 keeps the batch's classes and fills up to that share of the shard at random.
+    With ``sparse`` the gradient holds only those rows, for `commlayer.optim`. Logits beyond ``max_logits_bytes`` are
+    not kept for the backward pass but computed again; None keeps all.
+
     All methods but `load_full_weight` are collective.
     """
 
@@ -45,8 +45,10 @@ class PartialFC(torch.nn.Module):
         num_classes: int,
         margin: Margin | None = None,
         sample_rate: float = 1.0,
+        sparse: bool = False,
         *,
         ignore_index: int = -100,
+        max_logits_bytes: int | None = 2**30,
         comm: Communicator | None = None,
     ) -> None:
         super().__init__()
@@ -58,12 +60,17 @@ class PartialFC(torch.nn.Module):
             raise ValueError(f"PartialFC: sample_rate is {sample_rate}, but is a share above 0 and at most 1.")
         if not isinstance(margin, Margin | None):
             raise TypeError(f"PartialFC: margin is {margin!r}. Pass ArcFace(), CosFace() or another nn.Margin.")
+        if max_logits_bytes is not None and not (isinstance(max_logits_bytes, int | float) and max_logits_bytes >= 0):
+            raise ValueError(f"PartialFC: max_logits_bytes is {max_logits_bytes!r}. Pass a number from 0 up, or None.")
         self.comm = comm or current()
         self.embedding_size = embedding_size
         self.num_classes = num_classes
         self.margin = margin or ArcFace()
         self.sample_rate = sample_rate
+        self.sparse = sparse
         self.ignore_index = ignore_index
+        self.max_logits_bytes = max_logits_bytes
+        self._exchange = Exchange(self.comm)
         self._shard_sizes = even_splits(num_classes, self.comm.world_size)
         start = sum(self._shard_sizes[: self.comm.rank])
         #: The classes whose centres are this rank's `weight`.
@@ -73,47 +80,52 @@ class PartialFC(torch.nn.Module):
             self.weight.normal_(std=0.01, generator=self._generator())
 
     def extra_repr(self) -> str:
-        return f"{self.embedding_size}, {self.num_classes}, {self.margin}, {self.sample_rate}, {self.class_range}"
+        options = f"sample_rate={self.sample_rate}, sparse={self.sparse}, class_range={self.class_range}"
+        return f"{self.embedding_size}, {self.num_classes}, {self.margin}, {options}"
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.is_complex():
-            raise TypeError(
-                f"{self._where}: labels must be a tensor of integers, not {getattr(labels, 'dtype', labels)}."
-            )
-        if labels.shape != embeddings.shape[:1]:
-            raise ValueError(f"{self._where}: labels has shape {list(labels.shape)}, but needs [{len(embeddings)}].")
-        splits, needs_grad = self._batch_sizes(embeddings)
-        if needs_grad and not embeddings.requires_grad:  # Such as torch.empty(0, d): its rank must join the backward.
+        embeddings = self._checked_embeddings(embeddings)
+        batch = self._exchange.join(embeddings, self._checked_labels(labels, len(embeddings)), self._outline())
+        if batch.needs_grad and not embeddings.requires_grad:  # Such as torch.empty(0, d): it must join the backward.
             embeddings = embeddings.detach().requires_grad_()
-        labels = self.comm.all_gather(labels.to(self.weight.device, torch.int64), splits=splits)
-        counted = labels != self.ignore_index
-        self._check_range(labels, counted, splits)
-        rows = (counted & (labels >= self.class_range.start) & (labels < self.class_range.stop)).nonzero()[:, 0]
-        centres, columns = self._sample(labels[rows] - self.class_range.start)
-        scaled = _ScaledGradient.apply(embeddings, self.comm.world_size)  # type: ignore[no-untyped-call]
-        with torch.autocast(self.weight.device.type, enabled=False):
-            cosines = self._cosines(scaled, centres, splits)
-            cosines[rows, columns] = self.margin(cosines[rows, columns])
-            return sharded_cross_entropy(cosines.mul_(self.margin.scale), rows, columns, counted, self.comm)
+        sampling = (self.sample_rate, self._generator()) if self.training and self.sample_rate < 1 else (1.0, None)
+        selection = centres.select(batch.labels, self.class_range, self.weight.device, *sampling)
+        setattr(self.weight, _SHARD_MARK, True)  # Here, since copying or loading a head can replace the parameter.
+        budget = math.inf if self.max_logits_bytes is None else self.max_logits_bytes
+        return margin_softmax(embeddings, self.weight, Step(batch, selection, self.margin, self.sparse, budget))
 
     @torch.no_grad()
     def predict(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         """Give, for this rank's embeddings, the ``k`` highest cosines over all classes, and those classes."""
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"{self._where}: k is {k}, but must lie between 1 and num_classes, {self.num_classes}.")
-        splits, _ = self._batch_sizes(embeddings)
+        embeddings = self._checked_embeddings(embeddings)
+        # An exchange of its own, so that one large query does not pad all later training steps.
+        labels = torch.full((len(embeddings),), 0, device="cpu")
+        batch = Exchange(self.comm).join(embeddings, labels, self._outline()._replace(ignore_index=-1))
         with torch.autocast(self.weight.device.type, enabled=False):
-            cosines = self._cosines(embeddings, self.weight, splits)
-        if cosines.shape[1] < k:
-            cosines = torch.nn.functional.pad(cosines, (0, k - cosines.shape[1]), value=-torch.inf)
-        best, classes = cosines.topk(k)
+            best, rows = centres.nearest(batch.embeddings, self.weight, k)
 
         def from_all_shards(candidates: Tensor) -> Tensor:
-            arrived = self.comm.all_to_all(candidates, splits, recv_splits=[len(embeddings)] * len(splits))
-            return arrived.view(len(splits), len(embeddings), k).transpose(0, 1).flatten(1)
+            arrived = self.comm.all_to_all(candidates, batch.sizes, recv_splits=[len(embeddings)] * len(batch.sizes))
+            return arrived.view(len(batch.sizes), len(embeddings), k).transpose(0, 1).flatten(1)
 
         best, order = from_all_shards(best).topk(k)
-        return best, from_all_shards(classes + self.class_range.start).gather(1, order)
+        return best, from_all_shards(rows + self.class_range.start).gather(1, order)
+
+    def save(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Write the centres, and ``optimizer``'s state for them, to a folder that all ranks share.
+
+        A checkpoint that is there already stays loadable until the new one is whole.
+        """
+        checkpoint.save(self._shard(), folder, optimizer)
+
+    def load(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Read this rank's centres, and ``optimizer``'s state for them, as saved by any number of ranks.
+
+        It reads insightface's checkpoints too. After a `CheckpointError` the head and ``optimizer`` are unchanged.
+        """
+        checkpoint.load(self._shard(), folder, optimizer)
 
     def full_weight(self) -> Tensor:
         """Give a copy of all classes' centres, on every rank."""
@@ -136,50 +148,28 @@ class PartialFC(torch.nn.Module):
         seed = int(torch.randint(2**62, (), device="cpu"))
         return torch.Generator(self.weight.device).manual_seed(seed + self.comm.rank)
 
-    def _batch_sizes(self, embeddings: Tensor) -> tuple[list[int], bool]:
-        """Give each rank's number of embeddings, and whether any needs a gradient. Check that the heads match."""
-        if not embeddings.is_floating_point():
-            raise TypeError(f"{self._where}: embeddings has dtype {embeddings.dtype}, not a floating-point one.")
+    def _outline(self) -> Outline:
+        return Outline(self.num_classes, self.embedding_size, DTYPES.index(self.weight.dtype), self.ignore_index)
+
+    def _shard(self) -> checkpoint.Shard:
+        return checkpoint.Shard(self.weight, self.class_range, self._outline(), self.comm)
+
+    def _checked_embeddings(self, embeddings: Tensor) -> Tensor:
+        """Give them beside the weight, in float32 at least."""
+        if not isinstance(embeddings, Tensor) or not embeddings.is_floating_point():
+            raise TypeError(f"{self._where}: embeddings must be a floating-point tensor, not {_kind(embeddings)}.")
         if embeddings.dim() != 2 or embeddings.shape[1] != self.embedding_size:
             raise ValueError(
                 f"{self._where}: embeddings has shape {list(embeddings.shape)}, not [batch, {self.embedding_size}]."
             )
-        head = [self.num_classes, self.embedding_size, DTYPES.index(self.weight.dtype)]
-        mine = [len(embeddings), embeddings.requires_grad, *head]
-        everyone = self.comm.all_gather(torch.tensor([mine], device="cpu")).tolist()
-        for rank, theirs in enumerate(everyone):
-            if theirs[2:] != everyone[0][2:]:
-                first, other = (f"{n} classes of {d} x {DTYPES[t]}" for *_, n, d, t in (everyone[0], theirs))
-                raise MismatchError(
-                    f"PartialFC differs between ranks: {first} on rank 0, {other} on rank {rank}. "
-                    "Build it with the same arguments everywhere; num_classes counts all ranks' classes."
-                )
-        return [theirs[0] for theirs in everyone], any(theirs[1] for theirs in everyone)
+        return embeddings.to(self.weight.device, torch.promote_types(self.weight.dtype, torch.float32))
 
-    def _check_range(self, labels: Tensor, counted: Tensor, splits: list[int]) -> None:
-        wrong = counted & ((labels < 0) | (labels >= self.num_classes))
-        if wrong.any():
-            rank = next(rank for rank, part in enumerate(wrong.split(splits)) if part.any())
-            raise ValueError(
-                f"PartialFC: rank {rank} passed the label {int(labels[wrong][0])}, but classes run from 0 to "
-                f"{self.num_classes - 1}. Correct num_classes, or mark the sample with {self.ignore_index}."
-            )
-
-    def _sample(self, positives: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the centres for this step, and where the rows ``positives`` of `weight` are among them."""
-        if not self.training or self.sample_rate == 1:
-            return self.weight, positives
-        priority = torch.rand(len(self.weight), device=self.weight.device, generator=self._generator())
-        priority[positives] = 2
-        count = max(int(self.sample_rate * len(self.weight)), len(positives.unique()))
-        chosen = priority.topk(count, sorted=False).indices.sort().values
-        return self.weight[chosen], torch.searchsorted(chosen, positives)
-
-    def _cosines(self, embeddings: Tensor, centres: Tensor, splits: list[int]) -> Tensor:
-        """Give the cosines between the global batch and ``centres``, in float32 at least."""
-        dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        batch = functional.all_gather(normalize(embeddings.to(dtype)), splits=splits, comm=self.comm)
-        return batch @ normalize(centres.to(dtype)).T
+    def _checked_labels(self, labels: Tensor, count: int) -> Tensor:
+        if not isinstance(labels, Tensor) or (labels.numel() and (labels.is_floating_point() or labels.is_complex())):
+            raise TypeError(f"{self._where}: labels must be a tensor of integers, not {_kind(labels)}.")
+        if labels.shape not in ((count,), (count, 1)):
+            raise ValueError(f"{self._where}: labels has shape {list(labels.shape)}, but needs [{count}].")
+        return labels.flatten()
 
     def _shard_record(self) -> list[int]:
         return [self.class_range.start, self.class_range.stop, self.num_classes]
@@ -199,3 +189,7 @@ class PartialFC(torch.nn.Module):
                 f"{self.num_classes}, but the state dict {held}. Load each rank's own, or use load_full_weight()."
             )
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _kind(value: object) -> object:
+    return value.dtype if isinstance(value, Tensor) else f"a {type(value).__name__}"

@@ -1,0 +1,111 @@
+"""Joins the ranks' batches in one collective."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from commlayer.backend import DTYPES
+from commlayer.core.communicator import Communicator
+from commlayer.errors import MismatchError
+
+_WORD_BYTES = 8
+
+
+class Outline(NamedTuple):
+    """What all ranks' heads must have in common."""
+
+    num_classes: int
+    embedding_size: int
+    dtype_index: int
+    ignore_index: int
+
+    def __str__(self) -> str:
+        dtype = DTYPES[self.dtype_index]
+        return f"{self.num_classes} classes of {self.embedding_size} x {dtype} with ignore_index {self.ignore_index}"
+
+    @staticmethod
+    def require_alike(outlines: list[Outline]) -> None:
+        for rank, theirs in enumerate(outlines):
+            if theirs != outlines[0]:
+                raise MismatchError(
+                    f"PartialFC differs between ranks: {outlines[0]} on rank 0, {theirs} on rank {rank}. "
+                    "Build it with the same arguments everywhere; num_classes counts all ranks' classes."
+                )
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """All ranks' samples that are not ignored, in rank order."""
+
+    embeddings: Tensor
+    #: On the host, so that nothing which depends on them waits for the device.
+    labels: Tensor
+    #: Whether any rank's embeddings need a gradient.
+    needs_grad: bool
+    #: Each rank's number of samples, ignored ones included.
+    sizes: list[int]
+    comm: Communicator
+    _capacity: int
+    _slots: Tensor
+
+    def own_share(self, gradient: Tensor) -> Tensor:
+        """Sum the ranks' gradients for `embeddings`, and give the rows of the samples that this rank passed."""
+        padded = gradient.new_zeros(self.comm.world_size * self._capacity, gradient.shape[1])
+        return self.comm.reduce_scatter(padded.index_copy_(0, self._slots, gradient))[: self.sizes[self.comm.rank]]
+
+
+class Exchange:
+    """Each rank sends one buffer of 64-bit words: a header, its labels, and the bytes of its embeddings.
+
+    The buffer has room for the largest batch so far. If a header shows a larger one, all ranks make room and send
+    again. The first buffer is a bare header, so heads that differ are found before buffers of different sizes meet.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._capacity = 0
+
+    def join(self, embeddings: Tensor, labels: Tensor, outline: Outline) -> GlobalBatch:
+        """This reads from the device once, and once more if the buffer has to grow."""
+        header = [len(embeddings), embeddings.requires_grad and torch.is_grad_enabled(), *outline]
+        integers, floats = self._all_gather(header, labels, embeddings.detach(), outline.ignore_index)
+        headers = integers[:, : len(header)].tolist()
+        Outline.require_alike([Outline(*theirs[2:]) for theirs in headers])
+        sizes = [theirs[0] for theirs in headers]
+        if max(sizes) > self._capacity:
+            self._capacity = max(sizes)
+            return self.join(embeddings, labels, outline)
+
+        labels = integers[:, len(header) :]
+        counted = labels != outline.ignore_index
+        _check_range(labels, counted, outline)
+        slots = counted.flatten().nonzero()[:, 0].to(embeddings.device, non_blocking=True)
+        joined = floats.reshape(-1, outline.embedding_size).index_select(0, slots)
+        needs_grad = any(theirs[1] for theirs in headers)
+        return GlobalBatch(joined, labels[counted], needs_grad, sizes, self._comm, self._capacity, slots)
+
+    def _all_gather(self, header: list[int], labels: Tensor, embeddings: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+        """Give one row a rank of the header and the labels, on the host, and one of the embeddings."""
+        integers, floats = len(header) + self._capacity, self._capacity * embeddings.shape[1]
+        words = integers + -(-floats * embeddings.element_size() // _WORD_BYTES)
+        buffer = embeddings.new_zeros(words, dtype=torch.int64)
+        buffer[:integers].copy_(torch.tensor(header + [padding] * self._capacity, device="cpu"), non_blocking=True)
+        if 0 < len(labels) <= self._capacity:
+            buffer[len(header) :][: len(labels)].copy_(labels, non_blocking=buffer.is_cuda)
+            buffer[integers:].view(embeddings.dtype)[: embeddings.numel()].copy_(embeddings.flatten())
+        everyone = self._comm.all_gather(buffer[None])
+        return everyone[:, :integers].cpu(), everyone[:, integers:].view(embeddings.dtype)[:, :floats]
+
+
+def _check_range(labels: Tensor, counted: Tensor, outline: Outline) -> None:
+    wrong = counted & ((labels < 0) | (labels >= outline.num_classes))
+    if wrong.any():
+        rank, position = wrong.nonzero()[0].tolist()
+        raise ValueError(
+            f"PartialFC: rank {rank} passed the label {int(labels[rank, position])}, but classes run from 0 to "
+            f"{outline.num_classes - 1}. Correct num_classes, or mark the sample with {outline.ignore_index}."
+        )

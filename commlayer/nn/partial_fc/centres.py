@@ -1,0 +1,76 @@
+"""The class centres that take part in a step, and the tiles in which they are worked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+#: The elements in a tile of centres or of logits. On the CPU it should stay in cache; elsewhere, fill the device.
+_CPU_TILE, _DEVICE_TILE = 2**19, 2**26
+#: Narrower products are slow, however large the batch.
+_LEAST_CLASSES = 256
+_ZERO_NORM = 1e-12
+
+
+def inverse_norms(vectors: Tensor) -> Tensor:
+    """Give a column of one over each row's length. For a zero row it is 1, which keeps its gradient small."""
+    norms: Tensor = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
+    return norms.masked_fill_(norms < _ZERO_NORM, 1).reciprocal_()
+
+
+def tile_classes(batch: Tensor) -> int:
+    return max((_CPU_TILE if batch.is_cpu else _DEVICE_TILE) // max(batch.shape), _LEAST_CLASSES)
+
+
+def tiles(weight: Tensor, rows: Tensor | None, batch: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Go through the ``rows`` of ``weight``, or all of them, in ``batch``'s dtype. The slices count among those."""
+    count, step = len(weight if rows is None else rows), tile_classes(batch)
+    for start in range(0, count, step):
+        span = slice(start, min(start + step, count))
+        yield span, (weight[span] if rows is None else weight.index_select(0, rows[span])).to(batch.dtype)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows of a shard meet the global batch, and where the samples' own classes are among them."""
+
+    #: Ascending, or None for all.
+    rows: Tensor | None
+    count: int
+    #: The samples whose class is in this shard, and that class's row.
+    owners: Tensor
+    own_rows: Tensor
+    #: For every sample, its class's position among the selected rows, or -1 if another shard has it.
+    positions: Tensor
+
+
+def select(
+    labels: Tensor, classes: range, device: torch.device, rate: float = 1.0, generator: torch.Generator | None = None
+) -> Selection:
+    """Keep the classes of ``labels``, which are on the host, and fill up to ``rate`` of the shard at random."""
+    owners = ((labels >= classes.start) & (labels < classes.stop)).nonzero()[:, 0]
+    own_rows = labels[owners] - classes.start
+    count = max(int(rate * len(classes)), len(own_rows.unique()))
+    owners, own_rows = (t.to(device, non_blocking=True) for t in (owners, own_rows))
+    rows, found = None, own_rows
+    if count < len(classes):
+        priority = torch.rand(len(classes), dtype=torch.float32, device=device, generator=generator)
+        rows = priority.index_fill_(0, own_rows, 2).topk(count, sorted=False).indices.sort().values
+        found = torch.searchsorted(rows, own_rows)
+    positions = own_rows.new_full((len(labels),), -1).index_copy_(0, owners, found)
+    return Selection(rows, count, owners, own_rows, positions)
+
+
+def nearest(embeddings: Tensor, weight: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Give each embedding's ``k`` highest cosines with ``weight``'s rows, and those rows. Minus infinity fills up."""
+    units = embeddings * inverse_norms(embeddings)
+    best = units.new_full((len(units), k), -torch.inf)
+    rows = torch.zeros_like(best, dtype=torch.int64)
+    for span, tile in tiles(weight, None, units):
+        cosines, found = (units @ tile.T).mul_(inverse_norms(tile).T).topk(min(k, len(tile)))
+        best, order = torch.cat([best, cosines], 1).topk(k)
+        rows = torch.cat([rows, found + span.start], 1).gather(1, order)
+    return best, rows

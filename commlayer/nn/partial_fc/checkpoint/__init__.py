@@ -1,0 +1,7 @@
+"""Saving a head on some ranks and loading it on others. docs/checkpoints.md has the format."""
+
+from commlayer.nn.partial_fc.checkpoint.loading import load
+from commlayer.nn.partial_fc.checkpoint.saving import save
+from commlayer.nn.partial_fc.checkpoint.shard import Shard
+
+__all__ = ["Shard", "load", "save"]

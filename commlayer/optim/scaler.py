@@ -1,0 +1,30 @@
+"""A loss scaler whose ranks skip a step together."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commlayer import compat
+from commlayer.core.communicator import Communicator
+from commlayer.core.world import current
+
+
+class GradScaler(compat.GradScaler):
+    """torch's scaler, with its arguments. An overflow on any rank makes every rank skip the step and lower the scale.
+
+    Unscaling, which `step` does unless `unscale_` has, is a collective. ``device`` defaults to the communicator's.
+    """
+
+    def __init__(
+        self, device: str | torch.device | None = None, *args: Any, comm: Communicator | None = None, **kwargs: Any
+    ) -> None:
+        if not isinstance(device, str | torch.device | None):  # torch.cuda.amp's scaler starts with init_scale.
+            device, args = None, (device, *args)
+        self._comm = comm or current()
+        super().__init__(torch.device(device or self._comm.device).type, *args, **kwargs)
+
+    def _agree(self, overflow: Tensor) -> Tensor:
+        return self._comm.all_reduce(overflow, "max")
