@@ -34,6 +34,7 @@ __all__ = [
     "excluded_from_ddp",
     "first_value",
     "keep_alive",
+    "keeps_graph",
     "let_go",
     "load_data",
     "moved_like_ddp",
@@ -110,6 +111,11 @@ def let_go(work: dist.Work) -> None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Run a function when the backward pass that is under way ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is under way may be repeated. Older torch does not tell."""
+    return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
 
 
 def excluded_from_ddp(module: torch.nn.Module) -> set[str]:

@@ -42,7 +42,7 @@ def mine(comm, t):
 
 
 def in_tiles_of(classes):
-    return mock.patch.object(centres, "tile_classes", return_value=classes)
+    return mock.patch.multiple(centres, _CPU_TILE=0, _DEVICE_TILE=0, _LEAST_CLASSES=classes)
 
 
 def step(comm, weight, embeddings, labels, options=None, training=True, tile=3):
@@ -101,36 +101,43 @@ def test_each_margin_is_exact_full_and_sampled_dense_and_sparse(three_ranks, mar
 
 
 @pytest.mark.parametrize(("tile", "budget"), [(1, None), (4, 0), (4, 600), (1000, 0)])
-def test_tiles_and_the_budget_change_nothing(tile, budget):
-    data = problem(61, 9)
+@pytest.mark.parametrize("size", [4, 12])
+def test_tiles_and_the_budget_change_nothing(tile, budget, size):
+    data = problem(61, 9, size)
     assert_all_equal(pool(2, "gloo").run(step, *data, {"max_logits_bytes": budget}, True, tile), dense_step(*data))
 
 
-class Largest(TorchDispatchMode):
-    """Notes the most elements in any tensor that an operation allocates."""
+class Allocations(TorchDispatchMode):
+    """Notes the size of each tensor that an operation allocates."""
 
-    elements = 0
+    def __init__(self):
+        super().__init__()
+        self.elements = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         if isinstance(result, torch.Tensor) and not any(returned.alias_info for returned in function._schema.returns):
-            self.elements = max(self.elements, result.numel())
+            self.elements.append(result.numel())
         return result
 
 
-def memory_use(comm, budget):
-    weight, embeddings, labels = problem(4000, 32, size=16)
-    head, kept = head_with(weight, max_logits_bytes=budget).requires_grad_(False), []
-    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)
-    with in_tiles_of(125), hooks, Largest() as largest:
-        head(embeddings.requires_grad_(), labels).backward()
+def allocations_beyond_a_tile(comm, batch, budget):
+    weight, embeddings, labels = problem(4000, batch, size=16)
+    head = head_with(weight, max_logits_bytes=budget)
+    with in_tiles_of(250), Allocations() as allocations:
+        torch.autograd.grad(head(embeddings.requires_grad_(), labels), (head.weight, embeddings))
         head.predict(embeddings, 2)
-    return sum(t.nbytes for t in kept if t.shape == (125, 32)), largest.elements
+        with torch.no_grad():
+            head(embeddings, labels)
+    return [elements for elements in allocations.elements if elements > 250 * max(batch, 16)]
 
 
-@pytest.mark.parametrize(("budget", "kept"), [(None, 4000 * 32 * 8), (100_000, 96_000), (0, 0)])
-def test_logits_are_kept_once_within_the_budget_and_nothing_outgrows_a_tile(budget, kept):
-    assert pool(1, "gloo").run(memory_use, budget) == [(kept, 125 * 32)]
+@pytest.mark.parametrize(
+    ("batch", "budget", "logits"),
+    [(32, None, [4000 * 32]), (32, 200_000, [750 * 32]), (32, 0, []), (8, None, []), (8, 300_000, [4000 * 8])],
+)
+def test_only_the_gradient_and_the_logits_within_the_budget_outgrow_a_tile(batch, budget, logits):
+    assert pool(1, "gloo").run(allocations_beyond_a_tile, batch, budget) == [[*logits, 4000 * 16]]
 
 
 def collectives_by_step(comm, sizes):
@@ -168,8 +175,9 @@ def backward_twice(comm, weight, embeddings, labels):
     return [torch.autograd.grad(loss, head.weight, retain_graph=True)[0] for _ in range(2)]
 
 
-def test_a_retained_graph_gives_the_same_gradient_again():
-    data = problem(11, 7)
+@pytest.mark.parametrize("size", [4, 12])
+def test_a_retained_graph_gives_the_same_gradient_again(size):
+    data = problem(11, 7, size)
     assert_all_equal(pool(1, "gloo").run(backward_twice, *data)[0], dense_step(*data)[1])
 
 

@@ -26,11 +26,18 @@ def tile_classes(batch: Tensor) -> int:
 
 
 def tiles(weight: Tensor, rows: Tensor | None, batch: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Go through the ``rows`` of ``weight``, or all of them, in ``batch``'s dtype. The slices count among those."""
+    """Go through the ``rows`` of ``weight``, or all of them, in ``batch``'s dtype. The slices count among those.
+
+    A tile may be overwritten by the next.
+    """
     count, step = len(weight if rows is None else rows), tile_classes(batch)
+    gathered = weight.new_empty(0 if rows is None else min(count, step), weight.shape[1])
     for start in range(0, count, step):
         span = slice(start, min(start + step, count))
-        yield span, (weight[span] if rows is None else weight.index_select(0, rows[span])).to(batch.dtype)
+        if rows is None:
+            yield span, weight[span].to(batch.dtype)
+        else:
+            yield span, torch.index_select(weight, 0, rows[span], out=gathered[: span.stop - start]).to(batch.dtype)
 
 
 @dataclass(frozen=True)

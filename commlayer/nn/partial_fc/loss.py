@@ -7,7 +7,6 @@ however small or large it is.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from commlayer import compat
 from commlayer.nn.margins import Margin
 from commlayer.nn.partial_fc.batch import GlobalBatch
-from commlayer.nn.partial_fc.centres import Selection, inverse_norms, tiles
+from commlayer.nn.partial_fc.centres import Selection, inverse_norms
+from commlayer.nn.partial_fc.memory import fresh
+from commlayer.nn.partial_fc.softmax import TiledSoftmax
 
 
 @dataclass(frozen=True)
@@ -41,55 +43,46 @@ class _MarginSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _embeddings: Tensor, weight: Tensor, step: Step, differentiated: bool) -> Tensor:
         with torch.autocast(step.batch.comm.device.type, enabled=False):
-            selection, scale = step.selection, step.margin.scale
+            selection = step.selection
             units = step.batch.embeddings * inverse_norms(step.batch.embeddings)
-            others, own = units.new_full((len(units),), -torch.inf), units.new_zeros(len(units))
-            inverses, kept = units.new_empty(selection.count, 1), []
-            room = step.max_logits_bytes if differentiated else 0
-            for span, tile in tiles(weight, selection.rows, units):
-                inverses[span] = inverse = inverse_norms(tile)
-                logits = _logits(tile, inverse * scale, units, selection.positions - span.start)
-                top = logits.amax(0)
-                others = torch.logaddexp(others, _exp(logits - top).sum(0).log_() + top)
-                if (room := room - logits.nbytes) >= 0:
-                    kept.append(logits)
+            budget = step.max_logits_bytes if differentiated else 0
+            softmax = TiledSoftmax(weight, units, selection, step.margin.scale, budget)
+            others = softmax.log_sums()
 
             centres = weight.index_select(0, selection.own_rows).to(units.dtype)
             cosines = (units.index_select(0, selection.owners) * centres * inverse_norms(centres)).sum(1)
             lowered, slopes = _with_slopes(step.margin, cosines) if differentiated else (step.margin(cosines), None)
-            own.index_copy_(0, selection.owners, lowered * scale)
+            own = torch.zeros_like(others).index_copy_(0, selection.owners, lowered * step.margin.scale)
 
             shards = step.batch.comm.all_gather(torch.stack([others, own])[None])
             others, own = shards[:, 0].logsumexp(0), shards[:, 1].sum(0)
-            ctx.step = step
-            ctx.save_for_backward(weight, units, inverses, slopes, others, own, *kept)
+            ctx.step, ctx.softmax = step, softmax
+            ctx.save_for_backward(weight, units, slopes, others, own)
             return torch.logaddexp(others - own, torch.zeros_like(own)).sum() / max(len(units), 1)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        weight, units, slopes, others, own = ctx.saved_tensors
         step: Step = ctx.step
+        softmax: TiledSoftmax = ctx.softmax
+        if not compat.keeps_graph():  # Else a loop that sums its losses would keep every step's batch.
+            del ctx.step, ctx.softmax
         with torch.autocast(step.batch.comm.device.type, enabled=False):
-            weight, units, inverses, slopes, others, own, *kept = ctx.saved_tensors
-            selection, scale = step.selection, step.margin.scale
-            factor, log_total = grad * scale / max(len(units), 1), torch.logaddexp(others, own)
+            selection, owners = step.selection, step.selection.owners
+            factor = grad * step.margin.scale / max(len(units), 1)
             scaled_units = units * factor
+            product, work = (softmax.spare_tile(weight.shape[1]) for _ in range(2))
             for_units = torch.zeros_like(units) if ctx.needs_input_grad[0] else None
-            for_rows = weight.new_empty(selection.count, weight.shape[1]) if ctx.needs_input_grad[1] else None
+            for_rows = softmax.gradient_memory() if ctx.needs_input_grad[1] else None
 
-            for number, (span, tile) in enumerate(tiles(weight, selection.rows, units)):
-                inverse = inverses[span]
-                if number < len(kept):
-                    pulls = kept[number] - log_total
-                else:
-                    pulls = _logits(tile, inverse * scale, units, selection.positions - span.start).sub_(log_total)
-                _exp(pulls).mul_(inverse)
+            for span, tile, inverse, pulls in softmax.pulls(torch.logaddexp(others, own)):
                 if for_units is not None:
                     for_units.addmm_(pulls.T, tile)
                 if for_rows is not None:
-                    _across(pulls @ scaled_units, tile, inverse, out=for_rows[span])
+                    torch.mm(pulls, scaled_units, out=product[: len(tile)])
+                    _across(product[: len(tile)], tile, inverse, work[: len(tile)], for_rows[span])
 
-            owners = selection.owners
             centres = weight.index_select(0, selection.own_rows).to(units.dtype)
             inverse = inverse_norms(centres)
             pulls = -(torch.sigmoid(others - own).index_select(0, owners) * slopes)[:, None] * inverse
@@ -102,30 +95,18 @@ class _MarginSoftmax(torch.autograd.Function):
             return for_units, for_rows, None, None
 
 
-def _logits(tile: Tensor, factors: Tensor, units: Tensor, positions: Tensor) -> Tensor:
-    """Give ``[classes, samples]``, with each sample's own class, where it is in the tile, out of the running."""
-    logits = (tile @ units.T).mul_(factors)
-    inside = positions.clamp(0, len(tile) - 1)
-    # Not minus infinity, which gives NaN when a tile has no other class.
-    mask = (inside == positions).to(logits.dtype).mul_(torch.finfo(logits.dtype).min / 4)
-    return logits.scatter_add_(0, inside[None], mask[None])
-
-
-def _exp(exponents: Tensor) -> Tensor:
-    """In place. The floor is 1e-19 in float32, far below rounding, and keeps out subnormal numbers, which are slow."""
-    return exponents.clamp_(min=math.log(torch.finfo(exponents.dtype).tiny) / 2).exp_()
-
-
 def _with_slopes(margin: Margin, cosines: Tensor) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():
         lowered = margin(cosines.requires_grad_())
         return lowered.detach(), torch.autograd.grad(lowered.sum(), cosines)[0]
 
 
-def _across(gradient: Tensor, vectors: Tensor, inverse: Tensor, out: Tensor | None = None) -> Tensor:
+def _across(
+    gradient: Tensor, vectors: Tensor, inverse: Tensor, work: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     """Take from each row of ``gradient`` its part along the vector, whose length does not matter to a cosine."""
-    along = (gradient * vectors).sum(1, keepdim=True).mul_(inverse).mul_(inverse)
-    return torch.addcmul(gradient, vectors, along, value=-1, out=gradient if out is None else out)
+    along = torch.mul(gradient, vectors, out=work).sum(1, keepdim=True).mul_(inverse).mul_(inverse)
+    return torch.addcmul(gradient, vectors, along, value=-1, out=out)
 
 
 def _shard_gradient(values: Tensor, weight: Tensor, step: Step) -> Tensor:
@@ -133,7 +114,7 @@ def _shard_gradient(values: Tensor, weight: Tensor, step: Step) -> Tensor:
     if step.sparse:
         rows = torch.arange(len(weight), device=weight.device) if rows is None else rows
         return torch.sparse_coo_tensor(rows[None].clone(), values, weight.shape, check_invariants=False)
-    return values if rows is None else torch.zeros_like(weight).index_copy_(0, rows, values)
+    return values if rows is None else fresh(weight, *weight.shape).zero_().index_copy_(0, rows, values)
 
 
 def _own_gradient(for_units: Tensor, batch: GlobalBatch) -> Tensor:
