@@ -71,8 +71,7 @@ class _MarginSoftmax(torch.autograd.Function):
         with torch.autocast(step.batch.comm.device.type, enabled=False):
             selection, owners = step.selection, step.selection.owners
             factor = grad * step.margin.scale / max(len(units), 1)
-            scaled_units = units * factor
-            product, work = (softmax.spare_tile(weight.shape[1]) for _ in range(2))
+            scaled_units, work = units * factor, softmax.spare_tile(weight.shape[1])
             for_units = torch.zeros_like(units) if ctx.needs_input_grad[0] else None
             for_rows = softmax.gradient_memory() if ctx.needs_input_grad[1] else None
 
@@ -80,8 +79,8 @@ class _MarginSoftmax(torch.autograd.Function):
                 if for_units is not None:
                     for_units.addmm_(pulls.T, tile)
                 if for_rows is not None:
-                    torch.mm(pulls, scaled_units, out=product[: len(tile)])
-                    _across(product[: len(tile)], tile, inverse, work[: len(tile)], for_rows[span])
+                    product = torch.mm(pulls, scaled_units, out=for_rows[span] if weight.dtype is units.dtype else None)
+                    _across(product, tile, inverse, work[: len(tile)], for_rows[span])
 
             centres = weight.index_select(0, selection.own_rows).to(units.dtype)
             inverse = inverse_norms(centres)

@@ -1,0 +1,148 @@
+"""The time and peak memory of a Partial FC step, beside its bare matrix products and beside insightface's head.
+
+    python benchmarks/partial_fc.py [--peer path/to/insightface]
+
+A step is the forward pass, the backward pass and SGD with momentum and weight decay, with ArcFace, on 2 ranks of one
+thread. It lasts until the slower rank ends. Each head gets ranks of its own, and takes turns there with the floor: the
+step's three products, into outputs that exist already. Memory is the peak of a whole rank, read before the floor runs.
+The largest case needs 11 GB, and 18 GB with --peer. The backend and the device come from commlayer's settings.
+"""
+
+import argparse
+import resource
+import statistics
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import commlayer
+from commlayer import nn
+
+RANKS, WARM_UP = 2, 3
+SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
+
+
+class Case(NamedTuple):
+    classes: int
+    size: int
+    batch: int
+    rate: float
+
+
+class Result(NamedTuple):
+    seconds: float
+    floor_seconds: float
+    peak_bytes: int
+    first_loss: float
+    last_loss: float
+
+
+COMPARED = [Case(100_000, 512, 128, 1.0), Case(400_000, 512, 128, 0.1), Case(2_000_000, 512, 64, 0.1)]
+LARGEST = Case(10_000_000, 128, 64, 0.1)
+
+
+def ours(case):
+    head = nn.PartialFC(case.size, case.classes, nn.ArcFace(), case.rate, sparse=case.rate < 1)
+    return head, commlayer.optim.SGD(head.parameters(), **SGD)
+
+
+def insightface(case, folder, device):
+    sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True
+    warnings.simplefilter("ignore", FutureWarning)
+    from losses import CombinedMarginLoss
+    from partial_fc_v2 import PartialFC_V2
+
+    if device.type == "cpu":
+        torch.Tensor.cuda = lambda t: t  # Its one tie to a GPU.
+    head = PartialFC_V2(CombinedMarginLoss(64, 1.0, 0.5, 0.0), case.size, case.classes, case.rate).to(device)
+    return head, torch.optim.SGD(head.parameters(), **SGD)
+
+
+def floor(case, device):
+    batch, rows = RANKS * case.batch, int(case.rate * case.classes / RANKS)
+    embeddings, centres = (torch.randn(count, case.size, device=device) for count in (batch, rows))
+    logits, for_embeddings, for_centres = embeddings @ centres.T, embeddings.clone(), centres.clone()
+
+    def products():
+        torch.mm(embeddings, centres.T, out=logits)
+        torch.mm(logits, centres, out=for_embeddings)
+        torch.mm(logits.T, embeddings, out=for_centres)
+
+    return products
+
+
+def seconds(comm, task):
+    comm.barrier()
+    start = time.perf_counter()
+    task()
+    if comm.device.type == "cuda":
+        torch.cuda.synchronize()
+    return comm.all_reduce(torch.tensor(time.perf_counter() - start), "max").item()
+
+
+def peak_bytes(device):
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def measure(comm, case, peer, rounds):
+    torch.set_num_threads(1)
+    torch.manual_seed(comm.rank)
+    head, optimizer = ours(case) if peer is None else insightface(case, peer, comm.device)
+    embeddings = torch.randn(case.batch, case.size, device=comm.device)
+    labels, losses = torch.randint(case.classes, (case.batch,), device=comm.device), []
+
+    def step():
+        optimizer.zero_grad()
+        loss = head(embeddings.detach().requires_grad_(), labels)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+
+    for _ in range(WARM_UP):
+        step()
+    peak = comm.all_reduce(torch.tensor(peak_bytes(comm.device)), "max").item()
+    products = floor(case, comm.device)
+    times = zip(*((seconds(comm, step), seconds(comm, products)) for _ in range(rounds)), strict=True)
+    return Result(*map(statistics.median, times), peak, losses[0].item(), losses[-1].item())
+
+
+def checkout(text):
+    for folder in (Path(text), Path(text, "recognition", "arcface_torch")):
+        if (folder / "partial_fc_v2.py").is_file():
+            return folder.resolve()
+    raise argparse.ArgumentTypeError(f"{text} has no recognition/arcface_torch/partial_fc_v2.py")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--peer", type=checkout, metavar="DIR", help="a checkout of insightface, whose code is run")
+    parser.add_argument("--rounds", type=int, default=11, help="timed steps, of which the median counts (%(default)s)")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+
+    columns = (
+        f"{'classes':>11}{'size':>6}{'batch':>7}{'rate':>6}{'step, ms':>10}{'over floor':>12}{'MiB':>7}{'loss':>16}"
+    )
+    print(columns + (f"{'peer, ms':>10}{'speed-up':>10}{'peer, MiB':>11}{'memory':>8}" if args.peer else ""))
+    for case in (*COMPARED, LARGEST):
+        own = commlayer.spawn(measure, RANKS, (case, None, args.rounds))[0]
+        line = f"{case.classes:11,}{case.size:6}{case.batch:7}{case.rate:6}{own.seconds * 1e3:10.0f}"
+        line += f"{own.seconds / own.floor_seconds:12.2f}{own.peak_bytes / 2**20:7.0f}"
+        line += f"{own.first_loss:.1f} to {own.last_loss:.2g}".rjust(16)
+        if args.peer and case in COMPARED:
+            peer = commlayer.spawn(measure, RANKS, (case, args.peer, args.rounds))[0]
+            line += f"{peer.seconds * 1e3:10.0f}{peer.seconds / own.seconds:10.2f}"
+            line += f"{peer.peak_bytes / 2**20:11.0f}{own.peak_bytes / peer.peak_bytes:8.2f}"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
