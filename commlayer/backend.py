@@ -220,6 +220,9 @@ class Backend(ABC):
     dtypes: Collection[torch.dtype] = (torch.uint8,)
     #: The dtypes that it reduces as the contract demands, NaN and overflow included, by op.
     reductions: Mapping[ReduceOp, Collection[torch.dtype]] = {}
+    #: While all ranks' tensors together have at most this many bytes, an all-reduce is fastest as one `all_to_all` in
+    #: which each rank gets everything.
+    exchange_bytes: ClassVar[int] = 0
 
     def __init__(self, group: Group) -> None:
         """Connect the group. Every member calls this. Without `subgroup`, it is called again for a second channel."""
@@ -299,6 +302,14 @@ class Backend(ABC):
     def data_parallel(self, replica: Replica) -> Engine:
         """Start the library's own data parallelism, or raise `UnsupportedError` on all ranks to leave it to torch's."""
         raise NotImplementedError
+
+    def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:
+        """Give the blocking call that a user of the library would write, for ``commlayer bench --bare``, or None.
+
+        Only the whole job's group is asked, and only for a declared dtype and op. The root is rank 0, and pieces are
+        equal. ``out`` is ``t`` for a call that works in place. The result need not end up in ``out``.
+        """
+        return None
 
     # Without these three, subgroups and point-to-point calls run on the device's default backend.
 

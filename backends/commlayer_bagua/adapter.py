@@ -70,6 +70,18 @@ class Bagua(Backend):
     def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
         self._call(self._bagua.alltoall_v, *_pieces(t, send_counts), *_pieces(out, recv_counts))
 
+    def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:
+        bagua, comm, how = self._bagua, self._comm, self._ops[op or ReduceOp.SUM]
+        calls: dict[str, Callable[[], object]] = {
+            "all_reduce": lambda: bagua.allreduce_inplace(t, how, comm=comm),
+            "all_gather": lambda: bagua.allgather(t, out, comm=comm),
+            "reduce_scatter": lambda: bagua.reduce_scatter(t, out, how, comm=comm),
+            "broadcast": lambda: bagua.broadcast(t, 0, comm=comm),
+            "reduce": lambda: bagua.reduce_inplace(t, 0, how, comm=comm),
+            "all_to_all": lambda: bagua.alltoall(t, out, comm=comm),
+        }
+        return calls.get(collective)
+
     def send(self, t: Tensor, dst: int) -> None:
         self._call(self._bagua.send, t, int(dst > self.group.rank), comm=self._pair(dst))
 

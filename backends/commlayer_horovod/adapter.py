@@ -7,7 +7,7 @@ import ctypes
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -153,6 +153,18 @@ class Horovod(Backend):
             )
         arrived = torch.empty(len(recv_counts), dtype=torch.int32, device="cpu")
         self._finish(self._hvd._alltoall_async(t, send_counts, out, arrived, next(self._names), self._everyone))
+
+    def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:
+        hvd, how = self._hvd, self._ops[op or ReduceOp.SUM]
+        calls: dict[str, Callable[[], object]] = {
+            "all_reduce": lambda: hvd.allreduce_(t, op=how),
+            "all_gather": lambda: hvd.allgather(t),
+            "broadcast": lambda: hvd.broadcast_(t, 0),
+            "all_to_all": lambda: hvd.alltoall(t),
+        }
+        if op is ReduceOp.SUM:
+            calls["reduce_scatter"] = lambda: hvd.reducescatter(t, op=how)
+        return calls.get(collective)
 
     def close(self) -> None:
         """This shuts down every rank's Horovod, but only after the calls that this rank has finished."""

@@ -130,6 +130,22 @@ class Mpi(Backend):
         op, scatter = self._ops[arguments[2]], comm.Reduce_scatter_block
         return lambda out, t: scatter((at(t.data_ptr(), sent), kind), (at(out.data_ptr(), size), kind), op)
 
+    def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:
+        if not t.is_cpu or t.dtype not in _TYPE_NAMES:
+            return None
+        comm, in_place, how = self._comm, self._in_place, self._ops[op or ReduceOp.SUM]
+        is_root = self.group.rank == 0
+        return {
+            "all_reduce": lambda: comm.Allreduce(in_place, t.numpy(), how),
+            "all_gather": lambda: comm.Allgather(t.numpy(), out.numpy()),
+            "reduce_scatter": lambda: comm.Reduce_scatter_block(t.numpy(), out.numpy(), how),
+            "broadcast": lambda: comm.Bcast(t.numpy()),
+            "reduce": lambda: comm.Reduce(in_place, t.numpy(), how) if is_root else comm.Reduce(t.numpy(), None, how),
+            "all_to_all": lambda: comm.Alltoall(t.numpy(), out.numpy()),
+            "gather": lambda: comm.Gather(t.numpy(), out.numpy()),
+            "scatter": lambda: comm.Scatter(t.numpy(), out.numpy()),
+        }[collective]
+
     def send(self, t: Tensor, dst: int) -> None:
         self._comm.Send(self._buffer(t), dst)
 

@@ -7,7 +7,7 @@ import functools
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -90,6 +90,29 @@ class TorchBackend(Backend):
     def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> Pending:
         chosen = self._options(dist.AllToAllOptions)
         return self._pending(self._library.alltoall_base(out, t, recv_counts, send_counts, chosen))
+
+    def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        pieces = list(max(out, t, key=len).chunk(self.group.world_size)) if self.group.rank == 0 else None
+        how = _OPS[op or ReduceOp.SUM]
+        calls: dict[str, Callable[[], object]] = {
+            "all_reduce": lambda: dist.all_reduce(t, how),
+            "all_gather": lambda: gather(out, t),
+            "reduce_scatter": lambda: scatter(out, t, how),
+            "broadcast": lambda: dist.broadcast(t, 0),
+            "reduce": lambda: dist.reduce(t, 0, how),
+            "all_to_all": lambda: dist.all_to_all_single(out, t),
+            "gather": lambda: dist.gather(t, pieces),
+            "scatter": lambda: dist.scatter(out, pieces),
+        }
+        try:
+            calls[collective]()
+        except RuntimeError as error:  # What gloo lacks depends on the version of torch, and on the device.
+            if re.search("support|implement", str(error)):
+                return None
+            raise
+        return calls[collective]
 
     def subgroup(self, ranks: Sequence[int], name: str) -> Backend:
         return type(self)(self.group.subgroup(ranks, name))

@@ -31,6 +31,7 @@ class Gloo(TorchBackend):
     interruptible = True
     _latest: Pending | None = None
     interface_variable = "GLOO_SOCKET_IFNAME"
+    exchange_bytes = 128 * 1024  # Its own all-reduce goes round a ring twice, however small the tensor.
     dtypes = _NUMBERS
     reductions = {  # noqa: RUF012
         ReduceOp.SUM: _NUMBERS,

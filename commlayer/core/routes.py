@@ -17,6 +17,8 @@ from commlayer.core.arguments import even_splits
 
 # Up to this many bytes, one call that moves too much beats several that move just enough.
 _ONE_CALL_BYTES = 256 * 1024
+# Half types are reduced in float32. On the CPU that is done in blocks of this size, which stay in cache.
+_WIDENED_ELEMENTS = 2**17
 
 _HALVES = (torch.float16, torch.bfloat16)
 _ON_BOOL = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PROD: ReduceOp.MIN}
@@ -46,6 +48,14 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
         self._backend = backend
         self._rank = backend.group.rank
         self._size = backend.group.world_size
+        self._exchanged_bytes = backend.exchange_bytes // self._size if self._size > 1 else 0
+
+    def choose(self, primitive: str, dtype: torch.dtype, op: ReduceOp | None, nbytes: int) -> Route:
+        """``nbytes`` is the size of the primitive's first tensor."""
+        route = self[primitive, dtype, op]
+        if primitive == "all_reduce" and route.native and 0 < nbytes <= self._exchanged_bytes:
+            return Route(self._all_reduce, native=False)
+        return route
 
     def __missing__(self, key: tuple[str, torch.dtype, ReduceOp | None]) -> Route:
         primitive, dtype, op = key
@@ -99,7 +109,7 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
         return Route(average, native=False)
 
     def _run(self, primitive: str, first: Tensor, *arguments: Any, op: ReduceOp | None = None) -> None:
-        call = self[primitive, first.dtype, op].call
+        call = self.choose(primitive, first.dtype, op, first.nbytes).call
         pending = call(first, *arguments) if op is None else call(first, *arguments, op)
         if pending is not None:
             pending.wait()
@@ -122,7 +132,14 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
                 self._run("broadcast", piece, src)
 
     def _all_reduce(self, t: Tensor, op: ReduceOp) -> None:
-        if self._size * t.nbytes <= _ONE_CALL_BYTES:
+        is_small = self._size * t.nbytes <= _ONE_CALL_BYTES
+        if is_small and self._is_a_pair(op):
+            _COMBINE[op](t, self._swap(torch.empty_like(t), t), out=t)
+            return
+        if t.nbytes <= self._exchanged_bytes:
+            self._reduce_scatter(t, t.repeat(self._size), op)
+            return
+        if is_small:
             everyone = t.new_empty(self._size, len(t))
             self._run("all_gather", everyone.view(-1), t)
             _fold(everyone, op, out=t)
@@ -142,9 +159,22 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
         self._reduce_scatter_uneven(out, t, [len(out)] * self._size, op)
 
     def _reduce_scatter_uneven(self, out: Tensor, t: Tensor, counts: list[int], op: ReduceOp) -> None:
+        if self._is_a_pair(op):
+            pieces = t.split(counts)
+            _COMBINE[op](self._swap(out, pieces[1 - self._rank]), pieces[self._rank], out=out)
+            return
         shares = t.new_empty(self._size, len(out))
         self._run("all_to_all", shares.view(-1), t, [len(out)] * self._size, counts)
         _fold(shares, op, out=out)
+
+    def _is_a_pair(self, op: ReduceOp) -> bool:
+        """Two ranks need no copy of their own part, and one step rounds alike in either order, for half types too."""
+        return self._size == 2 and op is not ReduceOp.AVG
+
+    def _swap(self, out: Tensor, t: Tensor) -> Tensor:
+        received, sent = ([0 if rank == self._rank else len(x) for rank in range(2)] for x in (out, t))
+        self._run("all_to_all", out, t, received, sent)
+        return out
 
 
 def _fold(parts: Tensor, op: ReduceOp, *, out: Tensor) -> None:
@@ -153,6 +183,11 @@ def _fold(parts: Tensor, op: ReduceOp, *, out: Tensor) -> None:
     Elementwise steps in a fixed order round alike on every rank. ``sum(dim=0)`` picks its order by the hardware.
     """
     if len(parts) > 1 and parts.dtype in _HALVES and op not in (ReduceOp.MAX, ReduceOp.MIN):
+        width = max(_WIDENED_ELEMENTS * torch.get_num_threads() // len(parts), 1)
+        if parts.is_cpu and len(out) > width:
+            for block, result in zip(parts.split(width, 1), out.split(width), strict=True):
+                _fold(block, op, out=result)
+            return
         parts = parts.float()
     if op is ReduceOp.AVG:
         parts.div_(len(parts))  # Before the sum, which could overflow: bfloat16 has the range of float32.

@@ -85,7 +85,7 @@ class Transport:
         """Give the one library call that does it all in the operands' own memory, then its arguments, or None."""
         first = target or source
         assert first is not None
-        call, native = self._routes[primitive, first.dtype, op]
+        call, native = self._routes.choose(primitive, first.dtype, op, first.nbytes)
         if not native or first.flat is None or not self._reaches(first.device):
             return None
         if op is not None:
@@ -120,7 +120,7 @@ class Transport:
                 tensors.append(self._buffer(x, device, stack))
                 if x is source:
                     x.read_into(tensors[-1])
-            call = self._routes[primitive, operands[0].dtype, op].call
+            call = self._routes.choose(primitive, operands[0].dtype, op, operands[0].nbytes).call
             pending: Pending | None = call(*tensors, *arguments, *(() if op is None else (op,)))
             if pending is not None:
                 pending.wait()
