@@ -146,7 +146,10 @@ def as_coalesced(t: torch.Tensor) -> torch.Tensor:
 
 def step_without_hooks(step: Any) -> None:
     """Call a base class's bound ``step``. torch wraps each class's in the hooks, which would then run twice."""
-    (step.__wrapped__ if getattr(step, "hooked", False) else step.__func__)(step.__self__)
+    optimizer = step.__self__
+    # In torch 2.1, torch.compile marks a step as hooked that is not, and its grad mode is what comes off.
+    with torch.set_grad_enabled(bool(optimizer.defaults.get("differentiable"))):
+        (step.__wrapped__ if getattr(step, "hooked", False) else step.__func__)(optimizer)
 
 
 if TYPE_CHECKING or hasattr(torch.amp, "GradScaler"):  # From torch 2.3.

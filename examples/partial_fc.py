@@ -8,6 +8,7 @@ It trains on scikit-learn's digits, or on DIR/<identity>/<images>. A fifth of ea
 
 import argparse
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -117,7 +118,10 @@ def save(folder, epochs_done, run, backbone, head, optimizer, comm):
     head.save(folder / f"head-{epochs_done % 2}", optimizer)
     if comm.rank == 0:
         states = {"backbone": backbone.state_dict(), "optimizer": optimizer.state_dict(), "rng": torch.get_rng_state()}
-        torch.save({"epochs_done": epochs_done, "run": run, **states}, folder / "progress.new")
+        with (folder / "progress.new").open("wb") as file:
+            torch.save({"epochs_done": epochs_done, "run": run, **states}, file)
+            file.flush()
+            os.fsync(file)
         (folder / "progress.new").replace(folder / "progress.pt")
 
 
@@ -125,7 +129,10 @@ def resume(folder, run, backbone, head, optimizer):
     """Give the number of epochs that are done."""
     if folder is None or not (folder / "progress.pt").exists():
         return 0
-    saved = torch.load(folder / "progress.pt", map_location="cpu", weights_only=True)
+    try:
+        saved = torch.load(folder / "progress.pt", map_location="cpu", weights_only=True)
+    except Exception as error:  # torch.load raises many kinds.
+        raise DataError(f"{folder / 'progress.pt'} cannot be read ({type(error).__name__}).") from None
     if saved["run"] != run:
         raise DataError(f"{folder} was trained on {saved['run']}, not on {run}.")
     backbone.load_state_dict(saved["backbone"])
@@ -156,6 +163,7 @@ def train(comm, args):
     optimizer = commlayer.optim.AdamW([*model.parameters(), *head.parameters()], lr=args.lr)
     run = f"{len(labels)} images of {classes} classes with seed {args.seed}"  # Another split would leak test images.
     epochs_done = resume(args.resume, run, backbone, head, optimizer)
+    optimizer.param_groups[0]["initial_lr"] = args.lr  # The flag, and not the saved rate.
     if epochs_done and comm.rank == 0:
         print(f"resumed after epoch {epochs_done}")
     steps, steps_done = (epochs * math.ceil(len(train_rows) / args.batch_size) for epochs in (args.epochs, epochs_done))

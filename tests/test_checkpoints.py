@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -17,7 +18,7 @@ from tests.test_partial_fc import head_with, mine, problem
 
 OPTIMIZERS = {
     "SGD": lambda parameters: commlayer.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01),
-    "AdamW": lambda parameters: commlayer.optim.AdamW(parameters, lr=0.05, amsgrad=True),
+    "AdamW": lambda parameters: commlayer.optim.AdamW(parameters, lr=0.05),
     "torch's AdamW": lambda parameters: torch.optim.AdamW(parameters, lr=0.05, amsgrad=True),
     "SparseAdam": lambda parameters: torch.optim.SparseAdam(list(parameters), lr=0.05),
 }
@@ -176,7 +177,7 @@ def test_a_bad_manifest_is_named(saved, old, new, message):
 
 
 def save_without_optimizer(comm, folder):
-    nn.PartialFC(4, CLASSES).save(folder)
+    nn.PartialFC(torch.tensor(4), np.int64(CLASSES)).save(folder)
 
 
 def test_a_checkpoint_of_something_else_is_explained(saved, tmp_path):

@@ -53,6 +53,8 @@ def odd_norms(comm):
     half = torch.nn.Parameter(torch.ones(400, dtype=torch.float16))
     half.grad = torch.full_like(half, 60000)
     torch.testing.assert_close(nn.clip_grad_norm_([head.weight, head.weight], math.inf), exact)
+    with comm.split(comm.rank) as alone, pytest.raises(ValueError, match=r"comm=head\.comm"):
+        nn.clip_grad_norm_(head.parameters(), 1, comm=alone)
     with pytest.raises(ValueError, match="max_norm -1"):
         nn.clip_grad_norm_(half, -1)
     return nn.clip_grad_norm_(half, 20).item(), half.grad[0].item(), nn.clip_grad_norm_([], 1).item()

@@ -47,6 +47,7 @@ def test_the_current_layout_with_adamw(tmp_path):
     expected = current_layout(tmp_path, 4, torch.optim.AdamW)
     torch.testing.assert_close(loaded(tmp_path, "AdamW"), expected, rtol=0, atol=0)
     assert_refused(tmp_path, "holds the state of Adam")
+    assert_refused(tmp_path, "saved without amsgrad", "torch's AdamW")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -1,12 +1,14 @@
 """commlayer's optimizers against torch's, in one process."""
 
 import copy
+import sys
 
 import pytest
 import torch
 
 from commlayer import optim
 from commlayer.optim import rows
+from tests.programs import succeeds
 
 OPTIMIZERS = [
     ("SGD", {}),
@@ -113,6 +115,17 @@ def test_a_closure_and_hooks_run_once(pair):
     before = parameters(ours)[0].detach().clone()
     assert (ours.step(closure), calls) == (7, ["closure", "hook"])
     assert (parameters(ours)[0] != before).any(1).tolist() == [row == 2 for row in range(6)]
+
+
+def test_a_step_works_after_torch_compile_has_patched_torchs_optimizers(script):
+    program = script("""
+        torch.compile(lambda t: t + 1, backend="eager")(torch.ones(1))
+        weight = torch.nn.Parameter(torch.ones(()))
+        weight.backward()
+        commlayer.optim.SGD([weight], lr=0.25).step()
+        print(weight.item())
+    """)
+    assert succeeds(sys.executable, program).stdout == "0.75\n"
 
 
 def test_ascending_rows_are_not_copied():

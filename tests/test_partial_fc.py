@@ -140,6 +140,19 @@ def test_only_the_gradient_and_the_logits_within_the_budget_outgrow_a_tile(batch
     assert pool(1, "gloo").run(allocations_beyond_a_tile, batch, budget) == [[*logits, 4000 * 16]]
 
 
+def allocations_beside_an_earlier_gradient(comm):
+    weight, embeddings, labels = problem(4000, 2, size=16)
+    head = head_with(weight)
+    head(embeddings, labels).backward()
+    with in_tiles_of(250), Allocations() as allocations:
+        head(embeddings, labels)
+    return max(allocations.elements)
+
+
+def test_the_forward_pass_takes_no_room_for_a_second_gradient():
+    assert pool(1, "gloo").run(allocations_beside_an_earlier_gradient) == [4000 * 2]
+
+
 def collectives_by_step(comm, sizes):
     head, counts = nn.PartialFC(3, 20, sample_rate=0.5), []
     for by_rank in sizes:
@@ -156,15 +169,14 @@ def test_a_step_makes_three_collectives_and_one_more_when_the_batch_grows(three_
     assert three_ranks.run(collectives_by_step, sizes) == [[4, 3, 3, 3, 4, 3]] * 3
 
 
-@pytest.mark.parametrize("rate", [1.0, 0.5])
-def test_nothing_is_read_from_the_device_once_the_batches_are_joined(rate):
+def test_nothing_is_read_from_the_device_once_the_batches_are_joined():
     """Meta tensors stand in for a GPU's: they have no values, so whatever would wait for one fails."""
     alone = mock.Mock(
         world_size=1, rank=0, device=torch.device("cpu"), all_gather=torch.clone, reduce_scatter=torch.clone
     )
     embeddings, weight = (torch.empty(rows, 4, device="meta", requires_grad=True) for rows in (3, 20))
     batch = GlobalBatch(embeddings.detach(), torch.tensor([1, 25, 7]), True, [3], alone, 3, torch.arange(3).to("meta"))
-    selection = centres.select(batch.labels, range(20), weight.device, rate)
+    selection = centres.select(batch.labels, range(20), weight.device)
     margin_softmax(embeddings, weight, Step(batch, selection, nn.ArcFace(), False, 0)).backward()
     assert (embeddings.grad.shape, weight.grad.shape) == (embeddings.shape, weight.shape)
 
@@ -318,6 +330,12 @@ def mistakes(comm):
         nn.PartialFC(4, 10, max_logits_bytes="1GB")
     with pytest.raises(commlayer.MismatchError, match=r"of 4 x .* of 5 x"):
         nn.PartialFC(4 + comm.rank, 10)(torch.ones(2, 4 + comm.rank), torch.tensor([0, 1]))
+    with pytest.raises(commlayer.MismatchError, match=r"k = 1\) on rank 0, .*k = 2\) on rank 1"):
+        head.predict(embeddings, 1 + comm.rank)
+    with pytest.raises(commlayer.MismatchError, match=r"scale = 8, .*scale = 9, "):
+        nn.PartialFC(4, 10, nn.ArcFace(8 + comm.rank))(embeddings, torch.tensor([0, 1]))
+    with pytest.raises(TypeError, match=r"num_classes is 20\.0, not an integer"):
+        nn.PartialFC(4, 2e1)
     with pytest.raises(TypeError, match="integers"):
         head(embeddings, torch.zeros(2))
     with pytest.raises(ValueError, match=r"not \[batch, 4\]"):

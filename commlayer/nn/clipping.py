@@ -10,7 +10,7 @@ from torch import Tensor
 
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
-from commlayer.nn.partial_fc import is_shard
+from commlayer.nn.partial_fc import sharing_ranks
 from commlayer.optim.rows import summed
 
 
@@ -31,13 +31,18 @@ def clip_grad_norm_(
     for parameter in dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters):
         if (gradient := parameter.grad) is None:
             continue
+        if (ranks := sharing_ranks(parameter)) not in (None, frozenset(comm._adapter.group.ranks)):
+            raise ValueError(
+                f"clip_grad_norm_ on rank {comm.rank}: a head is divided among other ranks than those of comm. "
+                "Pass comm=head.comm."
+            )
         if gradient.is_sparse:
             parameter.grad = summed(gradient)
             gradient = parameter.grad.values()
         gradients.append(gradient)
         dtype = torch.promote_types(dtype, gradient.real.dtype)
         if gradient.numel():
-            (shards if is_shard(parameter) else replicas).append(_norm(gradient, norm_type).to(comm.device))
+            (shards if ranks else replicas).append(_norm(gradient, norm_type).to(comm.device))
 
     own, shared = (torch.linalg.vector_norm(torch.stack(norms), norm_type) for norms in (shards, replicas))
     if norm_type == math.inf:

@@ -1,5 +1,5 @@
 """A margin-softmax head whose classes are divided among the ranks."""
 
-from commlayer.nn.partial_fc.head import PartialFC, is_shard
+from commlayer.nn.partial_fc.head import PartialFC, sharing_ranks
 
-__all__ = ["PartialFC", "is_shard"]
+__all__ = ["PartialFC", "sharing_ranks"]

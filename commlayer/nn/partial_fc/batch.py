@@ -22,10 +22,14 @@ class Outline(NamedTuple):
     embedding_size: int
     dtype_index: int
     ignore_index: int
+    scale_thousandths: int
+    #: That of ``predict``, else 0.
+    k: int = 0
 
     def __str__(self) -> str:
-        dtype = DTYPES[self.dtype_index]
-        return f"{self.num_classes} classes of {self.embedding_size} x {dtype} with ignore_index {self.ignore_index}"
+        head = f"{self.num_classes} classes of {self.embedding_size} x {DTYPES[self.dtype_index]}"
+        call = f"k = {self.k}" if self.k else f"ignore_index = {self.ignore_index}"
+        return f"{head} (scale = {self.scale_thousandths / 1000:g}, {call})"
 
     @staticmethod
     def require_alike(outlines: list[Outline]) -> None:
@@ -33,7 +37,7 @@ class Outline(NamedTuple):
             if theirs != outlines[0]:
                 raise MismatchError(
                     f"PartialFC differs between ranks: {outlines[0]} on rank 0, {theirs} on rank {rank}. "
-                    "Build it with the same arguments everywhere; num_classes counts all ranks' classes."
+                    "Use the same arguments everywhere; num_classes counts all ranks' classes."
                 )
 
 

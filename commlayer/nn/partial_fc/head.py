@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 from typing import Any
 
@@ -21,9 +22,10 @@ from commlayer.nn.partial_fc.loss import Step, margin_softmax
 _SHARD_MARK = "_commlayer_shard"
 
 
-def is_shard(parameter: Tensor) -> bool:
-    """Whether this is the weight of a `PartialFC` that has run, and so differs from rank to rank."""
-    return hasattr(parameter, _SHARD_MARK)
+def sharing_ranks(parameter: Tensor) -> frozenset[int] | None:
+    """For the weight of a `PartialFC` that has run, give the ranks in the whole job that hold its shards."""
+    ranks = getattr(parameter, _SHARD_MARK, None)
+    return None if ranks is None else frozenset(ranks)
 
 
 class PartialFC(torch.nn.Module):
@@ -52,6 +54,7 @@ class PartialFC(torch.nn.Module):
         comm: Communicator | None = None,
     ) -> None:
         super().__init__()
+        embedding_size, num_classes = _integer(embedding_size, "embedding_size"), _integer(num_classes, "num_classes")
         if embedding_size < 1 or num_classes < 1:
             raise ValueError(
                 f"PartialFC: embedding_size {embedding_size} and num_classes {num_classes} must be above 0."
@@ -68,7 +71,7 @@ class PartialFC(torch.nn.Module):
         self.margin = margin or ArcFace()
         self.sample_rate = sample_rate
         self.sparse = sparse
-        self.ignore_index = ignore_index
+        self.ignore_index = _integer(ignore_index, "ignore_index")
         self.max_logits_bytes = max_logits_bytes
         self._exchange = Exchange(self.comm)
         self._shard_sizes = even_splits(num_classes, self.comm.world_size)
@@ -90,19 +93,20 @@ class PartialFC(torch.nn.Module):
             embeddings = embeddings.detach().requires_grad_()
         sampling = (self.sample_rate, self._generator()) if self.training and self.sample_rate < 1 else (1.0, None)
         selection = centres.select(batch.labels, self.class_range, self.weight.device, *sampling)
-        setattr(self.weight, _SHARD_MARK, True)  # Here, since copying or loading a head can replace the parameter.
+        # Marked here, since copying or loading a head can replace the parameter.
+        setattr(self.weight, _SHARD_MARK, self.comm._adapter.group.ranks)
         budget = math.inf if self.max_logits_bytes is None else self.max_logits_bytes
         return margin_softmax(embeddings, self.weight, Step(batch, selection, self.margin, self.sparse, budget))
 
     @torch.no_grad()
     def predict(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         """Give, for this rank's embeddings, the ``k`` highest cosines over all classes, and those classes."""
-        if not 1 <= k <= self.num_classes:
+        if not 1 <= (k := _integer(k, "k")) <= self.num_classes:
             raise ValueError(f"{self._where}: k is {k}, but must lie between 1 and num_classes, {self.num_classes}.")
         embeddings = self._checked_embeddings(embeddings)
         # An exchange of its own, so that one large query does not pad all later training steps.
         labels = torch.full((len(embeddings),), 0, device="cpu")
-        batch = Exchange(self.comm).join(embeddings, labels, self._outline()._replace(ignore_index=-1))
+        batch = Exchange(self.comm).join(embeddings, labels, self._outline()._replace(ignore_index=-1, k=k))
         with torch.autocast(self.weight.device.type, enabled=False):
             best, rows = centres.nearest(batch.embeddings, self.weight, k)
 
@@ -149,7 +153,8 @@ class PartialFC(torch.nn.Module):
         return torch.Generator(self.weight.device).manual_seed(seed + self.comm.rank)
 
     def _outline(self) -> Outline:
-        return Outline(self.num_classes, self.embedding_size, DTYPES.index(self.weight.dtype), self.ignore_index)
+        dtype_index, scale = DTYPES.index(self.weight.dtype), round(self.margin.scale * 1000)
+        return Outline(self.num_classes, self.embedding_size, dtype_index, self.ignore_index, scale)
 
     def _shard(self) -> checkpoint.Shard:
         return checkpoint.Shard(self.weight, self.class_range, self._outline(), self.comm)
@@ -165,7 +170,7 @@ class PartialFC(torch.nn.Module):
         return embeddings.to(self.weight.device, torch.promote_types(self.weight.dtype, torch.float32))
 
     def _checked_labels(self, labels: Tensor, count: int) -> Tensor:
-        if not isinstance(labels, Tensor) or (labels.numel() and (labels.is_floating_point() or labels.is_complex())):
+        if not isinstance(labels, Tensor) or (labels.numel() and not _holds_integers(labels)):
             raise TypeError(f"{self._where}: labels must be a tensor of integers, not {_kind(labels)}.")
         if labels.shape not in ((count,), (count, 1)):
             raise ValueError(f"{self._where}: labels has shape {list(labels.shape)}, but needs [{count}].")
@@ -189,6 +194,18 @@ class PartialFC(torch.nn.Module):
                 f"{self.num_classes}, but the state dict {held}. Load each rank's own, or use load_full_weight()."
             )
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _integer(value: Any, name: str) -> int:
+    """NumPy's and torch's integers become Python's, which a manifest can hold."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"PartialFC: {name} is {value!r}, not an integer.") from None
+
+
+def _holds_integers(t: Tensor) -> bool:
+    return not (t.is_floating_point() or t.is_complex() or t.dtype is torch.bool)
 
 
 def _kind(value: object) -> object:

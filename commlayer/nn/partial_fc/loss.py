@@ -79,8 +79,11 @@ class _MarginSoftmax(torch.autograd.Function):
                 if for_units is not None:
                     for_units.addmm_(pulls.T, tile)
                 if for_rows is not None:
-                    product = torch.mm(pulls, scaled_units, out=for_rows[span] if weight.dtype is units.dtype else None)
-                    _across(product, tile, inverse, work[: len(tile)], for_rows[span])
+                    is_wide = weight.dtype is units.dtype
+                    product = torch.mm(pulls, scaled_units, out=for_rows[span] if is_wide else None)
+                    _across(product, tile, inverse, work[: len(tile)])
+                    if not is_wide:
+                        for_rows[span] = product
 
             centres = weight.index_select(0, selection.own_rows).to(units.dtype)
             inverse = inverse_norms(centres)
@@ -100,12 +103,10 @@ def _with_slopes(margin: Margin, cosines: Tensor) -> tuple[Tensor, Tensor]:
         return lowered.detach(), torch.autograd.grad(lowered.sum(), cosines)[0]
 
 
-def _across(
-    gradient: Tensor, vectors: Tensor, inverse: Tensor, work: Tensor | None = None, out: Tensor | None = None
-) -> Tensor:
+def _across(gradient: Tensor, vectors: Tensor, inverse: Tensor, work: Tensor | None = None) -> Tensor:
     """Take from each row of ``gradient`` its part along the vector, whose length does not matter to a cosine."""
     along = torch.mul(gradient, vectors, out=work).sum(1, keepdim=True).mul_(inverse).mul_(inverse)
-    return torch.addcmul(gradient, vectors, along, value=-1, out=out)
+    return gradient.addcmul_(vectors, along, value=-1)
 
 
 def _shard_gradient(values: Tensor, weight: Tensor, step: Step) -> Tensor:

@@ -27,7 +27,9 @@ class TiledSoftmax:
         self._inverses = units.new_empty(count, 1)
         #: One for each tile that is kept.
         self._tops: list[Tensor] = []
-        fits = weight.requires_grad and weight.dtype is units.dtype and len(units) <= weight.shape[1]
+        # While an earlier gradient lives, taking the next one's memory already would raise the peak.
+        is_due = weight.requires_grad and weight.is_leaf and weight.grad is None
+        fits = is_due and weight.dtype is units.dtype and len(units) <= weight.shape[1]
         self._shares_memory = fits and count * weight.shape[1] * weight.element_size() <= budget
         class_bytes = len(units) * units.element_size()
         kept = count if count * class_bytes <= budget else int(budget // (self._size * class_bytes)) * self._size

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlayer.errors import CheckpointError
+from commlayer.errors import CheckpointError, first_line
 from commlayer.nn.partial_fc.checkpoint import insightface, native
 from commlayer.nn.partial_fc.checkpoint.contents import WEIGHT, Contents, OptimizerState, Part
 from commlayer.nn.partial_fc.checkpoint.shard import Shard, kind_of
@@ -35,12 +35,19 @@ def load(shard: Shard, folder: str | os.PathLike[str], optimizer: torch.optim.Op
         if optimizer is not None and contents.optimizer is not None:
             state.update(_new_state(shard, optimizer, contents.optimizer))
 
-    with contextlib.ExitStack() as stack:
-        shard.on_all("load", open_parts)
+    def copy_rows() -> None:
         targets = {WEIGHT: shard.weight, **state}
         for part, source in sources.items():
-            for key in source.keys() & targets.keys():
-                _copy(targets[key], shard.classes, source[key], part)
+            try:
+                for key in source.keys() & targets.keys():
+                    _copy(targets[key], shard.classes, source[key], part)
+            except Exception as error:
+                problem = f"{path / part.file} broke off ({first_line(error)})"
+                raise CheckpointError(f"{problem}, so the head is partly overwritten. Load again.") from error
+
+    with contextlib.ExitStack() as stack:
+        shard.on_all("load", open_parts)
+        shard.on_all("load", copy_rows)
     if optimizer is not None:
         optimizer.state[shard.weight] = state
 
@@ -78,6 +85,8 @@ def _new_state(shard: Shard, optimizer: torch.optim.Optimizer, saved: OptimizerS
         )
         state[key] = old if fits else torch.empty_like(weight)
     group = shard.group_in(optimizer) or {}
+    if group.get("amsgrad") and saved.rows and "max_exp_avg_sq" not in saved.rows:
+        raise CheckpointError("The optimizer's state was saved without amsgrad. Turn that off, or load without it.")
     device = weight.device if group.get("fused") or group.get("capturable") else "cpu"  # As torch places them.
     for key, scalar in saved.scalars.items():
         dtype = scalar.dtype and getattr(torch, scalar.dtype)
