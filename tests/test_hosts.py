@@ -1,6 +1,7 @@
 """Jobs across two hosts, which are network namespaces."""
 
 import contextlib
+import json
 import re
 import time
 
@@ -48,6 +49,15 @@ def test_the_example_trains_as_on_one_host(hosts, backend):
         done = [finished(each) for each in launchers]
     assert done[-1].returncode == 0, "".join(each.stderr for each in done)
     assert result(done[0]) == pytest.approx(result(succeeds(*launcher("run"), "--backend", "mpi", *EXAMPLE)), rel=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+def test_the_benchmark_spans_them(hosts, backend, tmp_path):
+    flags = ("-e", "1K", "--seconds", 0.001, "--json", tmp_path / "run.json")
+    with across(hosts, backend, "-m", "commlayer", "bench", *flags) as launchers:
+        assert {finished(each).returncode for each in launchers} == {0}
+    rows = json.loads((tmp_path / "run.json").read_text())["results"]
+    assert {(row["backend"], row["world_size"], row["wrong"]) for row in rows} == {(backend, 2, 0)}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from commlayer import CommError, __version__
+from commlayer.cli import bench
 from commlayer.cli.doctor import doctor
 from commlayer.cli.port import port
 from commlayer.cli.run import run
@@ -14,6 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run)
 app.command()(doctor)
 app.command(no_args_is_help=True)(port)
+app.add_typer(bench.app, name="bench")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""``commlayer bench``: times the collectives on each backend, and compares the results."""

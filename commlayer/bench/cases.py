@@ -1,0 +1,144 @@
+"""What is measured: each collective as data, and the cases that a run's flags make of them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from commlayer.backend import DTYPES, ReduceOp
+from commlayer.core.communicator import Communicator
+from commlayer.errors import ConfigError
+from commlayer.options import nearest
+
+#: A part of a result: the rank whose input it comes from, or None for the reduction, and which share of that.
+Piece = tuple[int | None, int]
+
+
+class Collective(NamedTuple):
+    """The root is rank 0. A buffer is the whole size, or a share: the size over the number of ranks."""
+
+    #: With the communicator, the output, the input and the op.
+    call: Callable[[Communicator, Tensor, Tensor, Any], Tensor | None]
+    #: For a rank and the number of ranks, the equally long pieces that its result must consist of.
+    pieces: Callable[[int, int], list[Piece]]
+    #: nccl-tests' busbw over algbw, for a number of ranks.
+    bus_factor: Callable[[int], float]
+    sends: str = "whole"
+    #: None for a call that works in place.
+    receives: str | None = None
+    reduces: bool = False
+
+
+def _others_share(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+COLLECTIVES = {
+    "all_reduce": Collective(
+        lambda comm, out, t, op: comm.all_reduce(t, op),
+        lambda rank, ranks: [(None, 0)],
+        lambda ranks: 2 * _others_share(ranks),
+        reduces=True,
+    ),
+    "all_gather": Collective(
+        lambda comm, out, t, op: comm.all_gather(t, out=out),
+        lambda rank, ranks: [(source, 0) for source in range(ranks)],
+        _others_share,
+        sends="share",
+        receives="whole",
+    ),
+    "reduce_scatter": Collective(
+        lambda comm, out, t, op: comm.reduce_scatter(t, op, out=out),
+        lambda rank, ranks: [(None, rank)],
+        _others_share,
+        receives="share",
+        reduces=True,
+    ),
+    "broadcast": Collective(lambda comm, out, t, op: comm.broadcast(t), lambda rank, ranks: [(0, 0)], lambda ranks: 1),
+    "reduce": Collective(
+        lambda comm, out, t, op: comm.reduce(t, 0, op),
+        lambda rank, ranks: [(rank or None, 0)],
+        lambda ranks: 1,
+        reduces=True,
+    ),
+    "all_to_all": Collective(
+        lambda comm, out, t, op: comm.all_to_all(t, recv_splits=[len(t) // comm.world_size] * comm.world_size),
+        lambda rank, ranks: [(source, rank) for source in range(ranks)],
+        _others_share,
+        receives="whole",
+    ),
+    "gather": Collective(
+        lambda comm, out, t, op: comm.gather(t),
+        lambda rank, ranks: [] if rank else [(source, 0) for source in range(ranks)],
+        _others_share,
+        sends="share",
+        receives="whole",
+    ),
+    "scatter": Collective(
+        lambda comm, out, t, op: comm.scatter(t), lambda rank, ranks: [(0, rank)], _others_share, receives="share"
+    ),
+}
+DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+# nccl-tests' and torch's other names.
+_SYNONYMS = {"half": "float16", "float": "float32", "double": "float64", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Case:
+    collective: str
+    dtype: str
+    op: ReduceOp | None
+    size_bytes: int
+    #: As in nccl-tests: the elements of a share, or of the whole for a call that works in place.
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.collective} of {self.size_bytes} bytes of {self.dtype}" + (f" ({self.op})" if self.op else "")
+
+
+def choices(text: str, known: Collection[str], flag: str) -> list[str]:
+    """Read a list such as ``all_reduce, AllGather``, or ``all``."""
+    by_letters = {name.replace("_", ""): name for name in known}
+    chosen: list[str] = []
+    for given in text.replace(",", " ").split() or [""]:
+        letters = given.lower().removeprefix("torch.").replace("_", "")
+        name = by_letters.get(_SYNONYMS.get(letters, letters)) or by_letters.get(letters.replace("-", ""))
+        if name is None and letters != "all":
+            raise ConfigError(
+                f"{flag} has no {given!r}; did you mean {nearest(given.lower(), known)!r}? "
+                f"The choices are {', '.join(known)} and all."
+            )
+        chosen += [name] if name else known
+    return list(dict.fromkeys(chosen))
+
+
+def make_cases(collectives: str, dtypes: str, ops: str, sizes: Sequence[int], world_size: int) -> list[Case]:
+    """Sizes are rounded down to whole elements for each rank. What the contract does not define is left out."""
+    reductions = [ReduceOp(name) for name in choices(ops, [op.value for op in ReduceOp], "--ops")]
+    cases = []
+    for name, dtype_name in itertools.product(
+        choices(collectives, COLLECTIVES, "--collectives"), choices(dtypes, DTYPE_NAMES, "--dtypes")
+    ):
+        collective, dtype = COLLECTIVES[name], DTYPE_NAMES[dtype_name]
+        unit = dtype.itemsize * (world_size if collective.receives else 1)
+        chosen: Sequence[ReduceOp | None] = [op for op in reductions if _is_defined(op, dtype)]
+        for op, size in itertools.product(chosen if collective.reduces else [None], sizes):
+            if size >= unit:
+                cases.append(Case(name, dtype_name, op, size // unit * unit, size // unit))
+    if not cases:
+        raise ConfigError(
+            "These flags leave nothing to measure. A size must hold an element for each rank, avg needs floating-point "
+            "or complex numbers, and max, min and prod take no complex ones."
+        )
+    return list(dict.fromkeys(cases))
+
+
+def _is_defined(op: ReduceOp, dtype: torch.dtype) -> bool:
+    if dtype.is_complex:
+        return op in (ReduceOp.SUM, ReduceOp.AVG)
+    return dtype.is_floating_point or op is not ReduceOp.AVG

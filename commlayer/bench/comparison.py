@@ -1,0 +1,94 @@
+"""Sets the results of one or more runs side by side."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from commlayer.bench.results import Result, Run
+
+#: The rounds of one run vary less than runs do, so a difference below this factor always counts as noise.
+_LEAST_DIFFERENCE = 1.1
+
+
+class Topic(NamedTuple):
+    """What one table, or one pair of plots, is about."""
+
+    collective: str
+    dtype: str
+    op: str
+    world_size: int
+
+    def __str__(self) -> str:
+        op = "" if self.op == "none" else f", {self.op}"
+        return printable(f"{self.collective}, {self.dtype}{op}, {self.world_size} rank{'s' * (self.world_size != 1)}")
+
+
+class Winner(NamedTuple):
+    label: str
+    example: Result
+    #: How many times as long each other series takes, as the geometric mean over the cases that all have.
+    others: dict[str, float]
+
+
+class Comparison:
+    """A series is a backend, told apart by its device or its file where it has to be."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs = runs
+        rows = [(run, result) for run in runs for result in run.results]
+        self.devices_differ = len({result.device for _, result in rows}) > 1
+        repeated = {case[0] for case, times in Counter(_case(result) for _, result in rows).items() if times > 1}
+        #: By topic, series and size.
+        self.tables: dict[Topic, dict[str, dict[int, Result]]] = defaultdict(lambda: defaultdict(dict))
+        self._unfit: set[str] = set()
+        for run, result in rows:
+            label = result.backend + (f" on {result.device}" if self.devices_differ else "")
+            label = printable(label + (f" ({run.name})" if result.backend in repeated else ""))
+            self.tables[topic_of(result)][label][result.size_bytes] = result
+            if result.wrong or result.backend in run.failures:
+                self._unfit.add(label)
+
+    def changes(self) -> Iterator[tuple[Run, Result, Run, Result]]:
+        """Give each result that repeats a case of an earlier run's, after the first of its kind."""
+        first: dict[object, tuple[Run, Result]] = {}
+        for run in self.runs:
+            for result in run.results:
+                earlier = first.setdefault(_case(result), (run, result))
+                if earlier[0] is not run:
+                    yield *earlier, run, result
+
+    def winner(self) -> Winner | None:
+        """A series that failed or gave a wrong element cannot win."""
+        series: dict[str, dict[object, Result]] = defaultdict(dict)
+        for topic, table in self.tables.items():
+            for label in table.keys() - self._unfit:
+                series[label] |= {(topic, size): result for size, result in table[label].items()}
+        common = set.intersection(*map(set, series.values())) if series else set()
+        if not common:
+            return None
+        means = {
+            label: statistics.geometric_mean(own[case].time_us for case in common) for label, own in series.items()
+        }
+        best, *rest = sorted(means, key=lambda label: (means[label], label))
+        return Winner(best, series[best][common.pop()], {label: means[label] / means[best] for label in rest})
+
+
+def differ(one: Result, other: Result) -> bool:
+    """Whether two times are apart beyond the noise: the middle halves of their rounds do not overlap."""
+    faster, slower = sorted((one, other), key=lambda result: result.time_us)
+    return faster.spread[1] < slower.spread[0] and slower.time_us >= _LEAST_DIFFERENCE * faster.time_us
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def topic_of(result: Result) -> Topic:
+    return Topic(result.collective, result.dtype, result.op, result.world_size)
+
+
+def _case(result: Result) -> tuple[str, str, Topic, int]:
+    return result.backend, result.device, topic_of(result), result.size_bytes

@@ -1,0 +1,83 @@
+"""What a run's figures depend on, and whether the run fits."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from commlayer import __version__
+from commlayer.bench.sizes import size_text
+from commlayer.errors import ConfigError
+
+#: A rank's input and output, and as much again for a library's or a route's own buffers.
+_BUFFERS = 4
+
+
+def describe() -> dict[str, Any]:
+    model = re.search(r"^model name\s*: (.*)", _text("/proc/cpuinfo"), re.MULTILINE)
+    return {
+        "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "hosts": 1,
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(cores()),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "commlayer": __version__,
+        "libraries": {},
+    }
+
+
+def cores() -> set[int]:
+    """Those that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def crowding(ranks: int, core_count: float) -> str | None:
+    """Give a warning if one host's ranks have to share cores, or a container's quota of them."""
+    with contextlib.suppress(ValueError):  # It says "max" where there is no quota.
+        quota, period = map(int, _text("/sys/fs/cgroup/cpu.max").split())
+        core_count = min(core_count, quota / period)
+    if ranks <= core_count:
+        return None
+    return f"{ranks} ranks outnumber a host's {core_count:g} cores, so the times will mostly show the scheduler."
+
+
+def require_memory(size: int, local_ranks: int, device: torch.device) -> None:
+    """Refuse a size that this host's ranks cannot hold. A GPU's tensors may be staged, so the host counts always."""
+    rooms = {"this host": (local_ranks, _free_host_bytes())}
+    if device.type == "cuda":
+        rooms[str(device)] = 1, torch.cuda.mem_get_info(device)[0]
+    for place, (ranks, free) in rooms.items():
+        if _BUFFERS * ranks * size > free:
+            raise ConfigError(
+                f"A size of {size_text(size)} needs about {size_text(_BUFFERS * ranks * size)} of memory on {place}, "
+                f"but {size_text(free)} is free. Lower -e to {free // (_BUFFERS * ranks) >> 20}M or less."
+            )
+
+
+def _free_host_bytes() -> int:
+    available = re.search(r"^MemAvailable:\s*(\d+) kB", _text("/proc/meminfo"), re.MULTILINE)
+    limits = [int(available[1]) * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    # A container's or a Slurm job's limit is on this process's control group, or on one above it.
+    for controllers, group in re.findall(r"^\d+:(|memory):/(.*)", _text("/proc/self/cgroup"), re.MULTILINE):
+        for folder in (Path(group), *Path(group).parents):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            limit = _text(Path("/sys/fs/cgroup", controllers, folder, name)).strip()
+            limits += [int(limit)] if limit.isdecimal() else []
+    return min(limits)
+
+
+def _text(path: str | Path) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""

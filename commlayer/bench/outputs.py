@@ -1,0 +1,51 @@
+"""The files that a command is asked to write."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from commlayer.bench import plot, results
+from commlayer.bench.comparison import Comparison
+from commlayer.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Outputs:
+    json: Path | None = None
+    csv: Path | None = None
+    plot: Path | None = None
+
+    def require_possible(self, topics: int, inputs: Iterable[Path] = ()) -> None:
+        """Refuse now what would fail, or destroy something, once the measuring is done."""
+        taken = {path.resolve() for path in inputs}
+        for flag, path in (("--json", self.json), ("--csv", self.csv), ("--plot", self.plot)):
+            if path is None:
+                continue
+            if path.resolve() in taken:
+                raise ConfigError(f"{flag} is {path}, which this command also reads or writes. Give it another name.")
+            if (
+                path.is_dir()
+                or not path.parent.is_dir()
+                or not os.access(path if path.exists() else path.parent, os.W_OK)
+            ):
+                raise ConfigError(f"{flag} is {path}, which cannot be written. Name a file in a folder that exists.")
+            taken.add(path.resolve())
+        if self.plot is not None:
+            plot.require_possible(self.plot, topics)
+
+    def write(self, comparison: Comparison) -> None:
+        """Without a single result nothing is written, so that an earlier run's files stay."""
+        writers: list[tuple[Path | None, Callable[[Path], None]]] = [
+            (self.json, lambda path: results.write_json(comparison.runs[0], path)),
+            (self.csv, lambda path: results.write_csv(comparison.runs, path)),
+            (self.plot, lambda path: plot.write_plot(comparison, path)),
+        ]
+        for path, write in writers if comparison.tables else ():
+            try:
+                if path is not None:
+                    write(path)
+            except OSError as error:
+                raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None

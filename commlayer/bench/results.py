@@ -1,0 +1,109 @@
+"""A run's results, and their files. docs/benchmarking.md has the format."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from commlayer.errors import ConfigError, first_line
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    backend: str
+    collective: str
+    dtype: str
+    op: str
+    world_size: int
+    size_bytes: int
+    time_us: float
+    algbw_gbps: float
+    busbw_gbps: float
+    wrong: int
+    device: str = "cpu"
+    count: int | None = None
+    #: The quartiles of the rounds, of which `time_us` is the median.
+    time_low_us: float | None = None
+    time_high_us: float | None = None
+    rounds: int | None = None
+    calls_per_round: int | None = None
+    bare_time_us: float | None = None
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        return self.time_low_us or self.time_us, self.time_high_us or self.time_us
+
+
+@dataclass
+class Run:
+    machine: dict[str, Any]
+    results: list[Result] = field(default_factory=list)
+    #: Why a backend did not finish, by its name.
+    failures: dict[str, str] = field(default_factory=dict)
+    #: The file that it was read from.
+    name: str = ""
+
+
+def write_json(run: Run, path: Path) -> None:
+    rows = [dataclasses.asdict(result) for result in run.results]
+    content = {"version": _VERSION, "machine": run.machine, "results": rows, "failures": run.failures}
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def write_csv(runs: Iterable[Run], path: Path) -> None:
+    """Runs that were read from files get a last column with the file."""
+    rows = [
+        dataclasses.asdict(result) | ({"file": run.name} if run.name else {}) for run in runs for result in run.results
+    ]
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file)
+        writer.writerow(rows[0])
+        writer.writerows(map(_inert, row.values()) for row in rows)
+
+
+def read_json(path: Path) -> Run:
+    try:
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict) or not isinstance(content.get("results"), list):
+            raise ValueError("it has no list of results")
+        if content.get("version", _VERSION) != _VERSION:
+            raise ConfigError(f"{path} has format version {content['version']!r}. Upgrade commlayer to read it.")
+        results = [_result(row, number) for number, row in enumerate(content["results"], 1)]
+        return Run(dict(content.get("machine") or {}), results, dict(content.get("failures") or {}), str(path))
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise ConfigError(f"{path} is not what commlayer bench --json writes: {first_line(error)}.") from None
+
+
+def _result(row: object, number: int) -> Result:
+    values = {}
+    for column in dataclasses.fields(Result):
+        value = row.get(column.name) if isinstance(row, dict) else None
+        value = "none" if value is None and column.name == "op" else value
+        if value is None and column.default is not dataclasses.MISSING:
+            continue
+        if column.type == "str":
+            is_right = isinstance(value, str)
+        else:
+            may_be_zero = column.name in ("wrong", "algbw_gbps", "busbw_gbps")
+            is_right = (
+                isinstance(value, int | float) and math.isfinite(value) and (value > 0 or (may_be_zero and not value))
+            )
+        if not is_right:
+            raise ValueError(f"result {number} has no valid {column.name}")
+        values[column.name] = value
+    return Result(**values)  # type: ignore[arg-type]
+
+
+def _inert(value: object) -> object:
+    """Keep a spreadsheet from taking text for a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

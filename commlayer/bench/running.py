@@ -1,0 +1,165 @@
+"""A run: on ranks that are started here, one backend after another, or as one rank of a launcher's job."""
+
+from __future__ import annotations
+
+import json
+import socket
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from commlayer.bench import machine, report, timing
+from commlayer.bench.cases import Case
+from commlayer.bench.results import Result, Run
+from commlayer.core import registry
+from commlayer.core.communicator import Communicator
+from commlayer.core.settings import Settings, load_settings
+from commlayer.errors import CommError, ConfigError
+from commlayer.launch import spawning, startup
+
+#: Beyond the timeout, this long without a sign of life is a hang that the ranks cannot report themselves.
+_PATIENCE_SECONDS = 20.0
+_LOOK_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Task:
+    cases: list[Case]
+    seconds: float
+    bare: bool
+    #: The arguments of ``init``, without the backend.
+    settings: Mapping[str, Any]
+
+    def settings_for(self, backend: str | None) -> Settings:
+        arguments = {**self.settings, "backend": backend}
+        return load_settings(arguments, arguments.pop("config", None))
+
+    @property
+    def largest(self) -> int:
+        return max(case.size_bytes for case in self.cases)
+
+
+def on_this_host(run: Run, task: Task, backends: Sequence[str] | None, nprocs: int) -> None:
+    """Add to ``run`` the results of ``backends``, or of all that can start here."""
+    machine.require_memory(task.largest, nprocs, torch.device("cpu"))
+    usable, obstacles = [], {}
+    for backend in backends or registry.backend_names():
+        try:
+            startup.choose_backend(task.settings_for(backend))
+            usable.append(backend)
+        except CommError as error:
+            obstacles[backend] = str(error)
+    if not usable:
+        raise ConfigError(next(iter(obstacles.values())))
+    if backends:
+        run.failures |= obstacles
+    elif obstacles:
+        print(f"# Not usable here: {', '.join(obstacles)}. commlayer doctor says why.")
+    _warn(machine.crowding(nprocs, len(machine.cores())))
+    for backend in usable:
+        _announce(run, task, backend, nprocs)
+        done, run.failures[backend] = len(run.results), "it was interrupted."
+        if (reason := _supervise(run, task, backend, nprocs)) is None:
+            del run.failures[backend]
+            continue
+        done = len(run.results) - done
+        run.failures[backend] = reason + (f" The next case was {task.cases[done]}." if done < len(task.cases) else "")
+        print(f"# {backend} failed: {run.failures[backend]}", flush=True)
+
+
+def as_a_rank(run: Run, task: Task, backend: str | None, check_outputs: Callable[[], None]) -> None:
+    """Take part in a launcher's job. Only rank 0 prints, and only its ``run`` gets results."""
+    with startup.init(backend, **task.settings) as comm:
+        _require(comm, check_outputs if comm.rank == 0 else lambda: None)
+        hosts: dict[str, list[set[int]]] = defaultdict(list)
+        for host, cores in comm.all_gather_object((socket.gethostname(), machine.cores())):
+            hosts[host].append(cores)
+        if comm.rank == 0:
+            usable = [(len(ranks), len(set().union(*ranks))) for ranks in hosts.values()]
+            run.machine |= {"hosts": len(hosts), "cores": usable[0][1]}
+            _warn(next(filter(None, (machine.crowding(*host) for host in usable)), None))
+            _announce(run, task, comm.backend, comm.world_size)
+        run.failures[comm.backend] = "it did not finish."
+        _measure_all(comm, task, lambda result: _record(run, result), lambda: None)
+        del run.failures[comm.backend]
+
+
+def _measure_all(comm: Communicator, task: Task, record: Callable[[Result], None], on_round: timing.Call) -> None:
+    _require(comm, lambda: machine.require_memory(task.largest, comm.local_world_size, comm.device))
+    for case in task.cases:
+        result = timing.measure(comm, case, task.seconds, bare=task.bare, on_round=on_round)
+        if comm.rank == 0:
+            record(result)
+
+
+def _require(comm: Communicator, check: Callable[[], None]) -> None:
+    """Hosts differ, and all ranks must give up together."""
+    problem = None
+    try:
+        check()
+    except ConfigError as error:
+        problem = str(error)
+    if problems := list(filter(None, comm.all_gather_object(problem))):
+        raise ConfigError(problems[0])
+
+
+def _spawned_rank(comm: Communicator, task: Task, path: Path) -> None:
+    """Rank 0 writes a line for each result, and empty ones as a sign of life."""
+    with path.open("a", buffering=1) as file:
+        _measure_all(
+            comm,
+            task,
+            lambda result: print(json.dumps(asdict(result)), file=file),
+            lambda: comm.rank or print(file=file),
+        )
+
+
+def _supervise(run: Run, task: Task, backend: str, nprocs: int) -> str | None:
+    """Run one backend's job, and give the reason if it fails."""
+    patience = task.settings_for(backend)["timeout"] + _PATIENCE_SECONDS
+    heard_at, unfinished = time.monotonic(), ""
+
+    def has_gone_silent() -> bool:
+        nonlocal heard_at, unfinished
+        time.sleep(_LOOK_SECONDS)  # This process should not take the ranks' cores.
+        if news := channel.read():
+            heard_at, (*lines, unfinished) = time.monotonic(), (unfinished + news).split("\n")
+            for line in filter(None, lines):
+                _record(run, Result(**json.loads(line)))
+        return bool(time.monotonic() - heard_at > patience)
+
+    with tempfile.NamedTemporaryFile("r", prefix="commlayer-") as channel:
+        try:
+            job = spawning.start(
+                _spawned_rank, nprocs, (task, Path(channel.name)), {**task.settings, "backend": backend}
+            )
+        except (CommError, OSError) as error:
+            return str(error)
+        with job:
+            failure = job.wait(interrupted=has_gone_silent)
+            has_gone_silent()
+            if failure is not None:
+                return str(spawning.error_of(job, failure)).strip().splitlines()[-1].removeprefix("spawn: ")
+            return f"it hung, and was ended after {patience:.0f} s." if job.running() else None
+
+
+def _announce(run: Run, task: Task, backend: str, world_size: int) -> None:
+    library = run.machine["libraries"][backend] = registry.load(backend).probe()
+    print(report.heading(backend, library, world_size, bare=task.bare), flush=True)
+
+
+def _record(run: Run, result: Result) -> None:
+    run.results.append(result)
+    print(report.row(result), flush=True)
+
+
+def _warn(warning: str | None) -> None:
+    if warning is not None:
+        print(f"commlayer: warning: {warning}", file=sys.stderr)
