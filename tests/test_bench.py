@@ -137,16 +137,18 @@ def test_a_backend_that_fails_or_hangs_is_reported_and_the_others_run(faulty, tm
     assert list(content["failures"]) == ["absent", "crashes", "hangs"]
     assert "killed by signal 9 (Killed). The next case was all_reduce of 4096 bytes" in content["failures"]["crashes"]
     assert hang in done.stdout
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, 'backend = "gloo"')
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[-1].startswith('backend = "gloo"' if nprocs > 1 else "No backend is named")
 
 
 @pytest.mark.slow
-def test_ctrl_c_keeps_what_was_measured(faulty, tmp_path):
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_what_was_measured(faulty, tmp_path, signum):
     with started(
         *BENCH, "-n", 1, "--backends", "hangs", *SMALL, "--json", tmp_path / "run.json", env=faulty
     ) as process:
         next(line for line in process.stdout if line.startswith("all_reduce"))
-        os.kill(process.pid, signal.SIGINT)
+        os.kill(process.pid, signum)
         assert finished(process).returncode != 0
     content = json.loads((tmp_path / "run.json").read_text())
     assert (len(content["results"]), content["failures"]) == (1, {"hangs": "it was interrupted."})
@@ -163,6 +165,14 @@ def test_under_a_launcher_it_measures_one_backend_on_those_ranks(tmp_path, how, 
     assert done.stderr.count("3 ranks outnumber") == (machine.crowding(3, len(machine.cores())) is not None)
 
 
+@pytest.mark.slow
+def test_under_a_launcher_what_was_measured_outlasts_a_lost_rank(faulty, tmp_path):
+    flags = ["--backends", "crashes", "--json", tmp_path / "run.json"]
+    assert run(*launcher("run"), *BENCH[1:], *SMALL, *flags, env=faulty).returncode != 0
+    content = json.loads((tmp_path / "run.json").read_text())
+    assert (len(content["results"]), list(content["failures"])) == (1, ["crashes"])
+
+
 def test_more_ranks_than_cores_are_warned_of():
     assert "3 ranks outnumber a host's" in machine.crowding(3, 2)
     assert machine.crowding(0, 1) is None
@@ -173,7 +183,7 @@ def test_more_ranks_than_cores_are_warned_of():
     [
         (["-e", "lots"], "-e is 'lots'"),
         (["-b", "2M", "-e", "1M"], "above -e"),
-        (["-e", "64T"], "Lower -e to"),
+        (["-e", "64T"], "Keep -b and -e to"),
         (["-e", "1"], "nothing to measure"),
         (["--backends", "glo"], "did you mean 'gloo'"),
         (["--backends", "nccl"], "nccl"),

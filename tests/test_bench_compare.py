@@ -50,6 +50,20 @@ def test_only_changes_beyond_the_noise_are_listed(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("other", "line", "advises"),
+    [
+        (row("two", 8, 101), "one is fastest overall, but within the noise of two.", True),
+        (row("one", 8, 200), "one (a.json) is fastest overall.", False),
+        (row("two", 16, 200), "No backend is named the fastest", False),
+    ],
+)
+def test_the_advice_claims_no_more_than_was_measured(tmp_path, other, line, advises):
+    files = write(tmp_path / "a.json", row("one", 8, 100)), write(tmp_path / "b.json", other)
+    output = succeeds(*COMPARE, *files, cwd=tmp_path).stdout
+    assert (line in output, "backend = " in output) == (True, advises)
+
+
 def test_a_device_is_part_of_the_advice_where_devices_differ(tmp_path):
     name = write(tmp_path / "a.json", row("one", 8, 50), row("one", 8, 10, device="cuda"))
     assert lines(succeeds(*COMPARE, name, cwd=tmp_path))[-2:] == ['device = "cuda"', 'backend = "one"']

@@ -1,6 +1,7 @@
 """A route depends on the size and on the number of ranks, so each is tried on both sides of its limits."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -32,6 +33,17 @@ def reductions_around(comm, nbytes):
 def test_reductions_are_exact_around_each_limit(ranks):
     for nbytes in (2**17, 2**18, 2**21):
         ranks.run(reductions_around, nbytes)
+
+
+def sum_with_an_infinite_part(comm, count):
+    t = torch.full((count,), complex(1 if comm.rank else math.inf, 1), device=comm.device)
+    return set(comm.reduce_scatter(t).tolist() + comm.all_reduce(t).tolist())
+
+
+@pytest.mark.parametrize("ranks", [2, 3], indirect=True)
+def test_an_infinity_stays_in_its_part_of_a_complex_number(ranks):
+    for count in (1, 16, 40_000):
+        assert ranks.run(sum_with_an_infinite_part, count) == [{complex(math.inf, ranks.nprocs)}] * ranks.nprocs
 
 
 def library_calls(comm, nbytes):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from commlayer.bench.results import Result, Run
 
 #: The rounds of one run vary less than runs do, so a difference below this factor always counts as noise.
-_LEAST_DIFFERENCE = 1.1
+LEAST_DIFFERENCE = 1.1
 
 
 class Topic(NamedTuple):
@@ -60,11 +60,15 @@ class Comparison:
                 if earlier[0] is not run:
                     yield *earlier, run, result
 
-    def winner(self) -> Winner | None:
+    def has_candidates(self) -> bool:
         """A series that failed or gave a wrong element cannot win."""
+        return any(table.keys() - self._unfit for table in self.tables.values())
+
+    def winner(self) -> Winner | None:
+        """Give None unless the candidates have a case in common. With one rank nothing travels, so that is none."""
         series: dict[str, dict[object, Result]] = defaultdict(dict)
         for topic, table in self.tables.items():
-            for label in table.keys() - self._unfit:
+            for label in table.keys() - self._unfit if topic.world_size > 1 else ():
                 series[label] |= {(topic, size): result for size, result in table[label].items()}
         common = set.intersection(*map(set, series.values())) if series else set()
         if not common:
@@ -79,7 +83,7 @@ class Comparison:
 def differ(one: Result, other: Result) -> bool:
     """Whether two times are apart beyond the noise: the middle halves of their rounds do not overlap."""
     faster, slower = sorted((one, other), key=lambda result: result.time_us)
-    return faster.spread[1] < slower.spread[0] and slower.time_us >= _LEAST_DIFFERENCE * faster.time_us
+    return faster.spread[1] < slower.spread[0] and slower.time_us >= LEAST_DIFFERENCE * faster.time_us
 
 
 def printable(text: str) -> str:

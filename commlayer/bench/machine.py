@@ -60,7 +60,7 @@ def require_memory(size: int, local_ranks: int, device: torch.device) -> None:
         if _BUFFERS * ranks * size > free:
             raise ConfigError(
                 f"A size of {size_text(size)} needs about {size_text(_BUFFERS * ranks * size)} of memory on {place}, "
-                f"but {size_text(free)} is free. Lower -e to {free // (_BUFFERS * ranks) >> 20}M or less."
+                f"but {size_text(free)} is free. Keep -b and -e to {free // (_BUFFERS * ranks) >> 20}M or less."
             )
 
 
@@ -70,9 +70,11 @@ def _free_host_bytes() -> int:
     # A container's or a Slurm job's limit is on this process's control group, or on one above it.
     for controllers, group in re.findall(r"^\d+:(|memory):/(.*)", _text("/proc/self/cgroup"), re.MULTILINE):
         for folder in (Path(group), *Path(group).parents):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            limit = _text(Path("/sys/fs/cgroup", controllers, folder, name)).strip()
-            limits += [int(limit)] if limit.isdecimal() else []
+            place = Path("/sys/fs/cgroup", controllers, folder)
+            limit = _text(place / ("memory.limit_in_bytes" if controllers else "memory.max")).strip()
+            used = re.search(r"^(?:anon|total_rss) (\d+)", _text(place / "memory.stat"), re.MULTILINE)
+            if limit.isdecimal():
+                limits.append(max(int(limit) - (int(used[1]) if used else 0), 0))
     return min(limits)
 
 

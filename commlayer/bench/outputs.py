@@ -26,11 +26,7 @@ class Outputs:
                 continue
             if path.resolve() in taken:
                 raise ConfigError(f"{flag} is {path}, which this command also reads or writes. Give it another name.")
-            if (
-                path.is_dir()
-                or not path.parent.is_dir()
-                or not os.access(path if path.exists() else path.parent, os.W_OK)
-            ):
+            if not _is_writable(path):
                 raise ConfigError(f"{flag} is {path}, which cannot be written. Name a file in a folder that exists.")
             taken.add(path.resolve())
         if self.plot is not None:
@@ -49,3 +45,10 @@ class Outputs:
                     write(path)
             except OSError as error:
                 raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _is_writable(path: Path) -> bool:
+    try:
+        return not path.is_dir() and path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
+    except OSError:
+        return False

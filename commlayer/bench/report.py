@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 
-from commlayer.bench.comparison import Comparison, differ, printable, topic_of
+from commlayer.bench.comparison import LEAST_DIFFERENCE, Comparison, differ, printable, topic_of
 from commlayer.bench.results import Result, Run
 from commlayer.bench.sizes import size_text
 
@@ -22,14 +22,14 @@ def heading(backend: str, library: str, world_size: int, *, bare: bool) -> str:
     return f"# {backend}, world size {world_size}: {library}\n{names}\n{units.rstrip()}"
 
 
-def row(result: Result) -> str:
+def row(result: Result, *, bare: bool) -> str:
     low, high = result.spread
     case = result.collective, result.size_bytes, result.count, result.dtype, result.op
     figures = f"{result.time_us:.1f}", f"{result.algbw_gbps:.2f}", f"{result.busbw_gbps:.2f}", result.wrong
     line = _COLUMNS.format(*case, *figures, f"{(high - low) / result.time_us:.0%}")
     if result.bare_time_us is not None:
-        line += _BARE_COLUMNS.format(f"{result.bare_time_us:.1f}", f"{result.bare_time_us / result.time_us:.2f}")
-    return line
+        return line + _BARE_COLUMNS.format(f"{result.bare_time_us:.1f}", f"{result.bare_time_us / result.time_us:.2f}")
+    return line + _BARE_COLUMNS.format("-", "-") * bare
 
 
 def summary(comparison: Comparison) -> str:
@@ -93,16 +93,22 @@ def _problems(comparison: Comparison) -> Iterator[str]:
 
 
 def _advice(comparison: Comparison) -> Iterator[str]:
+    if not comparison.has_candidates():
+        return
     if (winner := comparison.winner()) is None:
+        yield "No backend is named the fastest: that takes a case on two or more ranks that all have in common."
         return
     if winner.others:
+        ties = [label for label, ratio in winner.others.items() if ratio < LEAST_DIFFERENCE]
+        verdict = f"{winner.label} is fastest overall" + (
+            f", but within the noise of {' and '.join(ties)}" * bool(ties)
+        )
         others = ", ".join(f"{label} {ratio:.2f}" for label, ratio in winner.others.items())
-        yield f"{winner.label} is fastest overall. The others' times over its own, as geometric means: {others}."
-    yield (
-        "To use it, put this in commlayer.toml:"
-        if winner.others
-        else f"To use {winner.label}, put this in commlayer.toml:"
-    )
-    if comparison.devices_differ:
+        yield f"{verdict}. The others' times over its own, as geometric means: {others}."
+        if len({(result.backend, result.device) for run in comparison.runs for result in run.results}) == 1:
+            return  # These are runs of one backend, so there is nothing to choose.
+    yield f"To use {'it' if winner.others else winner.label}, put this in commlayer.toml:"
+    is_not_default = winner.example.device == "cpu" and any(run.machine.get("gpus") for run in comparison.runs)
+    if comparison.devices_differ or is_not_default:
         yield f"device = {json.dumps(winner.example.device)}"
     yield f"backend = {json.dumps(winner.example.backend)}"

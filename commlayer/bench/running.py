@@ -21,12 +21,13 @@ from commlayer.bench.results import Result, Run
 from commlayer.core import registry
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
-from commlayer.errors import CommError, ConfigError
+from commlayer.errors import CommError, ConfigError, first_line
 from commlayer.launch import spawning, startup
 
 #: Beyond the timeout, this long without a sign of life is a hang that the ranks cannot report themselves.
 _PATIENCE_SECONDS = 20.0
 _LOOK_SECONDS = 0.25
+_INTERRUPTED = "it was interrupted."
 
 
 @dataclass(frozen=True)
@@ -65,17 +66,12 @@ def on_this_host(run: Run, task: Task, backends: Sequence[str] | None, nprocs: i
     _warn(machine.crowding(nprocs, len(machine.cores())))
     for backend in usable:
         _announce(run, task, backend, nprocs)
-        done, run.failures[backend] = len(run.results), "it was interrupted."
-        if (reason := _supervise(run, task, backend, nprocs)) is None:
-            del run.failures[backend]
-            continue
-        done = len(run.results) - done
-        run.failures[backend] = reason + (f" The next case was {task.cases[done]}." if done < len(task.cases) else "")
-        print(f"# {backend} failed: {run.failures[backend]}", flush=True)
+        run.failures[backend] = _INTERRUPTED
+        _conclude(run, task, backend, _supervise(run, task, backend, nprocs))
 
 
 def as_a_rank(run: Run, task: Task, backend: str | None, check_outputs: Callable[[], None]) -> None:
-    """Take part in a launcher's job. Only rank 0 prints, and only its ``run`` gets results."""
+    """Take part in a launcher's job. Only rank 0 prints rows, and only its ``run`` gets results."""
     with startup.init(backend, **task.settings) as comm:
         _require(comm, check_outputs if comm.rank == 0 else lambda: None)
         hosts: dict[str, list[set[int]]] = defaultdict(list)
@@ -86,9 +82,23 @@ def as_a_rank(run: Run, task: Task, backend: str | None, check_outputs: Callable
             run.machine |= {"hosts": len(hosts), "cores": usable[0][1]}
             _warn(next(filter(None, (machine.crowding(*host) for host in usable)), None))
             _announce(run, task, comm.backend, comm.world_size)
-        run.failures[comm.backend] = "it did not finish."
-        _measure_all(comm, task, lambda result: _record(run, result), lambda: None)
-        del run.failures[comm.backend]
+        run.failures[comm.backend], reason = _INTERRUPTED, None
+        try:
+            _measure_all(comm, task, lambda result: _record(run, task, result), lambda: None)
+        except CommError as error:
+            if isinstance(error, ConfigError):
+                raise
+            reason = str(error)
+        _conclude(run, task, comm.backend, reason)
+
+
+def _conclude(run: Run, task: Task, backend: str, reason: str | None) -> None:
+    if reason is None:
+        del run.failures[backend]
+        return
+    done = sum(result.backend == backend for result in run.results)
+    run.failures[backend] = reason + (f" The next case was {task.cases[done]}." if 0 < done < len(task.cases) else "")
+    print(f"# {backend} failed: {run.failures[backend]}", flush=True)
 
 
 def _measure_all(comm: Communicator, task: Task, record: Callable[[Result], None], on_round: timing.Call) -> None:
@@ -132,7 +142,7 @@ def _supervise(run: Run, task: Task, backend: str, nprocs: int) -> str | None:
         if news := channel.read():
             heard_at, (*lines, unfinished) = time.monotonic(), (unfinished + news).split("\n")
             for line in filter(None, lines):
-                _record(run, Result(**json.loads(line)))
+                _record(run, task, Result(**json.loads(line)))
         return bool(time.monotonic() - heard_at > patience)
 
     with tempfile.NamedTemporaryFile("r", prefix="commlayer-") as channel:
@@ -140,8 +150,8 @@ def _supervise(run: Run, task: Task, backend: str, nprocs: int) -> str | None:
             job = spawning.start(
                 _spawned_rank, nprocs, (task, Path(channel.name)), {**task.settings, "backend": backend}
             )
-        except (CommError, OSError) as error:
-            return str(error)
+        except (RuntimeError, OSError) as error:
+            return f"{first_line(error)}."
         with job:
             failure = job.wait(interrupted=has_gone_silent)
             has_gone_silent()
@@ -155,9 +165,9 @@ def _announce(run: Run, task: Task, backend: str, world_size: int) -> None:
     print(report.heading(backend, library, world_size, bare=task.bare), flush=True)
 
 
-def _record(run: Run, result: Result) -> None:
+def _record(run: Run, task: Task, result: Result) -> None:
     run.results.append(result)
-    print(report.row(result), flush=True)
+    print(report.row(result, bare=task.bare), flush=True)
 
 
 def _warn(warning: str | None) -> None:

@@ -33,6 +33,7 @@ def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_ro
     def calls_in_a_round(call: Call) -> tuple[int, float]:
         """This is the warm-up too. The first call is never used, since it connects and allocates."""
         call()
+        on_round()
         calls, aim = 1, min(seconds / _ROUNDS_AIMED_AT, _LONGEST_ROUND_SECONDS)
         while (taken := slowest(comm, [time_calls(comm, call, calls)])[0]) < aim / 2:
             calls = math.ceil(calls * min(aim / max(taken, 1e-9), 100))
@@ -44,7 +45,7 @@ def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_ro
     for number in range(times.shape[1]):
         for which in range(len(contenders))[:: -1 if number % 2 else 1]:
             times[which, number] = time_calls(comm, contenders[which], counts[which]) / counts[which]
-        on_round()
+            on_round()
     quartiles = np.quantile(slowest(comm, times) * 1e6, [0.25, 0.5, 0.75], axis=1).T.tolist()
     low, median, high = quartiles[0]
 
@@ -52,6 +53,7 @@ def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_ro
     checking.fill(t, comm.rank, comm.world_size, case.op)
     result, pieces = ours(), collective.pieces(comm.rank, comm.world_size)
     wrong = checking.count_wrong(result, pieces, comm.world_size, case.op) if result is not None else 0
+    on_round()
     algbw = case.size_bytes / median / 1e3
     return Result(
         backend=comm.backend,

@@ -1,5 +1,7 @@
 """``commlayer bench`` and ``commlayer bench compare``."""
 
+import signal
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,7 +24,7 @@ Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw latency an
 def bench(
     context: typer.Context,
     nprocs: Annotated[
-        int | None, typer.Option("-n", "--nprocs", min=1, metavar="N", help="Ranks to start: 2, or one for each GPU.")
+        int | None, typer.Option("-n", "--nprocs", min=1, metavar="N", help="Ranks to start: one a GPU, or 2.")
     ] = None,
     backends: Annotated[
         str | None, typer.Option("--backends", "--backend", metavar="LIST", help="By default, all that can start here.")
@@ -71,7 +73,7 @@ def bench(
     settings = load_settings(flags, config)
     if settings.entries["timeout"].source == "default":
         flags["timeout"] = _TIMEOUT_SECONDS
-    named = None if backends in (None, "all") else cases.choices(backends, registry.backend_names(), "--backends")
+    named = None if backends is None else cases.choices(backends, registry.backend_names(), "--backends")
     place = detect()
     is_launched = place.world_size > 1 or (place.launcher != "none" and nprocs is None)
     if is_launched and (nprocs not in (None, place.world_size) or len(named or ()) > 1):
@@ -81,19 +83,25 @@ def bench(
         )
     run, outputs = Run(machine.describe()), Outputs(json, csv, plot)
     gpus = len(settings["devices"] or run.machine["gpus"]) if settings["device"] != "cpu" else 0
-    world_size = place.world_size if is_launched else nprocs or gpus or 2
+    world_size = place.world_size if is_launched else nprocs or max(gpus, 1 if settings["device"] == "cuda" else 2)
+    if 0 < gpus < world_size and not is_launched and settings["device"] == "auto" and settings["devices"] is None:
+        flags["device"] = "cpu"
+        print(f"# On the CPU, since {world_size} ranks outnumber the GPUs. --devices can make ranks share one.")
     chosen = cases.make_cases(collectives, dtypes, ops, sizes, world_size)
     task = running.Task(chosen, seconds, bare, {**flags, "config": settings.file})
     topics = len({(case.collective, case.dtype, case.op) for case in chosen})
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if place.rank == 0 and signal.getsignal(signum) is signal.SIG_DFL:
+            signal.signal(signum, lambda number, _: sys.exit(128 + number))
     try:
         if is_launched:
             running.as_a_rank(run, task, named[0] if named else None, lambda: outputs.require_possible(topics))
         else:
             outputs.require_possible(topics)
-            running.on_this_host(run, task, named, world_size)
-    finally:  # After Ctrl-C or an error too, so that what was measured is kept.
+            running.on_this_host(run, task, None if backends == "all" else named, world_size)
+    finally:  # After a signal or an error too, so that what was measured is kept.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if run.results or (run.failures and not is_launched):
-            print()
             _finish([run], outputs)
     if run.failures or any(result.wrong for result in run.results):
         raise typer.Exit(1)
@@ -123,6 +131,6 @@ def _finish(runs: "list[Run]", outputs: "Outputs") -> None:
 
     comparison = Comparison(runs)
     try:
-        print(summary(comparison), flush=True)
-    finally:
         outputs.write(comparison)
+    finally:
+        print(f"\n{summary(comparison)}", flush=True)

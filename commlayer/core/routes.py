@@ -132,6 +132,8 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
                 self._run("broadcast", piece, src)
 
     def _all_reduce(self, t: Tensor, op: ReduceOp) -> None:
+        if t.is_complex():  # A complex add multiplies by 1 + 0j, which spreads an infinity to the other part as NaN.
+            t = torch.view_as_real(t).view(-1)
         is_small = self._size * t.nbytes <= _ONE_CALL_BYTES
         if is_small and self._is_a_pair(op):
             _COMBINE[op](t, self._swap(torch.empty_like(t), t), out=t)
