@@ -38,7 +38,7 @@ def test_stopped_on_three_ranks_it_resumes_on_two_as_if_unbroken(tmp_path):
         process.communicate(timeout=60)
     resumed = succeeds(*launcher("run", 2), *options)
     assert re.search("resumed after epoch [1-4]", resumed.stdout)
-    assert loss(resumed) == pytest.approx(loss(succeeds(sys.executable, *options[:3])), abs=2e-4)
+    assert loss(resumed) == pytest.approx(loss(succeeds(*launcher("run", 3), *options[:3])), abs=2e-4)
     assert "with seed 0, not on" in run(sys.executable, *options, "--seed", 1).stderr
 
 
