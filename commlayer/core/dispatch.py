@@ -256,6 +256,7 @@ class Dispatcher:
             kind, cause = type(verdict), str(verdict)
         self.watched.failed = True
         exits.timed_out |= kind is CommTimeoutError
+        exits.lost_a_peer |= kind is PeerLostError
         self._refusal = self._refusal or (kind, f"the communicator is unusable since {wait.call} failed: {cause}")
         self.on_refusal()
         if not isinstance(error, Exception):  # Such as Ctrl-C.

@@ -175,7 +175,7 @@ def _at_exit(pid: int) -> None:
     if os.getpid() != pid:  # A forked child shares the connections, and must leave them alone.
         return
     status = exits.failure_status()
-    if status and isinstance(getattr(sys, "last_value", None), PeerLostError):
+    if status and (exits.lost_a_peer or isinstance(getattr(sys, "last_value", None), PeerLostError)):
         time.sleep(1)  # Launchers report the first rank to end, which should be the one that was lost.
     if status or exits.timed_out:
         _abort_mpi_at_exit(status or 1)
