@@ -29,7 +29,8 @@ RUNTIME_CALLS = {
 @ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_char_p, *[ctypes.c_long] * 7)
 def forward(call, *args):
     try:
-        with torch.inference_mode(False), _disable_current_modes():  # NCCL knows nothing of torch's modes.
+        # NCCL knows nothing of torch's modes.
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), _disable_current_modes():
             return nccl_over_gloo.carry_out(call.decode(), *args)
     except BaseException as error:
         if "by peer" in str(error):
