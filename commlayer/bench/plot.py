@@ -15,7 +15,13 @@ from commlayer.errors import ConfigError
 _ACROSS, _MOST_TOPICS = 4, 40
 _MARKERS = "osD^vP<X>"
 #: Labels come from users' files, so a dollar sign in one is no formula.
-_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "font.size": 9}
+_STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.titlesize": 9,
+}
 
 
 def require_possible(path: Path, topics: int) -> None:
@@ -69,10 +75,12 @@ def _label(latency: Any, bandwidth: Any, topic: Topic) -> None:
     low, high = latency.get_ylim()
     latency.set_ylim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))
     latency.yaxis.set(major_formatter=FuncFormatter(lambda time, _: f"{time:,.10g}"), minor_formatter=NullFormatter())
-    bandwidth.set(xlabel="size", ylabel=f"{'bus' if topic.world_size > 1 else 'alg'}bw, GB/s", ylim=(0, None))
+    bandwidth.set(xlabel="size, bytes", ylabel=f"{'bus' if topic.world_size > 1 else 'alg'}bw, GB/s", ylim=(0, None))
     for axes in (latency, bandwidth):
         axes.set_xscale("log", base=2)
-        axes.xaxis.set(
-            major_locator=LogLocator(2, numticks=6), major_formatter=FuncFormatter(lambda size, _: size_text(size))
-        )
+        axes.xaxis.set(major_locator=LogLocator(2, numticks=6), major_formatter=FuncFormatter(_short_size))
         axes.grid(alpha=0.3)
+
+
+def _short_size(size: float, _position: object) -> str:
+    return size_text(size).replace(" ", "").rstrip("iB")
