@@ -7,12 +7,12 @@ import os
 import platform
 import re
 from datetime import datetime, timezone
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from commlayer import __version__
 from commlayer.bench.sizes import size_text
 from commlayer.errors import ConfigError
 
@@ -31,7 +31,7 @@ def describe() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "commlayer": __version__,
+        "commlayer": version("commlayer"),
         "libraries": {},
     }
 

@@ -113,7 +113,7 @@ def compare(
     csv: Csv = None,
     plot: Plot = None,
 ) -> None:
-    """Merge runs into one table, and show what differs beyond the noise."""
+    """Merge runs, and show what differs beyond the noise."""
     from commlayer.bench.comparison import topic_of
     from commlayer.bench.outputs import Outputs
     from commlayer.bench.results import read_json
