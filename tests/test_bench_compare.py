@@ -69,6 +69,11 @@ def test_a_device_is_part_of_the_advice_where_devices_differ(tmp_path):
     assert lines(succeeds(*COMPARE, name, cwd=tmp_path))[-2:] == ['device = "cuda"', 'backend = "one"']
 
 
+def test_a_terminal_without_a_names_letters_still_gets_the_table(tmp_path):
+    name = write(tmp_path / "a.json", row("é", 8, 50))
+    assert "size ?" in lines(succeeds(*COMPARE, name, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"}))
+
+
 def test_text_from_files_stays_text(tmp_path):
     names = ["=1+1", r"$\nope$ <b>", "_hidden", "a\x1b[2J"]
     file = write(tmp_path / "a.json", *(row(name, 1024, 10) for name in names))

@@ -133,4 +133,5 @@ def _finish(runs: "list[Run]", outputs: "Outputs") -> None:
     try:
         outputs.write(comparison)
     finally:
-        print(f"\n{summary(comparison)}", flush=True)
+        encoding = sys.stdout.encoding  # It may lack the letters of a name in a file.
+        print("\n" + summary(comparison).encode(encoding, "replace").decode(encoding), flush=True)
