@@ -31,8 +31,7 @@ def target(backend, size):
 
 
 def time_batch(comm, call, repeats):
-    call()  # Untimed, so that each contender starts with its own threads awake and its own data in the cache.
-    return time_calls(comm, call, repeats) / repeats
+    return time_calls(comm, call, repeats, lead_in=True) / repeats
 
 
 def measure(comm, contenders, budget):

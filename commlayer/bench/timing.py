@@ -91,10 +91,16 @@ def bare_call(comm: Communicator, case: Case, out: Tensor, t: Tensor) -> Call | 
     return adapter.bare(case.collective, out, t, case.op) if t.dtype in declared else None
 
 
-def time_calls(comm: Communicator, call: Call, calls: int) -> float:
-    """Give this rank's seconds for all the calls, from a common start until its device is idle."""
+def time_calls(comm: Communicator, call: Call, calls: int, *, lead_in: bool = False) -> float:
+    """Give this rank's seconds for all the calls, from a common start until its device is idle.
+
+    With ``lead_in`` an untimed call follows the barrier, which wakes the call's own threads and fills the cache.
+    """
     _synchronise(comm.device)
     comm.barrier()
+    if lead_in:
+        call()
+        _synchronise(comm.device)
     start = time.perf_counter()
     for _ in range(calls):
         call()
