@@ -7,7 +7,6 @@ noise, and over the bridge. A step is the forward pass, the backward pass and SG
 """
 
 import statistics
-import time
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commlayer
 from commlayer.backend import loopback_interface, variables
+from commlayer.bench.timing import slowest, time_calls
 
 LAYERS, WIDTH, WARM_UP, ROUNDS = 24, 1024, 3, 21
 BATCHES = (8, 128)
@@ -34,10 +34,7 @@ def trainer(group):
 
 
 def seconds(comm, step, batch):
-    comm.barrier()
-    start = time.perf_counter()
-    step(batch)
-    return comm.all_reduce(torch.tensor(time.perf_counter() - start), "max").item()
+    return float(slowest(comm, time_calls(comm, lambda: step(batch), 1)))
 
 
 def main():

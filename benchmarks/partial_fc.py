@@ -12,7 +12,6 @@ import argparse
 import resource
 import statistics
 import sys
-import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +20,7 @@ import torch
 
 import commlayer
 from commlayer import nn
+from commlayer.bench.timing import slowest, time_calls
 
 RANKS, WARM_UP = 2, 3
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
@@ -77,12 +77,7 @@ def floor(case, device):
 
 
 def seconds(comm, task):
-    comm.barrier()
-    start = time.perf_counter()
-    task()
-    if comm.device.type == "cuda":
-        torch.cuda.synchronize()
-    return comm.all_reduce(torch.tensor(time.perf_counter() - start), "max").item()
+    return float(slowest(comm, time_calls(comm, task, 1)))
 
 
 def peak_bytes(device):

@@ -1,4 +1,4 @@
-"""What adapters need from the process's surroundings."""
+"""What commlayer and its adapters need from the process's surroundings."""
 
 import contextlib
 import os
@@ -20,6 +20,11 @@ def variables(values: Mapping[str, object]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def usable_cores() -> set[int]:
+    """Those that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def loopback_interface() -> str:

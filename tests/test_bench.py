@@ -13,6 +13,7 @@ import commlayer
 from commlayer.backend import ReduceOp
 from commlayer.bench import cases, checking, machine, timing
 from commlayer.bench.sizes import size_range
+from commlayer.environment import usable_cores
 from tests.backends import pool
 from tests.programs import COMMLAYER, ROOT, finished, launcher, run, started, succeeds
 
@@ -162,7 +163,7 @@ def test_under_a_launcher_it_measures_one_backend_on_those_ranks(tmp_path, how, 
     rows = json.loads((tmp_path / "run.json").read_text())["results"]
     assert [(row["backend"], row["world_size"]) for row in rows] == [(name, 3)] * 2
     assert done.stdout.count("backend = ") == 1
-    assert done.stderr.count("3 ranks outnumber") == (machine.crowding(3, len(machine.cores())) is not None)
+    assert done.stderr.count("3 ranks outnumber") == (machine.crowding(3, len(usable_cores())) is not None)
 
 
 @pytest.mark.slow

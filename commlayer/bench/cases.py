@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from commlayer.backend import DTYPES, ReduceOp
+from commlayer.core.arguments import is_defined
 from commlayer.core.communicator import Communicator
 from commlayer.errors import ConfigError
 from commlayer.options import nearest
@@ -126,7 +126,7 @@ def make_cases(collectives: str, dtypes: str, ops: str, sizes: Sequence[int], wo
     ):
         collective, dtype = COLLECTIVES[name], DTYPE_NAMES[dtype_name]
         unit = dtype.itemsize * (world_size if collective.receives else 1)
-        chosen: Sequence[ReduceOp | None] = [op for op in reductions if _is_defined(op, dtype)]
+        chosen: Sequence[ReduceOp | None] = [op for op in reductions if is_defined(op, dtype)]
         for op, size in itertools.product(chosen if collective.reduces else [None], sizes):
             if size >= unit:
                 cases.append(Case(name, dtype_name, op, size // unit * unit, size // unit))
@@ -136,9 +136,3 @@ def make_cases(collectives: str, dtypes: str, ops: str, sizes: Sequence[int], wo
             "or complex numbers, and max, min and prod take no complex ones."
         )
     return list(dict.fromkeys(cases))
-
-
-def _is_defined(op: ReduceOp, dtype: torch.dtype) -> bool:
-    if dtype.is_complex:
-        return op in (ReduceOp.SUM, ReduceOp.AVG)
-    return dtype.is_floating_point or op is not ReduceOp.AVG

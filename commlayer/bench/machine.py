@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from commlayer.bench.sizes import size_text
+from commlayer.environment import usable_cores
 from commlayer.errors import ConfigError
 
 #: A rank's input and output, and as much again for a library's or a route's own buffers.
@@ -26,7 +27,7 @@ def describe() -> dict[str, Any]:
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "hosts": 1,
         "cpu": model[1] if model else platform.machine(),
-        "cores": len(cores()),
+        "cores": len(usable_cores()),
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
@@ -34,11 +35,6 @@ def describe() -> dict[str, Any]:
         "commlayer": version("commlayer"),
         "libraries": {},
     }
-
-
-def cores() -> set[int]:
-    """Those that this process may run on."""
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def crowding(ranks: int, core_count: float) -> str | None:

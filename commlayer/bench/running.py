@@ -21,6 +21,7 @@ from commlayer.bench.results import Result, Run
 from commlayer.core import registry
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
+from commlayer.environment import usable_cores
 from commlayer.errors import CommError, ConfigError, first_line
 from commlayer.launch import spawning, startup
 
@@ -63,7 +64,7 @@ def on_this_host(run: Run, task: Task, backends: Sequence[str] | None, nprocs: i
         run.failures |= obstacles
     elif obstacles:
         print(f"# Not usable here: {', '.join(obstacles)}. commlayer doctor says why.")
-    _warn(machine.crowding(nprocs, len(machine.cores())))
+    _warn(machine.crowding(nprocs, len(usable_cores())))
     for backend in usable:
         _announce(run, task, backend, nprocs)
         run.failures[backend] = _INTERRUPTED
@@ -75,7 +76,7 @@ def as_a_rank(run: Run, task: Task, backend: str | None, check_outputs: Callable
     with startup.init(backend, **task.settings) as comm:
         _require(comm, check_outputs if comm.rank == 0 else lambda: None)
         hosts: dict[str, list[set[int]]] = defaultdict(list)
-        for host, cores in comm.all_gather_object((socket.gethostname(), machine.cores())):
+        for host, cores in comm.all_gather_object((socket.gethostname(), usable_cores())):
             hosts[host].append(cores)
         if comm.rank == 0:
             usable = [(len(ranks), len(set().union(*ranks))) for ranks in hosts.values()]

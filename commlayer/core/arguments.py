@@ -16,6 +16,12 @@ _OPS: dict[str, ReduceOp] = {op.value: op for op in ReduceOp} | {"product": Redu
 _TORCH_OP = type(dist.ReduceOp.SUM)
 
 
+def is_defined(op: ReduceOp, dtype: torch.dtype) -> bool:
+    if op is ReduceOp.AVG:
+        return dtype.is_floating_point or dtype.is_complex
+    return op is ReduceOp.SUM or not dtype.is_complex
+
+
 def even_splits(rows: int, parts: int) -> list[int]:
     """Row counts as ``torch.tensor_split`` makes them: the first parts take the remainder."""
     size, remainder = divmod(rows, parts)
@@ -77,14 +83,11 @@ class Arguments:
 
     def op(self, value: Any, dtype: torch.dtype) -> ReduceOp:
         op = (_OPS.get(value) if isinstance(value, str) else None) or self._unusual_op(value)
-        if op is ReduceOp.SUM:
+        if is_defined(op, dtype):
             return op
         if op is ReduceOp.AVG:
-            if not (dtype.is_floating_point or dtype.is_complex):
-                raise self.wrong_type(f"avg of {dtype} would have to round. Convert to floating point, or use sum.")
-        elif dtype.is_complex:
-            raise self.wrong_type(f"{op} is not available for {dtype}. Complex numbers take sum and avg.")
-        return op
+            raise self.wrong_type(f"avg of {dtype} would have to round. Convert to floating point, or use sum.")
+        raise self.wrong_type(f"{op} is not available for {dtype}. Complex numbers take sum and avg.")
 
     def _unusual_op(self, value: Any) -> ReduceOp:
         kind: Any = getattr(value, "op", value)  # An instance of torch's ReduceOp holds one of its constants.

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from commlayer import compat
 from commlayer.core.settings import Settings
+from commlayer.environment import usable_cores
 from commlayer.errors import LaunchError
 from commlayer.launch import guard, mpiexec, rendezvous
 from commlayer.launch.addresses import LOOPBACK
@@ -83,7 +84,7 @@ class Job:
 
     def start(self, arguments: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
         """Start ``python *arguments`` on every rank, with ``variables`` added to the environment."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = len(usable_cores())
         env = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // self.nprocs))),
             "PYTHONUNBUFFERED": "1",

@@ -26,12 +26,12 @@ def clip_grad_norm_(
     comm, max_norm, norm_type = comm or current(), float(max_norm), float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
         raise ValueError(f"clip_grad_norm_: max_norm {max_norm} must be 0 or more, and norm_type {norm_type} above 0.")
-    gradients, dtype = [], torch.float32
+    gradients, dtype, members = [], torch.float32, frozenset(comm._adapter.group.ranks)
     shards, replicas = ([torch.zeros((), dtype=torch.float64, device=comm.device)] for _ in range(2))
     for parameter in dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters):
         if (gradient := parameter.grad) is None:
             continue
-        if (ranks := sharing_ranks(parameter)) not in (None, frozenset(comm._adapter.group.ranks)):
+        if (ranks := sharing_ranks(parameter)) not in (None, members):
             raise ValueError(
                 f"clip_grad_norm_ on rank {comm.rank}: a head is divided among other ranks than those of comm. "
                 "Pass comm=head.comm."

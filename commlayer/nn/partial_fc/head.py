@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 import os
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from commlayer.backend import DTYPES
-from commlayer.core.arguments import even_splits
+from commlayer.core.arguments import Arguments, even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.nn.margins import ArcFace, Margin
@@ -54,7 +53,10 @@ class PartialFC(torch.nn.Module):
         comm: Communicator | None = None,
     ) -> None:
         super().__init__()
-        embedding_size, num_classes = _integer(embedding_size, "embedding_size"), _integer(num_classes, "num_classes")
+        self.comm = comm or current()
+        self._check = Arguments("PartialFC", self.comm.rank, self.comm.world_size)
+        embedding_size = self._check.integer(embedding_size, "embedding_size")
+        num_classes = self._check.integer(num_classes, "num_classes")
         if embedding_size < 1 or num_classes < 1:
             raise ValueError(
                 f"PartialFC: embedding_size {embedding_size} and num_classes {num_classes} must be above 0."
@@ -65,13 +67,12 @@ class PartialFC(torch.nn.Module):
             raise TypeError(f"PartialFC: margin is {margin!r}. Pass ArcFace(), CosFace() or another nn.Margin.")
         if max_logits_bytes is not None and not (isinstance(max_logits_bytes, int | float) and max_logits_bytes >= 0):
             raise ValueError(f"PartialFC: max_logits_bytes is {max_logits_bytes!r}. Pass a number from 0 up, or None.")
-        self.comm = comm or current()
         self.embedding_size = embedding_size
         self.num_classes = num_classes
         self.margin = margin or ArcFace()
         self.sample_rate = sample_rate
         self.sparse = sparse
-        self.ignore_index = _integer(ignore_index, "ignore_index")
+        self.ignore_index = self._check.integer(ignore_index, "ignore_index")
         self.max_logits_bytes = max_logits_bytes
         self._exchange = Exchange(self.comm)
         self._shard_sizes = even_splits(num_classes, self.comm.world_size)
@@ -101,7 +102,7 @@ class PartialFC(torch.nn.Module):
     @torch.no_grad()
     def predict(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         """Give, for this rank's embeddings, the ``k`` highest cosines over all classes, and those classes."""
-        if not 1 <= (k := _integer(k, "k")) <= self.num_classes:
+        if not 1 <= (k := self._check.integer(k, "k")) <= self.num_classes:
             raise ValueError(f"{self._where}: k is {k}, but must lie between 1 and num_classes, {self.num_classes}.")
         embeddings = self._checked_embeddings(embeddings)
         # An exchange of its own, so that one large query does not pad all later training steps.
@@ -127,7 +128,7 @@ class PartialFC(torch.nn.Module):
     def load(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Read this rank's centres, and ``optimizer``'s state for them, as saved by any number of ranks.
 
-        It reads insightface's checkpoints too. After a `CheckpointError` the head and ``optimizer`` are unchanged.
+        It reads insightface's checkpoints too. A missing or bad file leaves the head and ``optimizer`` unchanged.
         """
         checkpoint.load(self._shard(), folder, optimizer)
 
@@ -194,14 +195,6 @@ class PartialFC(torch.nn.Module):
                 f"{self.num_classes}, but the state dict {held}. Load each rank's own, or use load_full_weight()."
             )
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-
-def _integer(value: Any, name: str) -> int:
-    """NumPy's and torch's integers become Python's, which a manifest can hold."""
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"PartialFC: {name} is {value!r}, not an integer.") from None
 
 
 def _holds_integers(t: Tensor) -> bool:

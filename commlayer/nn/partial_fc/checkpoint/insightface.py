@@ -33,7 +33,7 @@ def survey(folder: Path, layout: str, num_classes: int, *, with_state: bool) -> 
     parts: list[Part] = []
     for rank in range(max(_ranks(folder, layout)) + 1):
         path, start = folder / layout.format(rank), parts[-1].stop if parts else 0
-        saved = _read(path, with_state=with_state)
+        saved = _read(path, with_state=with_state) if rank else first
         # Both layouts split as torch.tensor_split does: no shard is larger than the first, or two rows smaller.
         fits = 0 <= len(first.weight) - len(saved.weight) <= 1 and saved.weight.shape[1] == first.weight.shape[1]
         if not fits or (saved.moment, _outline(saved)) != (first.moment, _outline(first)):
@@ -66,7 +66,7 @@ def _ranks(folder: Path, layout: str) -> list[int]:
 
 def _read(path: Path, *, with_state: bool) -> _Saved:
     with reading(path):
-        content, state, moment = compat.load_data(path), {}, ()
+        content, state = compat.load_data(path), {}
         is_current = path.name.startswith(_CURRENT.partition("{}")[0])
         weight = content["state_dict_softmax_fc"]["weight"] if is_current else content
         if not isinstance(weight, Tensor) or weight.dim() != 2 or not weight.is_floating_point():
@@ -80,7 +80,7 @@ def _read(path: Path, *, with_state: bool) -> _Saved:
     for key, value in state.items():
         if key != "step" and value is not None and getattr(value, "shape", None) != weight.shape:
             raise CheckpointError(f"{path} has no {key} for each of its classes. Load it without the optimizer.")
-    return _Saved(weight.detach(), state, (content.get("epoch"), content.get("global_step")) if is_current else moment)
+    return _Saved(weight.detach(), state, (content.get("epoch"), content.get("global_step")) if is_current else ())
 
 
 def _outline(saved: _Saved) -> OptimizerState:
