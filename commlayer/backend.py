@@ -215,6 +215,11 @@ class Backend(ABC):
     mpiexec_only: ClassVar[bool] = False
     #: Set from another thread, once a call has outlasted the timeout or has lost a peer.
     interruption: CommError | None = None
+    #: Whether each collective compares the ranks' `signature`, and raises `MismatchError` on all of them before it
+    #: writes to a tensor. Such an adapter gets calls on empty tensors too.
+    compares_calls: ClassVar[bool] = False
+    #: A 64-bit digest of the user's call that the next primitives, or a function from `bind`, are part of.
+    signature: int = 0
 
     #: The dtypes that it moves. The others travel as uint8, which is required.
     dtypes: Collection[torch.dtype] = (torch.uint8,)

@@ -4,10 +4,18 @@ import pytest
 
 from commlayer.testing import RankPool
 
-BACKENDS = ("gloo", "mpi", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("horovod", "bagua")))
+BACKENDS = (
+    "gloo",
+    "mpi",
+    "shm",
+    *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("horovod", "bagua")),
+)
 
 #: Those that torch.distributed reaches over the bridge.
 BRIDGED = BACKENDS[1:]
+
+#: Those that let calls through which differ between ranks.
+LENIENT = tuple(backend for backend in BACKENDS if backend != "shm")
 
 _pools = {}
 

@@ -36,7 +36,8 @@ def test_every_collective_is_right_and_has_the_formulas_of_nccl_tests(three_rank
         assert result.algbw_gbps == pytest.approx(result.size_bytes / (result.time_us * 1e-6) / 1e9)
         assert result.busbw_gbps == pytest.approx(result.algbw_gbps * BUS_FACTORS.get(result.collective, 2 / 3))
         assert result.time_low_us <= result.time_us <= result.time_high_us
-        assert result.bare_time_us or result.collective not in ("all_reduce", "broadcast")
+        if result.collective in ("all_reduce", "broadcast"):
+            assert bool(result.bare_time_us) == (result.backend != "shm")
 
 
 def wrong_counts(comm):

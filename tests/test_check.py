@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import commlayer
-from tests.backends import pool
+from tests.backends import LENIENT, pool
 
 #: name: (a call that differs by rank, what the error shows of rank 0, and of rank 2)
 MISMATCHES = {
@@ -61,6 +61,7 @@ def let_through(comm, calls_after):
     return str(raised.value)
 
 
+@pytest.mark.parametrize("backend", LENIENT, indirect=True)
 def test_without_it_the_next_barrier_raises_once(three_ranks):
     for message in three_ranks.run(let_through, 2):
         assert "ranks 0, 1: all_reduce(float32[2, 3], sum)\n  rank 2: all_reduce(float32[3, 2], sum)" in message
@@ -80,6 +81,7 @@ def closed_in_turn(comm):
     return message
 
 
+@pytest.mark.parametrize("backend", LENIENT, indirect=True)
 def test_close_compares_with_the_ranks_that_closed_before(three_ranks):
     first, second, third = three_ranks.run(closed_in_turn)
     assert (first, second) == (None, None)

@@ -11,6 +11,10 @@ class TestMpi(Conformance):
     backend = "mpi"
 
 
+class TestShm(Conformance):
+    backend = "shm"
+
+
 @pytest.mark.horovod
 class TestHorovodOnMpi(Conformance):
     backend = "horovod"

@@ -20,7 +20,7 @@ def test_it_names_no_backend():
 def test_the_demo_reaches_95_percent_with_one_loss_on_every_backend():
     table = succeeds(sys.executable, ROOT / "examples" / "demo.py", deadline=280).stdout
     rows = {name: figures for name, *figures in re.findall(r"^(\w+) +([\d.]+) +([\d.]+)%", table, re.MULTILINE)}
-    assert set(rows) >= {"gloo", "mpi", *(["horovod"] if importlib.util.find_spec("horovod") else [])}
+    assert set(rows) >= {"gloo", "mpi", "shm", *(["horovod"] if importlib.util.find_spec("horovod") else [])}
     for loss, accuracy in rows.values():
         assert float(accuracy) >= 95
         assert float(loss) == pytest.approx(float(rows["gloo"][0]), abs=2e-4)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 import sys
@@ -10,13 +11,14 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.backends import LENIENT
 from tests.faulty_rank import TIMEOUT
 from tests.programs import ROOT, eventually, finished, free_port, is_running, launcher, started
 
 pytestmark = pytest.mark.slow
 
 PROGRAM = ROOT / "tests" / "faulty_rank.py"
-INTERRUPTIBLE = ("gloo", "horovod")
+INTERRUPTIBLE = ("gloo", "shm", "horovod")
 MISSED = "rank 2 never arrived at call #2, all_reduce(float32[3], sum)"
 
 
@@ -98,6 +100,7 @@ def test_a_rank_that_does_not_come_is_named(job, backend, fault, cause):
         ("mpi", "async"),
         ("mpi", "backward"),
         ("mpi", "irecv"),
+        ("shm", "async"),
         pytest.param("bagua", "backward", marks=pytest.mark.bagua),
     ],
     indirect=["backend"],
@@ -107,12 +110,23 @@ def test_other_ways_to_wait_are_timed_too(job, backend, call):
         assert_reported(ending(process), backend, "CommTimeoutError", "rank 2 never arrived", TIMEOUT + 5)
 
 
+@pytest.mark.parametrize("backend", ["shm"], indirect=True)
+@pytest.mark.parametrize("call", ["backward", "irecv"])
+def test_the_report_comes_through_torch_too(job, call):
+    with job("late", call) as process:
+        end = ending(process)
+    reports = re.findall(
+        "CommTimeoutError: .* failed on rank (.) .* rank 2 never arrived", "\n".join([*end.errors(), end.stderr])
+    )
+    assert (sorted(reports), end.status != 0) == (["0", "1"], True), end
+
+
 def test_a_skipped_call_is_shown_long_before_the_timeout(job):
     with job("skips", STAND_IN_COMPARES="1") as process:
         end = ending(process)
-    output = "".join(end.errors()) + end.stderr
+    output = re.sub(r" at faulty_rank.py:\d+", "", "".join(end.errors()) + end.stderr)
     assert "MismatchError" in output
-    assert "call #2 differs between ranks:\n  ranks 0, 1: all_reduce(float32[3], sum)\n  rank 2: barrier()" in output
+    assert "#2 differs between ranks:\n  ranks 0, 1: all_reduce(float32[3], sum)\n  rank 2: barrier()" in output
     assert end.status != 0
 
 
@@ -132,7 +146,9 @@ def test_the_launcher_reports_a_rank_that_fails(job, fault, status, report):
 
 
 @pytest.mark.parametrize(
-    "backend", ["gloo", *(pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("horovod", "bagua"))], indirect=True
+    "backend",
+    ["gloo", "shm", *(pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("horovod", "bagua"))],
+    indirect=True,
 )
 @pytest.mark.parametrize(("fault", "cause"), [("killed", "rank 2 died"), ("raises", "rank 2 gave up after an error")])
 def test_without_a_launcher_the_peers_name_it(tmp_path, backend, fault, cause):
@@ -187,6 +203,7 @@ def test_a_missing_rank_0_is_named(tmp_path):
     assert end.stderr == ""
 
 
+@pytest.mark.parametrize("backend", LENIENT, indirect=True)
 def test_a_mismatch_that_is_found_at_exit_fails_the_job(job):
     with job("differs") as process:
         end = ending(process)

@@ -26,7 +26,7 @@ def test_it_installs_and_trains_the_example(tmp_path, source):
     shutil.copy(ROOT / "examples" / "partial_fc.py", tmp_path)
     succeeds(sys.executable, "-m", "venv", programs.parent)
     succeeds(programs / "pip", "install", "-c", ROOT / "constraints.txt", source(tmp_path), "mpich", deadline=1200)
-    for backend in ("gloo", "mpi"):
+    for backend in ("gloo", "mpi", "shm"):
         done = succeeds(programs / "commlayer", "run", "-n", 2, "--backend", backend, "partial_fc.py", cwd=tmp_path)
         assert f"2 ranks on {backend}" in done.stdout
         assert float(done.stdout.splitlines()[-1].split()[2].rstrip("%")) >= 95

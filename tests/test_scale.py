@@ -9,7 +9,7 @@ from tests.backends import BACKENDS, device_of
 
 pytestmark = pytest.mark.slow
 
-ON_THE_CPU = BACKENDS[:3]
+ON_THE_CPU = BACKENDS[:-1]
 
 
 @pytest.mark.parametrize("backend", ON_THE_CPU)

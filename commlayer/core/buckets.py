@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from commlayer.backend import ReduceOp
-from commlayer.core.operands import Operand
+from commlayer.core.operands import Operand, operand
 from commlayer.core.transport import Transport
 
 # From this size on, copying a tensor into a bucket and back costs more than a call of its own.
@@ -39,7 +39,8 @@ def _run(
     def run(x: Operand) -> None:
         transport.run(primitive, x if writes else None, x if reads else None, arguments, op)
 
-    for bucket in _buckets(operands):
+    # A call without tensors must still be compared with the other ranks'.
+    for bucket in _buckets(operands or [operand(torch.empty(0, dtype=torch.float32, device=transport.device))]):
         if len(bucket) == 1:
             run(bucket[0])
             continue

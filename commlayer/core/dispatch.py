@@ -147,24 +147,36 @@ class Dispatcher:
         if self._refusal is not None:
             self.require_open(signature[0])
         log, start = self.watched.log, perf_counter()
-        log.entries.append(entry_for(signature))
+        log.entries.append(entry := entry_for(signature))
         if self.watchdog is None:
             log.fold()
         log.active = True
         try:
             if self.check:
                 self._compare(signature, line)
+            self._transport.backend.signature = entry.as_integer
             outcome = step(*arguments)
         except BaseException as error:
-            log.active = False
-            if not isinstance(error, MismatchError | OutDoesNotFit) or error is self.watched.verdict:
-                self.fail(signature, error, log.count)
-            if isinstance(error, MismatchError):  # Every rank has been told, and they are still in step.
-                log.forget(log.count)
-            raise
+            self.end_badly(signature, error)
         log.active = False
         self.counters[signature[0]].add(nbytes, perf_counter() - start)
         return outcome
+
+    def end_badly(self, signature: Signature, error: BaseException) -> NoReturn:
+        """Raise the error of the collective that is under way. Where every rank has it, they are still in step."""
+        log = self.watched.log
+        is_shared = isinstance(error, MismatchError) and error is not self.watched.verdict
+        if is_shared and self._transport.backend.compares_calls and not self.check:
+            try:  # So far the ranks know only that they differ.
+                self._compare(signature, "" if self.queue.is_current_thread() else calls.source_line())
+            except BaseException as found:
+                error, is_shared = found, isinstance(found, MismatchError) and found is not self.watched.verdict
+        log.active = False
+        if is_shared:
+            log.forget(log.count)
+        elif not isinstance(error, OutDoesNotFit):
+            self.fail(signature, error, log.count)
+        raise error from None
 
     @property
     def failed(self) -> bool:
@@ -228,6 +240,7 @@ class Dispatcher:
         return result.result()
 
     def _compare(self, signature: Signature, line: str) -> None:
+        self._transport.backend.signature = 0  # This exchange is the same in every call.
         everyone = all_gather_bytes(self._transport, f"{calls.describe(signature)}\n{line}".encode())
         calls.compare(self.watched.log.count, [bytes(call).decode().split("\n", 1) for call in everyone])
 

@@ -66,8 +66,7 @@ class Repeats:
         try:
             run(t) if out is None else run(out, t)
         except BaseException as error:
-            log.active = False
-            self._dispatcher.fail(entry.signature, error, log.count)
+            self._dispatcher.end_badly(entry.signature, error)
         log.active = False
         totals.seconds += perf_counter() - start
         totals.calls += 1
@@ -98,12 +97,15 @@ class Repeats:
         return result
 
     def _bind(self, primitive: str, call: Callable[..., Pending | None], *given: Any) -> Callable[..., None]:
+        """This follows the call's first run, so the adapter still has its signature."""
         backend = self._transport.backend
         if backend.defines("bind") and call == getattr(backend, primitive):
             return backend.bind(primitive, *given)
         arguments = [argument for argument in given if not isinstance(argument, Tensor)]
+        signature = backend.signature
 
         def run(*tensors: Tensor) -> None:
+            backend.signature = signature
             pending = call(
                 *[alias if alias.dim() == 1 else alias.view(-1) for alias in map(plain_alias, tensors)], *arguments
             )

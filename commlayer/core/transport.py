@@ -106,7 +106,7 @@ class Transport:
     ) -> None:
         operands = [x for x in dict.fromkeys((target, source)) if x is not None]
         # In all_to_all, a rank with nothing to send or receive cannot tell that the others have nothing either.
-        if not any(x.nbytes for x in operands) and primitive != "all_to_all":
+        if not any(x.nbytes for x in operands) and primitive != "all_to_all" and not self.backend.compares_calls:
             return
         device = self.device_for(operands[-1])
         with contextlib.ExitStack() as stack:

@@ -48,14 +48,14 @@ def source_line() -> str:
 
 
 def compare(number: int, calls: Sequence[Sequence[str]]) -> None:
-    """Raise if the ranks' calls differ. ``calls`` has each rank's description and source line."""
+    """Raise if the ranks' calls differ. ``calls`` has each rank's description and source line, if known."""
     if len({description for description, _ in calls}) == 1:
         return
     ranks_by_call: dict[tuple[str, ...], list[str]] = {}
     for rank, call in enumerate(calls):
         ranks_by_call.setdefault(tuple(call), []).append(str(rank))
     lines = [
-        f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {description[:300]} at {line}"
+        f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {description[:300]}{line and f' at {line}'}"
         for (description, line), ranks in ranks_by_call.items()
     ]
     raise MismatchError(

@@ -38,12 +38,13 @@ class Entry(bytes):
     """A call's fingerprint, which is equal in all processes, as the hash of a string or a dtype is not."""
 
     signature: Signature
+    as_integer: int
 
 
 @functools.lru_cache(maxsize=4096)
 def entry_for(signature: Signature) -> Entry:
     entry = Entry(hashlib.blake2b(describe(signature).encode(), digest_size=8).digest())
-    entry.signature = signature
+    entry.signature, entry.as_integer = signature, int.from_bytes(entry, "little")
     return entry
 
 

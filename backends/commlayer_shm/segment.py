@@ -1,0 +1,113 @@
+"""The file that a group's ranks share.
+
+It lies in /dev/shm, but has no name there: rank 0 makes it, and the others open it through rank 0's entry in /proc,
+which the kernel allows to the same user alone. So it vanishes with its last process, however that ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from commlayer.backend import Group, LaunchError
+
+FOLDER = "/dev/shm"
+
+_SLOT_BYTES, _RING_BYTES = 128 << 10, 128 << 10
+_MOST_BYTES = 8 << 20
+#: A job has several groups, and its data loaders need room too.
+_SHARE_OF_FREE = 16
+
+
+class Layout(NamedTuple):
+    slot_bytes: int
+    ring_bytes: int
+
+
+#: Gives the size of the file for a number of ranks and a layout.
+Measure = Callable[[int, int, int], int]
+
+
+@contextlib.contextmanager
+def shared_file(group: Group, measure: Measure) -> Iterator[tuple[int, Layout]]:
+    """Give a descriptor of the file. Every member calls this, and if one cannot have it, all raise."""
+    with contextlib.ExitStack() as stack:
+        problem = ""
+        if group.rank == 0:
+            try:
+                fd, layout = _create(group.world_size, measure, stack)
+                group.store.set("shm/file", json.dumps([f"/proc/{os.getpid()}/fd/{fd}", _identity(fd), layout]))
+            except LaunchError as error:
+                problem = str(error)
+                group.store.set("shm/file", "null")
+        elif (offer := json.loads(group.store.get("shm/file"))) is not None:
+            try:
+                fd, layout = _open(Path(offer[0]), offer[1], stack), Layout(*offer[2])
+            except OSError as error:
+                problem = (
+                    f"rank {group.ranks[group.rank]} cannot open rank {group.ranks[0]}'s shared memory ({error}). "
+                    "Start all ranks as one user and in one container, or use gloo."
+                )
+        if problem := _first_of_all(group, problem):
+            raise LaunchError(f"Backend 'shm' cannot start: {problem}")
+        yield fd, layout
+
+
+def choose_layout(world_size: int, free_bytes: int, measure: Measure) -> Layout:
+    """Shrink the rings, of which there is one for each ordered pair of ranks, and the slots until they fit."""
+    slot, ring = _SLOT_BYTES, _RING_BYTES
+    while measure(world_size, slot, ring) > min(_MOST_BYTES, free_bytes // _SHARE_OF_FREE):
+        slot_may_shrink = slot // 2 >= max(4096, 64 * world_size)
+        if ring > 128 and (ring * (world_size - 1) > slot or not slot_may_shrink):
+            ring //= 2
+        elif slot_may_shrink:
+            slot //= 2
+        else:
+            break
+    return Layout(slot, ring)
+
+
+def _create(world_size: int, measure: Measure, stack: contextlib.ExitStack) -> tuple[int, Layout]:
+    try:
+        fd = stack.enter_context(tempfile.TemporaryFile(dir=FOLDER, prefix="commlayer-")).fileno()  # noqa: SIM115
+        free = shutil.disk_usage(FOLDER).free
+    except OSError as error:
+        raise LaunchError(
+            f"no file can be made in {FOLDER} ({error.strerror}). Mount it writable, or use gloo."
+        ) from None
+    layout = choose_layout(world_size, free, measure)
+    nbytes = measure(world_size, *layout)
+    try:
+        os.posix_fallocate(fd, 0, nbytes)  # A page that turned out to be missing later would be a bus error.
+    except OSError as error:
+        raise LaunchError(
+            f"{world_size} ranks need {-(-nbytes // 1024)} KiB in {FOLDER}, which has {free // 1024} KiB free "
+            f"({error.strerror}). Remove files from it, enlarge it (docker run --shm-size=1g), or use gloo."
+        ) from None
+    return fd, layout
+
+
+def _open(path: Path, identity: list[int], stack: contextlib.ExitStack) -> int:
+    """In another container, the same process number belongs to some other process."""
+    if _identity(path) != identity:
+        raise OSError(f"{path} is another file here")
+    return stack.enter_context(path.open("r+b", buffering=0)).fileno()
+
+
+def _identity(file: int | Path) -> list[int]:
+    status = os.stat(file)  # noqa: PTH116
+    return [status.st_dev, status.st_ino]
+
+
+def _first_of_all(group: Group, problem: str) -> str:
+    """This also holds rank 0 until all have opened its file."""
+    group.store.append("shm/problems", problem and f"{problem}\n")  # type: ignore[attr-defined]
+    if group.store.add("shm/answers", 1) == group.world_size:
+        group.store.set("shm/verdict", group.store.get("shm/problems").decode().partition("\n")[0])
+    return group.store.get("shm/verdict").decode()

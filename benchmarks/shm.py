@@ -1,0 +1,96 @@
+"""The shm backend beside bare gloo and bare mpi4py, in the same processes.
+
+    commlayer run -n 2 --backend mpi benchmarks/shm.py
+
+Each round times a batch of float32 calls through each, in an order that rotates. A batch takes as long as its slowest
+rank, and a speed-up is the median over the rounds. Under another backend than mpi, mpi4py is left out, which suits
+more ranks than cores.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+
+import numpy as np
+import torch
+
+import commlayer
+from commlayer.bench import cases
+from commlayer.bench.sizes import size_range, size_text
+from commlayer.bench.timing import buffers, slowest, time_calls
+from commlayer.core import registry
+from commlayer.core.settings import load_settings
+
+COLLECTIVES = "all_reduce,broadcast,all_gather,reduce_scatter"
+BATCH_SECONDS = 0.002
+MIN_ROUNDS = 12
+
+
+def target(library, case, world_size):
+    if world_size > 2:
+        return 1.0
+    if case.collective == "all_reduce" and case.size_bytes <= 2**20:
+        if library == "gloo":
+            return 10.0
+        if case.size_bytes >= 2**16:
+            return 1.5
+    return 1 / 1.1
+
+
+def measure(comm, contenders, budget):
+    """Give the seconds for one call, as an array of rounds by contenders."""
+    once = slowest(comm, [min(time_calls(comm, call, 2, lead_in=True) for _ in range(2)) / 2 for call in contenders])
+    repeats = [math.ceil(BATCH_SECONDS / seconds) for seconds in once]
+    times = np.empty((max(MIN_ROUNDS, int(budget / (once @ np.add(repeats, 1)))), len(contenders)))
+    for row, order in zip(times, itertools.cycle(itertools.permutations(range(len(contenders))))):
+        for column in order:
+            row[column] = time_calls(comm, contenders[column], repeats[column], lead_in=True) / repeats[column]
+    return slowest(comm, times)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--collectives", default=COLLECTIVES, help="(%(default)s)")
+    parser.add_argument("--from", dest="smallest", default="64", help="the first size (%(default)s)")
+    parser.add_argument("--to", dest="largest", default="64M", help="the last size (%(default)s)")
+    parser.add_argument("--seconds", type=float, default=1.0, help="time to spend on each row (%(default)s)")
+    args = parser.parse_args()
+
+    with contextlib.ExitStack() as stack:
+        world = stack.enter_context(commlayer.init("gloo", device="cpu"))
+
+        def adapter(name, **options):
+            group = world._adapter.group.subgroup(range(world.world_size), name)
+            return registry.load_usable(name)(dataclasses.replace(group, options=options))
+
+        ours = stack.enter_context(world._child(adapter("shm"), "shm"))
+        libraries = {"gloo": world._adapter}
+        if load_settings({})["backend"] == "mpi":
+            libraries["mpi4py"] = stack.enter_context(contextlib.closing(adapter("mpi", cuda_aware=None)))
+        say = print if world.rank == 0 else lambda *_: None
+        say(f"{world.world_size} ranks, torch {torch.__version__}")
+        say(
+            f"{'':15}{'size':>8}{'shm us':>11}"
+            + "".join(f"{name + ' us':>12}{'speed-up':>10}{'':7}" for name in libraries)
+        )
+        misses = 0
+        sizes = size_range(args.smallest, args.largest, 4)
+        for case in cases.make_cases(args.collectives, "float32", "sum", sizes, world.world_size):
+            out, t = buffers(ours, case)
+            bare = {name: library.bare(case.collective, out, t, case.op) for name, library in libraries.items()}
+            call = functools.partial(cases.COLLECTIVES[case.collective].call, ours, out, t, case.op)
+            own, *others = measure(ours, [call, *bare.values()], args.seconds).T
+            line = f"{case.collective:15}{size_text(case.size_bytes):>8}{np.median(own) * 1e6:11.1f}"
+            for name, theirs in zip(bare, others, strict=True):
+                ratio = np.median(theirs / own)
+                misses += (missed := ratio < target(name, case, world.world_size))
+                line += f"{np.median(theirs) * 1e6:12.1f}{ratio:10.2f}{' MISSED' * int(missed):7}"
+            say(line.rstrip())
+        say(f"{misses} missed")
+
+
+if __name__ == "__main__":
+    main()
