@@ -13,6 +13,8 @@ sys.path.append(str(Path(__file__).with_name("plugin")))
 for variable in [name for name in os.environ if name.startswith("COMMLAYER_")]:
     del os.environ[variable]
 os.environ["OMP_NUM_THREADS"] = "1"
+# torch looks up a name for each connection to its store, and the resolver waits 5 s for an answer that gets lost.
+os.environ.setdefault("RES_OPTIONS", "timeout:1")
 
 
 def pytest_addoption(parser):
