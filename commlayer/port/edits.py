@@ -1,4 +1,4 @@
-"""The changes that the rules want in one file, and the new tree that has them. No comment is lost."""
+"""The changes that the rules want in one file. `rewriting` makes them."""
 
 from __future__ import annotations
 
@@ -88,9 +88,6 @@ class Edits:
     def __bool__(self) -> bool:
         return bool(self.changes or self.outcomes or self.additions)
 
-    def apply(self) -> cst.Module:
-        return self.source.module.visit(_Rewriter(self)) if self else self.source.module
-
 
 def _with_arguments(call: cst.Call, args: list[cst.Arg]) -> cst.Call:
     """Keep the call's layout: the last argument carries what stands before the closing parenthesis."""
@@ -116,126 +113,3 @@ def _after(arg: cst.Arg, space: cst.BaseParenthesizableWhitespace) -> cst.BasePa
     own = (getattr(arg.comma, "whitespace_after", None), arg.whitespace_after_arg)
     ends = (each.first_line for each in own if isinstance(each, cst.ParenthesizedWhitespace))
     return space.with_changes(first_line=next(ends, cst.TrailingWhitespace(newline=space.first_line.newline)))
-
-
-class _Rewriter(cst.CSTTransformer):
-    def __init__(self, edits: Edits) -> None:
-        super().__init__()
-        self._edits, self._source = edits, edits.source
-        self._above: set[Node] = set()
-        #: The statements of blocks that hold an edit themselves, not only in a block below them.
-        self._edited: set[Node] = set()
-        for node in (*edits.changes, *edits.outcomes, *edits.additions):
-            path = [node, *self._source.ancestors(node)]
-            self._above.update(path)
-            self._edited.add(next(each for each in path if self._is_block(self._source.parent[each])))
-        self._results: dict[Node, list[Any]] = {}
-
-    @staticmethod
-    def _is_block(node: Node) -> bool:
-        return isinstance(node, cst.IndentedBlock | cst.Module)
-
-    def on_visit(self, node: Node) -> bool:
-        return node in self._above
-
-    def on_leave(self, original: Any, updated: Any) -> Any:
-        if original not in self._above:
-            return updated
-        if self._is_block(original):
-            return self._block(original, updated)
-        if isinstance(original, cst.If):
-            updated = self._branch(original, updated)
-        if original in self._edits.changes:
-            updated = self._edits.changes[original](updated)
-        if original in self._edits.additions:
-            added = (syntax.statements(cst.parse_module(code))[0] for code in self._edits.additions[original])
-            self._results[self._source.parent[original]] = [cst.SimpleStatementLine([each]) for each in added]  # type: ignore[list-item]
-        if isinstance(original, cst.SimpleStatementLine | cst.SimpleStatementSuite):
-            updated = self._line(original, updated)
-        if not self._is_block(self._source.parent[original]):
-            return updated
-        new = [] if isinstance(updated, cst.RemovalSentinel) else updated if isinstance(updated, list) else [updated]
-        self._results[original] = [*new, *self._results.get(original, ())]
-        return original  # The block puts the results in its place, since it has to move comments between them.
-
-    def _line(self, original: Any, updated: Any) -> Any:
-        if not isinstance(updated, cst.SimpleStatementLine | cst.SimpleStatementSuite):
-            return updated
-        body = list(updated.body)
-        if isinstance(original, cst.SimpleStatementSuite):
-            body += [line.body[0] for line in self._results.pop(original, ())]
-        elif not body:
-            return cst.RemoveFromParent()
-        if body and len(body) != len(original.body):
-            body[-1] = body[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)
-        return updated.with_changes(body=body)
-
-    def _branch(self, original: cst.If, updated: cst.If) -> Any:
-        outcome, rest = self._edits.outcomes.get(original), updated.orelse
-        if isinstance(rest, cst.Else) and not rest.body.body:
-            updated, rest = updated.with_changes(orelse=None), None
-        if outcome is None and (updated.body.body or rest is not None):
-            return updated
-        if outcome is None and any(isinstance(node, cst.NamedExpr) for node in syntax.walk(original.test)):
-            return updated
-        if not outcome and not isinstance(rest, cst.Else):
-            return cst.RemoveFromParent() if rest is None else _led_by(rest, original.leading_lines)
-        suite = updated.body if outcome or rest is None else rest.body
-        if isinstance(self._source.parent[original], cst.If):
-            return cst.Else(suite, original.leading_lines)
-        return lines_of(suite, original.leading_lines)
-
-    def _block(self, original: Any, updated: Any) -> Any:
-        body: list[Any] = []
-        carried: list[cst.EmptyLine] = []
-        for old in original.body:
-            new = list(self._results.get(old, [old]))
-            if old in self._edited or (isinstance(old, cst.If) and old in self._above):
-                carried += _lost_lines(old, new, first=not body and not carried)
-            if new and carried:
-                own = list(new[0].leading_lines)
-                merged = [*own, *carried] if old in self._edited and not _has_blank(carried) else _joined(carried, own)
-                new[0], carried = new[0].with_changes(leading_lines=merged), []
-            body += new
-        footer = [line for line in carried if line.comment] + list(updated.footer)
-        return updated.with_changes(body=body, footer=footer)
-
-
-def lines_of(suite: cst.BaseSuite, leading_lines: Sequence[cst.EmptyLine]) -> list[Any]:
-    """Give a block's statements, to stand in the place of the statement that held it."""
-    if isinstance(suite, cst.SimpleStatementSuite):
-        return [cst.SimpleStatementLine(suite.body, leading_lines, suite.trailing_whitespace)] if suite.body else []
-    lines: list[Any] = list(suite.body)
-    return [_led_by(lines[0], leading_lines), *lines[1:]] if lines else []
-
-
-def _led_by(statement: Any, lines: Sequence[cst.EmptyLine]) -> Any:
-    return statement.with_changes(leading_lines=_joined(list(lines), list(statement.leading_lines)))
-
-
-def _comments(nodes: Iterable[Node]) -> list[str]:
-    return [each.value for node in nodes for each in syntax.walk(node, layout=True) if isinstance(each, cst.Comment)]
-
-
-def _lost_lines(old: Any, new: list[Any], *, first: bool) -> list[cst.EmptyLine]:
-    """Give the comments that an edit dropped, each on a line of its own, after a removed statement's blank lines."""
-    lines = [] if new or first else [line for line in old.leading_lines if not line.comment]
-    leading = [line.comment.value for line in old.leading_lines if line.comment]
-    rest = _comments([old.with_changes(leading_lines=())])
-    kept = collections.Counter(_comments(new) if leading or rest else ())
-    for comment in (*leading, *rest):
-        kept[comment] -= 1
-        if kept[comment] < 0:
-            lines.append(cst.EmptyLine(comment=cst.Comment(comment)))
-    return lines
-
-
-def _has_blank(lines: list[cst.EmptyLine]) -> bool:
-    return any(not line.comment for line in lines)
-
-
-def _joined(carried: list[cst.EmptyLine], own: list[cst.EmptyLine]) -> list[cst.EmptyLine]:
-    """Two runs of blank lines that a removal brings together become the longer of them."""
-    blank = next((index for index, line in enumerate(own) if line.comment), len(own))
-    trailing = next((index for index, line in enumerate(reversed(carried)) if line.comment), len(carried))
-    return [*carried, *own[min(blank, trailing) :]]

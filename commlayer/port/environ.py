@@ -27,9 +27,7 @@ class Environ:
         self._project, self._source = project, source
 
     def is_environ(self, node: Node) -> bool:
-        if isinstance(node, cst.Call) and syntax.method(node) == "keys":
-            node = node.func.value  # type: ignore[attr-defined]
-        return self._project.name(self._source, node) == "os.environ"
+        return self._project.name(self._source, syntax.receiver(node, "keys") or node) == "os.environ"
 
     def read(self, node: Node) -> Read | None:
         if isinstance(node, cst.Subscript) and self.is_environ(node.value) and not self._source.is_target(node):
@@ -97,7 +95,9 @@ class Environ:
     def _with_sentinel(self, node: Node) -> set[str]:
         is_int = isinstance(node, cst.Call) and syntax.is_name(node.func, "int") and len(node.args) == 1
         read = self.read(node.args[0].value) if is_int else None  # type: ignore[attr-defined]
-        return {read.variable} if read and read.variable in names.GETTER_FOR and literal(read.default) == -1 else set()
+        if read and read.variable in names.GETTER_FOR and syntax.literal(read.default) == -1:
+            return {read.variable}
+        return set()
 
     def _variable(self, key: Node | None) -> str | None:
         """Give a literal key, or the first of several equivalent ones that a loop tries."""
@@ -123,12 +123,6 @@ class Environ:
         defaults = [param.default for param in (*callee[0].params.params, *callee[0].params.kwonly_params)]
         default = next((value for value in (*others, *defaults) if value is not None), None)
         return Read(variable, default is not None, default, as_number=True)
-
-
-def literal(node: Node | None) -> int | None:
-    """Give the number in ``-1`` or ``"-1"``."""
-    digits = syntax.text(node) or ""
-    return int(digits) if digits.removeprefix("-").isdecimal() else syntax.number(node)
 
 
 def _first_of_a_kind(keys: list[Expression]) -> str | None:

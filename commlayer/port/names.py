@@ -10,8 +10,12 @@ HOROVOD = "horovod.torch."
 
 INIT = f"{DIST}init_process_group"
 OUR_INIT = "commlayer.init"
+HOROVOD_INIT = f"{HOROVOD}init"
+BAGUA_INIT = f"{BAGUA}init_process_group"
 SPAWN = frozenset({"torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"})
+RUN_RANKS = "commlayer.run_ranks"
 DDP = "torch.nn.parallel.DistributedDataParallel"
+OUR_DDP = "commlayer.nn.DistributedDataParallel"
 BAGUA_DDP = f"{BAGUA}data_parallel.DistributedDataParallel"
 SYNC_BATCH_NORM = "torch.nn.SyncBatchNorm"
 SET_DEVICE = frozenset({"torch.cuda.set_device", "torch.accelerator.set_device_index"})
@@ -52,12 +56,20 @@ HOROVOD_GETTERS = {
 
 MPI_GETTERS = {"Get_rank": "get_rank", "rank": "get_rank", "Get_size": "get_world_size", "size": "get_world_size"}
 
-#: What a star import of a known library may bring in.
-STARRED = re.compile(
+#: What a star import of torch.distributed, Bagua or Horovod may bring in.
+_STARRED = re.compile(
     r"(init|destroy)_process_group|get_(rank|world_size|local_rank)|new_group|ReduceOp|barrier|broadcast\w*|reduce\w*"
-    r"|all_?(reduce|gather|to_?all)\w*|gather\w*|scatter\w*|DistributedDataParallel|DistributedSampler|SyncBatchNorm"
-    r"|spawn|set_device|device_count|environ|getenv"
+    r"|all_?(reduce|gather|to_?all)\w*|gather\w*|scatter\w*"
 )
+#: What other star imports may bring in, each with a word from the name of its module.
+_HOMES = {
+    "DistributedDataParallel": "parallel",
+    "DistributedSampler": "data",
+    "SyncBatchNorm": "nn",
+    "spawn": "multiprocessing",
+    **dict.fromkeys(("set_device", "device_count"), "cuda"),
+    **dict.fromkeys(("environ", "getenv"), "os"),
+}
 
 _SPELLINGS = (
     ("torch.distributed.distributed_c10d.", DIST),
@@ -77,3 +89,12 @@ _SPELLINGS = (
 
 def canonical(name: str) -> str:
     return next((usual + name.removeprefix(other) for other, usual in _SPELLINGS if name.startswith(other)), name)
+
+
+def exports(module: str, name: str) -> bool:
+    """Whether ``from module import *`` brings in a name that the porter knows."""
+    if module.partition(".")[0] not in LIBRARIES:
+        return False
+    if name in _HOMES:
+        return _HOMES[name] in module and (name != "SyncBatchNorm" or "parallel" not in module)
+    return module.startswith(("torch.distributed", "bagua", "horovod")) and bool(_STARRED.fullmatch(name))

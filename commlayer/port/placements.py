@@ -57,8 +57,7 @@ def device_name(node: Node) -> list[Expression] | None:
         return filled[-1:] if shape == "cuda:{}" or typed else None
     if isinstance(node, cst.BinaryOperation) and re.fullmatch(r"cuda:(%[dis])?", syntax.text(node.left) or ""):
         return syntax.elements(node.right) or [node.right]
-    if isinstance(node, cst.Call) and syntax.method(node) == "format":
-        template = syntax.text(node.func.value) or ""  # type: ignore[attr-defined]
+    if isinstance(node, cst.Call) and (template := syntax.text(syntax.receiver(node, "format"))):
         return [arg.value for arg in node.args] if re.fullmatch(r"cuda:\{[\w:]*\}", template) else None
     return None
 

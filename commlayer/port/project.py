@@ -134,8 +134,7 @@ class Project:
                 module = self._dotted(source, len(statement.relative), module_name(statement))
                 if isinstance(module, Path) and (found := self._global(module, name, seen | {source})):
                     return found
-                ours = isinstance(module, str) and module.partition(".")[0] in names.LIBRARIES
-                if ours and names.STARRED.fullmatch(name) and _exports(str(module), name):
+                if isinstance(module, str) and names.exports(module, name):
                     return names.canonical(f"{module}.{name}")
         return None
 
@@ -211,18 +210,3 @@ def _import_of(variable: Variable) -> cst.ImportAlias | None:
 def _module_path(file: Path) -> Path:
     path = Path(os.path.realpath(file))
     return path.parent if path.stem == "__init__" else path.with_suffix("")
-
-
-def _exports(module: str, name: str) -> bool:
-    """Tell apart the libraries, where a file takes everything from several."""
-    homes = {
-        "DistributedDataParallel": "parallel",
-        "DistributedSampler": "data",
-        "SyncBatchNorm": "nn",
-        "spawn": "multiprocessing",
-        **dict.fromkeys(("set_device", "device_count"), "cuda"),
-        **dict.fromkeys(("environ", "getenv"), "os"),
-    }
-    if name in homes:
-        return homes[name] in module and (name != "SyncBatchNorm" or "parallel" not in module)
-    return module.startswith(("torch.distributed", "bagua", "horovod"))

@@ -11,9 +11,9 @@ from pathlib import Path
 import libcst as cst
 
 from commlayer.port import files, names, syntax
-from commlayer.port.checks import Finding
 from commlayer.port.diff import Diff
 from commlayer.port.environ import Environ
+from commlayer.port.finding import Finding
 from commlayer.port.project import Project
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node

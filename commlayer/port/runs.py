@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from commlayer.port import checks, files, names, rules
-from commlayer.port.checks import Finding
-from commlayer.port.checks.finding import found
 from commlayer.port.diff import Diff
 from commlayer.port.edits import Edits
+from commlayer.port.finding import Finding, found
 from commlayer.port.project import Project
 from commlayer.port.remains import variables_left
+from commlayer.port.rewriting import rewritten
 from commlayer.port.source import Source, Variable
 from commlayer.port.tidy import tidied
 from commlayer.port.values import Values
@@ -53,7 +53,7 @@ def port(paths: Sequence[Path]) -> Outcome:
         survey, outcome = rules.Survey(values), Outcome()
         for source, edits in rules.edits_for(survey).items():
             try:
-                new = _rewritten(contents[source], edits, values) if edits else contents[source]
+                new = _ported(contents[source], edits, values) if edits else contents[source]
             except files.Unreadable as error:
                 findings.append(_left_alone(source.path, error))
                 continue
@@ -68,13 +68,7 @@ def port(paths: Sequence[Path]) -> Outcome:
             if each.code not in checks.MENDED_BY_PORT or each.path not in outcome.changed
         ]
         outcome.findings = _in_order(findings)
-        imported = {
-            other for source in survey.starters for other in values.project.imports[source] if other is not source
-        }
-        for source in values.project.sources:
-            spawns = bool(values.project.calls(source, *names.SPAWN, "commlayer.run_ranks"))
-            if (spawns or source in survey.starters) and (source not in imported or b"__main__" in contents[source]):
-                outcome.entry_points[source.path] = spawns
+        outcome.entry_points = dict(_entry_points(survey, contents))
         return outcome
 
 
@@ -108,7 +102,7 @@ def _left_alone(path: Path, error: files.Unreadable) -> Finding:
     return Finding(path, error.line, UNREADABLE, f"the file is left alone, since {error}.")
 
 
-def _rewritten(old: bytes, edits: Edits, values: Values) -> bytes:
+def _ported(old: bytes, edits: Edits, values: Values) -> bytes:
     source = edits.source
 
     def used_elsewhere(variable: Variable) -> bool:
@@ -116,7 +110,7 @@ def _rewritten(old: bytes, edits: Edits, values: Values) -> bytes:
 
     if any(variable.name == "commlayer" and not variable.is_import for variable in source.variables.values()):
         raise files.Unreadable("it uses the name commlayer for something else")
-    new = tidied(source, edits.apply(), used_elsewhere).bytes
+    new = tidied(source, rewritten(edits), used_elsewhere).bytes
     if source.module.bytes != old:
         new = _with_same_ending(old, source.module.bytes, new)
     try:
@@ -131,6 +125,15 @@ def _with_same_ending(old: bytes, printed: bytes, new: bytes) -> bytes:
     if not old.startswith(printed):
         raise files.Unreadable("libcst would not keep its layout")
     return new + old[len(printed) :]
+
+
+def _entry_points(survey: rules.Survey, contents: dict[Source, bytes]) -> Iterator[tuple[Path, bool]]:
+    project = survey.values.project
+    imported = {other for source in survey.starters for other in project.imports[source] if other is not source}
+    for source in project.sources:
+        spawns = bool(project.calls(source, *names.SPAWN, names.RUN_RANKS))
+        if (spawns or source in survey.starters) and (source not in imported or b"__main__" in contents[source]):
+            yield source.path, spawns
 
 
 def _in_order(findings: list[Finding]) -> list[Finding]:

@@ -23,6 +23,7 @@ N = TypeVar("N", bound=Node)
 
 _PATTERNS = (cst.Tuple, cst.List, cst.Element, cst.StarredElement)
 _TARGETS = (cst.AssignTarget, cst.AnnAssign, cst.AugAssign, cst.For, cst.CompFor, cst.NamedExpr)
+_BLOCKS = (cst.IndentedBlock, cst.SimpleStatementSuite, cst.Module)
 _SCOPES = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
 
 
@@ -64,6 +65,10 @@ class Source:
 
     def within(self, node: Node, outer: Node) -> bool:
         return node is outer or any(ancestor is outer for ancestor in self.ancestors(node))
+
+    def block(self, node: Node) -> Node:
+        """Give the innermost block around a node, which may be the module."""
+        return next(outer for outer in self.ancestors(node) if isinstance(outer, _BLOCKS))
 
     def conditions(self, node: Node) -> Iterator[tuple[Expression, bool]]:
         """Give each test around a node in its own function, with the outcome that leads to the node."""

@@ -59,6 +59,12 @@ def number(node: Node | None) -> int | None:
     return node.evaluated_value if isinstance(node, cst.Integer) else None
 
 
+def literal(node: Node | None) -> int | None:
+    """Give the number in ``-1`` or ``"-1"``."""
+    digits = text(node) or ""
+    return int(digits) if digits.removeprefix("-").isdecimal() else number(node)
+
+
 def is_name(node: Node | None, *names: str) -> bool:
     return isinstance(node, cst.Name) and node.value in names
 
@@ -81,6 +87,12 @@ def elements(node: Node | None) -> list[Expression] | None:
 
 def method(call: cst.Call) -> str:
     return call.func.attr.value if isinstance(call.func, cst.Attribute) else ""
+
+
+def receiver(node: Node | None, *methods: str) -> Expression | None:
+    """Give ``x`` in ``x.f(...)``, if ``f`` is one of these methods."""
+    func = node.func if isinstance(node, cst.Call) else None
+    return func.value if isinstance(func, cst.Attribute) and func.attr.value in methods else None
 
 
 def positional(call: cst.Call) -> list[Expression]:

@@ -12,6 +12,7 @@ import libcst as cst
 from commlayer.port import syntax
 from commlayer.port.edits import Edits
 from commlayer.port.project import Project
+from commlayer.port.rewriting import rewritten
 from commlayer.port.source import Source, Variable
 from commlayer.port.syntax import Node
 
@@ -56,7 +57,7 @@ def tidied(before: Source, module: cst.Module, used_elsewhere: Callable[[Variabl
                         unused += [read] * (reads[read] == 0)
     _remove_imports(source, dead_aliases, edits)
     needed = [name for name in ("torch", "commlayer") if _needs_import(source, name, old)]
-    return _with_imports(edits.apply(), needed)
+    return _with_imports(rewritten(edits), needed)
 
 
 def _by_place(source: Source) -> dict[Hashable, Variable]:

@@ -216,7 +216,7 @@ class Values:
         return found
 
     def _spawned(self, source: Source) -> Iterator[_Flow]:
-        for call in self.project.calls(source, *names.SPAWN, "commlayer.run_ranks", "commlayer.spawn"):
+        for call in self.project.calls(source, *names.SPAWN, names.RUN_RANKS, "commlayer.spawn"):
             is_ours = self.project.name(source, call.func) == "commlayer.spawn"
             given = syntax.elements(syntax.argument(call, "args", 2 if is_ours else 1)) or ()
             for function, taken in self.workers(source, call):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from commlayer.port.checks import bagua, buffers, ranks
-from commlayer.port.checks.finding import Finding
 from commlayer.port.checks.reach import Reach
+from commlayer.port.finding import Finding
 from commlayer.port.script import Script
 from commlayer.port.values import Values
 
-__all__ = ["MENDED_BY_PORT", "Finding", "findings"]
+__all__ = ["MENDED_BY_PORT", "findings"]
 
 MENDED_BY_PORT = frozenset({"CL101", "CL105"})
 

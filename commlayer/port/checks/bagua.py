@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from commlayer.port import names, syntax
-from commlayer.port.checks.finding import Finding, found, shown
+from commlayer.port.finding import Finding, found, shown
 from commlayer.port.kinds import Kind
 from commlayer.port.script import Script
 from commlayer.port.syntax import Node
@@ -67,8 +67,8 @@ def _is_bare_model(script: Script, node: Node) -> bool:
     values = [script.source.assigned(binding) for binding in variable.bindings] if variable else []
     made = False
     for value in values:
-        while isinstance(value, cst.Call) and syntax.method(value) in ("to", "cuda", "train", "float"):
-            value = value.func.value  # type: ignore[attr-defined]
+        while inner := syntax.receiver(value, "to", "cuda", "train", "float"):
+            value = inner
         if isinstance(value, cst.Call) and _has_no_module(script, value.func):
             made = True
         elif value is None or script.source.variable.get(value) is not variable:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from commlayer.port import names, syntax
-from commlayer.port.checks.finding import Finding, found, shown
+from commlayer.port.finding import Finding, found, shown
 from commlayer.port.kinds import Kind
 from commlayer.port.script import Script
 from commlayer.port.syntax import Node
@@ -52,7 +52,7 @@ def _reductions(script: Script) -> Iterator[tuple[cst.Call, Node, Node | None]]:
     """Give each call with its input, and the buffer for its result if the caller provides one."""
     for call in script.source.all(cst.Call):
         name, places = script.name(call.func), _INTO_BUFFER.get(script.name(call.func))
-        if syntax.method(call) in ("Allreduce", "Reduce") and script.kind(call.func.value) & Kind.MPI_COMMUNICATOR:  # type: ignore[attr-defined]
+        if script.kind(syntax.receiver(call, "Allreduce", "Reduce")) & Kind.MPI_COMMUNICATOR:
             places = ("sendbuf", 0), ("recvbuf", 1)
         if places is not None:
             given, result = (_without_data(syntax.argument(call, *place)) for place in places)
@@ -62,8 +62,8 @@ def _reductions(script: Script) -> Iterator[tuple[cst.Call, Node, Node | None]]:
             yield call, call.args[0].value, None
         elif name in _IN_PLACE and call.args:
             copy = _last_value(script, call.args[0].value, call)
-            if isinstance(copy, cst.Call) and syntax.method(copy) == "clone":
-                yield call, copy.func.value, call.args[0].value  # type: ignore[attr-defined]
+            if original := syntax.receiver(copy, "clone"):
+                yield call, original, call.args[0].value
 
 
 def _without_data(node: Node | None) -> Node | None:
@@ -78,18 +78,13 @@ def _span(script: Script, name: Node, call: Node) -> tuple[Node | None, list[cst
     binding = variable.bindings[after - 1] if after else None
     blocks = set(source.ancestors(call))
     later = (variable.bindings[index] for index in range(after, len(variable.bindings)))
-    end = next((each for each in later if _block(script, each) in blocks and source.assigned(each)), None)
+    end = next((each for each in later if source.block(each) in blocks and source.assigned(each)), None)
     start = bisect.bisect(variable.reads, place(binding) if binding else 0, key=place)
     stop = len(variable.reads)
     if end is not None:
         *_, last = syntax.walk(source.assigned(end) or end)
         stop = bisect.bisect(variable.reads, place(last), key=place)
     return binding, variable.reads[start:stop]
-
-
-def _block(script: Script, node: Node) -> Node:
-    blocks = (cst.IndentedBlock, cst.SimpleStatementSuite, cst.Module)
-    return next(outer for outer in script.source.ancestors(node) if isinstance(outer, blocks))
 
 
 def _last_value(script: Script, node: Node, call: Node) -> Node | None:
@@ -100,8 +95,8 @@ def _last_value(script: Script, node: Node, call: Node) -> Node | None:
 
 
 def _is_fresh(value: Node | None) -> bool:
-    while isinstance(value, cst.Call) and syntax.method(value) in _SAME_MEMORY_OR_COPY:
-        value = value.func.value  # type: ignore[attr-defined]
+    while inner := syntax.receiver(value, *_SAME_MEMORY_OR_COPY):
+        value = inner
     return isinstance(value, cst.Call) and syntax.last_name(value.func) in _FRESH
 
 
@@ -150,7 +145,7 @@ def _lists(script: Script) -> Iterator[Finding]:
     ours = [
         call
         for call in script.source.all(cst.Call)
-        if syntax.method(call) == "reduce_scatter" and script.kind(call.func.value) & Kind.COMMUNICATOR  # type: ignore[attr-defined]
+        if script.kind(syntax.receiver(call, "reduce_scatter")) & Kind.COMMUNICATOR
     ]
     for call in (*bagua, *ours, *script.calls(*_TAKE_ONE_TENSOR)):
         if listed := [

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from commlayer.port import names, placements, syntax
-from commlayer.port.checks.finding import Finding, found, shown
+from commlayer.port.finding import Finding, found, shown
 from commlayer.port.kinds import Kind
 from commlayer.port.script import Script
 from commlayer.port.source import Source
@@ -36,7 +36,7 @@ def _devices(script: Script) -> list[Node]:
     project, source = script.project, script.source
     devices: list[Node] = list(placements.device_arguments(project, source))
     devices += [index for _, index in placements.device_constructions(project, source)]
-    for call in script.calls(names.DDP, names.BAGUA_DDP, "commlayer.nn.DistributedDataParallel"):
+    for call in script.calls(names.DDP, names.BAGUA_DDP, names.OUR_DDP):
         devices += placements.wrapped_devices(call)
     devices += [
         written["CUDA_VISIBLE_DEVICES"]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import libcst as cst
 
 from commlayer.port import kinds, names, syntax
-from commlayer.port.checks.finding import Finding, found, shown
+from commlayer.port.finding import Finding, found, shown
 from commlayer.port.kinds import Kind
 from commlayer.port.script import Script
 from commlayer.port.syntax import Node
@@ -140,7 +140,7 @@ def _collective(script: Script, call: cst.Call) -> str | None:
         ]
         of_some = any(group and not re.search(r"^None$|WORLD$", syntax.code(group)) for group in groups)
         return None if of_some or syntax.argument(call, "use_local_synchronization") else name
-    if script.name(call.func) in (names.DDP, "commlayer.nn.DistributedDataParallel"):
+    if script.name(call.func) in (names.DDP, names.OUR_DDP):
         return None if syntax.argument(call, "process_group") or syntax.argument(call, "comm") else "DDP's broadcast"
     if isinstance(call.func, cst.Attribute) and _OF_A_COMMUNICATOR.fullmatch(call.func.attr.value):
         is_ours = script.kind(call.func.value) & (Kind.COMMUNICATOR | Kind.MPI_COMMUNICATOR)

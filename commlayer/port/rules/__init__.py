@@ -1,4 +1,4 @@
-"""The rewrites. Each holds wherever it stands, since the calls that it writes work before ``init()`` too."""
+"""The rewrites. They may put a getter of the rank or device anywhere, since those work before ``init()`` too."""
 
 from __future__ import annotations
 

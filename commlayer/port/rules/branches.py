@@ -11,11 +11,11 @@ from typing import NamedTuple
 import libcst as cst
 
 from commlayer.port import names, syntax
-from commlayer.port.edits import lines_of
-from commlayer.port.rules.survey import HOROVOD_INIT, Target
+from commlayer.port.rewriting import lines_of
+from commlayer.port.rules.survey import Target
 from commlayer.port.syntax import Node
 
-_SET_UP_CALLS = frozenset({names.INIT, HOROVOD_INIT, f"{names.DIST}barrier", *names.SET_DEVICE})
+_SET_UP_CALLS = frozenset({names.INIT, names.HOROVOD_INIT, f"{names.DIST}barrier", *names.SET_DEVICE})
 _OUTPUT = re.compile(r"print|debug|info|warn|warning")
 
 
@@ -32,7 +32,7 @@ def merge(target: Target) -> None:
     #: The rank variables that are read in each node and below it.
     below: dict[Node, set[str]] = collections.defaultdict(set)
     sites = [(node, read.variable) for node, read in target.environ.reads.items() if read.variable in names.GETTER_FOR]
-    for node, variable in (*sites, *((call, "HOROVOD_RANK") for call in target.calls(HOROVOD_INIT))):
+    for node, variable in (*sites, *((call, "HOROVOD_RANK") for call in target.calls(names.HOROVOD_INIT))):
         for ancestor in source.ancestors(node):
             below[ancestor].add(variable)
     merged: set[Node] = set()

@@ -9,7 +9,7 @@ import libcst as cst
 from commlayer.port import names, syntax
 from commlayer.port.kinds import Kind
 from commlayer.port.rules.folding import fold
-from commlayer.port.rules.survey import HOROVOD_INIT, Target
+from commlayer.port.rules.survey import Target
 from commlayer.port.syntax import Node
 
 _SWITCH = re.compile(r"(?!(no|not|disable|without|skip)_)(\w*_)?(horovod|hvd)(_\w*)?", re.IGNORECASE)
@@ -53,21 +53,21 @@ def port_calls(target: Target) -> None:
             edits.replace(call, f"commlayer.{getter}()")
     for call in target.calls(f"{names.HOROVOD}shutdown"):
         edits.replace(call, "commlayer.current().close()")
-    for call in target.live(target.calls(HOROVOD_INIT)):
+    for call in target.live(target.calls(names.HOROVOD_INIT)):
         conditions = set(source.conditions(call))
         starts_anyway = any(
             source.scope[init] is source.scope[call] and set(source.conditions(init)) <= conditions
             for init in target.calls(names.INIT, names.OUR_INIT)
             if not any(isinstance(outer, cst.ExceptHandler) for outer in source.ancestors(init))
         )
-        following = _rest_of_block(target, call)
-        if starts_anyway and not any(isinstance(each, cst.Return) for each in following) and target.statement(call):
+        beside = _inner_block(target, call)
+        if starts_anyway and not any(isinstance(each, cst.Return) for each in beside) and target.statement(call):
             edits.remove(source.parent[call])
         else:
             edits.replace(call, "commlayer.init()")
 
 
-def _rest_of_block(target: Target, node: Node) -> list[Node]:
-    blocks = (cst.IndentedBlock, cst.SimpleStatementSuite, cst.Module)
-    block = next(outer for outer in target.source.ancestors(node) if isinstance(outer, blocks))
+def _inner_block(target: Target, node: Node) -> list[Node]:
+    """Give the statements of the block around a node, or none if that is a function's whole body."""
+    block = target.source.block(node)
     return [] if target.source.parent.get(block) is target.source.scope[node] else syntax.statements(block)

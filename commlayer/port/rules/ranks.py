@@ -5,9 +5,9 @@ from __future__ import annotations
 import libcst as cst
 
 from commlayer.port import names, syntax
-from commlayer.port.edits import lines_of
-from commlayer.port.environ import Read, literal
+from commlayer.port.environ import Read
 from commlayer.port.kinds import Kind
+from commlayer.port.rewriting import lines_of
 from commlayer.port.rules.survey import Target
 from commlayer.port.syntax import Node
 
@@ -40,9 +40,9 @@ def port(target: Target) -> None:
 def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -> str:
     """Give code for a value that is ``default`` without a launcher. Scripts use -1 and None to mean just that."""
     call = f"str(commlayer.{getter}())" if as_text else f"commlayer.{getter}()"
-    if default is None or literal(default) == getter.endswith("size"):
+    if default is None or syntax.literal(default) == getter.endswith("size"):
         return call
-    fallback = syntax.code(default) if as_text or literal(default) is None else literal(default)
+    fallback = syntax.code(default) if as_text or syntax.literal(default) is None else syntax.literal(default)
     return f"{call} if commlayer.is_launched() else {fallback}"
 
 
@@ -75,7 +75,7 @@ def _port_read(target: Target, node: Node, read: Read) -> None:
         node, as_text = call, False
         if syntax.is_name(default, "None"):
             default = None
-        elif default is not None and literal(default) is None:
+        elif default is not None and syntax.literal(default) is None:
             default = cst.parse_expression(f"int({syntax.code(default)})")
     target.edits.replace(node, with_fallback(names.GETTER_FOR[read.variable], default, as_text=as_text))
 

@@ -110,6 +110,6 @@ def _port_spawn(target: Target, call: cst.Call) -> None:
     if obstacle := target.program.spawn_obstacle:
         edits.note(call, f"spawn stays, since {obstacle}. For the mpi backend, return results from commlayer.spawn.")
         return
-    edits.replace(call.func, "commlayer.run_ranks")
+    edits.replace(call.func, names.RUN_RANKS)
     options = (("join", 3), ("daemon", 4), ("start_method", 5))
     edits.drop_arguments(call, [syntax.argument(call, *option) for option in options])

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import libcst as cst
 
-from commlayer.port import environ, names, syntax
+from commlayer.port import names, syntax
 from commlayer.port.edits import Edits
 from commlayer.port.kinds import Kind
 from commlayer.port.project import reachable
@@ -17,8 +17,7 @@ from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 from commlayer.port.values import Values
 
-HOROVOD_INIT = f"{names.HOROVOD}init"
-HOROVOD_SET_UP = frozenset({HOROVOD_INIT, f"{names.HOROVOD}shutdown", *names.HOROVOD_GETTERS})
+_HOROVOD_SET_UP = frozenset({names.HOROVOD_INIT, f"{names.HOROVOD}shutdown", *names.HOROVOD_GETTERS})
 _SHARED_WITH_CHILDREN = re.compile(r"multiprocessing\..*(Queue|Pipe|Manager|Lock|Event|Value|Array|Barrier|Semaphore)$")
 
 
@@ -50,8 +49,8 @@ class Program:
     def __post_init__(self) -> None:
         self.inits = [(target, call) for target in self.targets for call in target.calls(names.INIT)]
         self.uses_torch_init = self._any_call(names.INIT, names.OUR_INIT)
-        self.uses_horovod = self._any_call(HOROVOD_INIT)
-        self.uses_bagua = self._any_call(f"{names.BAGUA}init_process_group")
+        self.uses_horovod = self._any_call(names.HOROVOD_INIT)
+        self.uses_bagua = self._any_call(names.BAGUA_INIT)
         #: Why its ``spawn`` calls have to stay, if they do.
         self.spawn_obstacle = next(filter(None, map(_spawn_obstacle, self.targets)), None)
         #: Whether it starts or numbers its processes in a way that no launcher takes over.
@@ -96,10 +95,10 @@ class Survey:
     def is_native(self, target: Target) -> bool:
         """Whether a file is written for Horovod or Bagua, and would break if only its set-up changed."""
         program = target.program
-        if not program.uses_torch_init or target.calls(f"{names.BAGUA}init_process_group"):
+        if not program.uses_torch_init or target.calls(names.BAGUA_INIT):
             return program.uses_horovod or program.uses_bagua
-        beyond_set_up = any(target.name(call.func) not in HOROVOD_SET_UP for call in target.calls_into(names.HOROVOD))
-        return beyond_set_up and bool(target.calls(HOROVOD_INIT)) and not target.calls(names.INIT, names.OUR_INIT)
+        beyond_set_up = any(target.name(call.func) not in _HOROVOD_SET_UP for call in target.calls_into(names.HOROVOD))
+        return beyond_set_up and bool(target.calls(names.HOROVOD_INIT)) and not target.calls(names.INIT, names.OUR_INIT)
 
     def _starters(self) -> set[Source]:
         project = self.values.project
@@ -146,12 +145,9 @@ def _numbers_itself(target: Target) -> bool:
     given = [written.get("RANK") for written in target.environ.assignments.values()]
     for call in target.calls(names.INIT, names.OUR_INIT):
         given.append(syntax.argument(call, "rank", 4))
-        if (
-            environ.literal(given[-1]) is not None
-            and (environ.literal(syntax.argument(call, "world_size", 3)) or 1) > 1
-        ):
+        if syntax.literal(given[-1]) is not None and (syntax.literal(syntax.argument(call, "world_size", 3)) or 1) > 1:
             return True
-    return any(rank and environ.literal(rank) is None and not target.kind(rank) & Kind.BY_RANK for rank in given)
+    return any(rank and syntax.literal(rank) is None and not target.kind(rank) & Kind.BY_RANK for rank in given)
 
 
 def _takes_gpus_from_flag(target: Target) -> bool:

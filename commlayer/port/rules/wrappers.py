@@ -10,8 +10,6 @@ from commlayer.port.placements import wrapped_devices
 from commlayer.port.rules.survey import Target
 from commlayer.port.syntax import Node
 
-_OURS = "commlayer.nn.DistributedDataParallel"
-
 
 def port(target: Target) -> None:
     source, edits = target.source, target.edits
@@ -21,7 +19,7 @@ def port(target: Target) -> None:
         if isinstance(parent := source.parent[node], cst.Call):
             _port_call(target, parent)
         elif _may_be_called(target, node):
-            edits.replace(node, _OURS)
+            edits.replace(node, names.OUR_DDP)
     listed = [arg.value for arg in source.all(cst.Arg) if syntax.is_name(arg.keyword, "device_ids")]
     listed += [item.value for item in source.all(cst.DictElement) if syntax.text(item.key) == "device_ids"]
     for devices in filter(None, map(syntax.elements, listed)):
@@ -42,7 +40,7 @@ def _may_be_called(target: Target, node: Node) -> bool:
 
 def _port_call(target: Target, call: cst.Call) -> None:
     edits, devices = target.edits, wrapped_devices(call)
-    edits.replace(call.func, _OURS)
+    edits.replace(call.func, names.OUR_DDP)
     if any(target.kind(device) & Kind.MULTIPLE for device in devices):
         return
     ids, output = syntax.argument(call, "device_ids", 1), syntax.argument(call, "output_device", 2)
