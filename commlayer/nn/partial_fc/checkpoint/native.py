@@ -27,7 +27,7 @@ _SHARDS_FOLDER = re.compile(r"shards-[0-9a-f]{16}")
 
 
 def part_of(identity: str, rank: int, classes: range) -> Part:
-    return Part(f"shards-{identity}/{rank:05}.safetensors", classes.start, classes.stop)
+    return Part(f"{_shards_of(identity)}/{rank:05}.safetensors", classes.start, classes.stop)
 
 
 def survey(folder: Path) -> Contents:
@@ -74,7 +74,7 @@ def prepare(folder: Path, identity: str) -> None:
         except CheckpointError as error:
             raise CheckpointError(f"{error} It was not overwritten: remove it, or save to another folder.") from error
         _remove_shards(folder, but=current)
-    (folder / f"shards-{identity}").mkdir(parents=True)
+    (folder / _shards_of(identity)).mkdir(parents=True)
 
 
 def write_part(folder: Path, identity: str, part: Part, tensors: Mapping[str, Tensor]) -> None:
@@ -92,7 +92,7 @@ def write_part(folder: Path, identity: str, part: Part, tensors: Mapping[str, Te
 
 def commit(folder: Path, contents: Contents) -> None:
     """Replace the manifest in one step, once all that it names is on the disk. Only then drop the earlier shards."""
-    draft = folder / f"shards-{contents.id}" / MANIFEST
+    draft = folder / _shards_of(contents.id) / MANIFEST
     manifest = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(contents)}
     draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     for path in (draft, draft.parent, folder):
@@ -103,7 +103,7 @@ def commit(folder: Path, contents: Contents) -> None:
 
 
 def abandon(folder: Path, identity: str) -> None:
-    shutil.rmtree(folder / f"shards-{identity}", ignore_errors=True)
+    shutil.rmtree(folder / _shards_of(identity), ignore_errors=True)
 
 
 def _manifest(path: Path) -> dict[str, Any]:
@@ -117,6 +117,10 @@ def _manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def _shards_of(identity: str) -> str:
+    return f"shards-{identity}"
+
+
 def _stored(key: str) -> str:
     return key if key == WEIGHT else f"optimizer.{key}"
 
@@ -127,7 +131,7 @@ def _label(identity: str, part: Part) -> dict[str, str]:
 
 def _remove_shards(folder: Path, *, but: str) -> None:
     for path in folder.iterdir():
-        if _SHARDS_FOLDER.fullmatch(path.name) and path.name != f"shards-{but}":
+        if _SHARDS_FOLDER.fullmatch(path.name) and path.name != _shards_of(but):
             shutil.rmtree(path, ignore_errors=True)
 
 
