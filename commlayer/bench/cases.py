@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from commlayer.backend import DTYPES, ReduceOp
+from commlayer.backend import ReduceOp
 from commlayer.core.arguments import is_defined
 from commlayer.core.communicator import Communicator
+from commlayer.core.operands import DTYPE_NAMES
 from commlayer.errors import ConfigError
 from commlayer.options import nearest
 
@@ -83,7 +84,6 @@ COLLECTIVES = {
         lambda comm, out, t, op: comm.scatter(t), lambda rank, ranks: [(0, rank)], _others_share, receives="share"
     ),
 }
-DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 # nccl-tests' and torch's other names.
 _SYNONYMS = {"half": "float16", "float": "float32", "double": "float64", "fp16": "float16", "bf16": "bfloat16"}
 

@@ -8,19 +8,17 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from commlayer.bench import machine, report, timing
-from commlayer.bench.cases import Case
+from commlayer.bench.planning import Task
 from commlayer.bench.results import Result, Run
 from commlayer.core import registry
 from commlayer.core.communicator import Communicator
-from commlayer.core.settings import Settings, load_settings
 from commlayer.environment import usable_cores
 from commlayer.errors import CommError, ConfigError, first_line
 from commlayer.launch import spawning, startup
@@ -29,23 +27,6 @@ from commlayer.launch import spawning, startup
 _PATIENCE_SECONDS = 20.0
 _LOOK_SECONDS = 0.25
 _INTERRUPTED = "it was interrupted."
-
-
-@dataclass(frozen=True)
-class Task:
-    cases: list[Case]
-    seconds: float
-    bare: bool
-    #: The arguments of ``init``, without the backend.
-    settings: Mapping[str, Any]
-
-    def settings_for(self, backend: str | None) -> Settings:
-        arguments = {**self.settings, "backend": backend}
-        return load_settings(arguments, arguments.pop("config", None))
-
-    @property
-    def largest(self) -> int:
-        return max(case.size_bytes for case in self.cases)
 
 
 def on_this_host(run: Run, task: Task, backends: Sequence[str] | None, nprocs: int) -> None:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from commlayer.bench import checking
-from commlayer.bench.cases import COLLECTIVES, DTYPE_NAMES, Case
+from commlayer.bench.cases import COLLECTIVES, Case
 from commlayer.bench.results import Result
 from commlayer.core.communicator import Communicator
+from commlayer.core.operands import DTYPE_NAMES
 
 _LEAST_ROUNDS, _ROUNDS_AIMED_AT = 5, 12
 _LONGEST_ROUND_SECONDS = 0.05

@@ -8,13 +8,14 @@ import typer
 from commlayer import CommError, __version__
 from commlayer.cli import bench
 from commlayer.cli.doctor import doctor
+from commlayer.cli.help import Command
 from commlayer.cli.port import port
 from commlayer.cli.run import run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run)
+app.command(cls=Command, context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run)
 app.command()(doctor)
-app.command(no_args_is_help=True)(port)
+app.command(cls=Command, no_args_is_help=True)(port)
 app.add_typer(bench.app, name="bench")
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from commlayer.backend import DTYPES
 
 _DTYPES = frozenset(DTYPES)
-_DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 _STRIDED = torch.strided
 
 
@@ -70,7 +70,7 @@ class _NumpyOperand(Operand):
 
     def __init__(self, value: Any) -> None:
         self._array = array = np.asarray(value)
-        dtype = _DTYPE_NAMES.get(array.dtype.name)
+        dtype = DTYPE_NAMES.get(array.dtype.name)
         if dtype is None or array.dtype.kind not in "biufc":
             raise _bad_dtype(array.dtype)
         # torch has no negative or fractional strides and no byte order, so NumPy copies such arrays.
@@ -118,7 +118,7 @@ class _CupyOperand(Operand):
     def __init__(self, value: Any, tensor: Tensor | None = None) -> None:
         self._reversed: list[int] = []
         if tensor is None:
-            if value.dtype.name not in _DTYPE_NAMES:
+            if value.dtype.name not in DTYPE_NAMES:
                 raise _bad_dtype(value.dtype)
             self._reversed = [axis for axis, stride in enumerate(value.strides) if stride < 0]
             forward = sys.modules["cupy"].flip(value, tuple(self._reversed)) if self._reversed else value
@@ -166,7 +166,7 @@ def overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _bad_dtype(dtype: object) -> TypeError:
-    return TypeError(f"has dtype {dtype}. Convert it to one of {', '.join(_DTYPE_NAMES)}.")
+    return TypeError(f"has dtype {dtype}. Convert it to one of {', '.join(DTYPE_NAMES)}.")
 
 
 def plain_alias(tensor: Tensor) -> Tensor:

@@ -54,7 +54,9 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
         """``nbytes`` is the size of the primitive's first tensor."""
         route = self[primitive, dtype, op]
         if primitive == "all_reduce" and route.native and 0 < nbytes <= self._exchanged_bytes:
-            return Route(self._all_reduce, native=False)
+            route = Route(self._all_reduce, native=False)
+            # A complex add multiplies by 1 + 0j, which spreads an infinity to the other part as NaN.
+            return _reinterpreted(route, dtype, dtype.to_real(), op) if dtype.is_complex else route
         return route
 
     def __missing__(self, key: tuple[str, torch.dtype, ReduceOp | None]) -> Route:
@@ -67,38 +69,20 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
             return Route(getattr(self, f"_{primitive}"), native=False)
         if dtype in self._backend.dtypes:
             return Route(getattr(self._backend, primitive), native=True)
-        return self._reinterpreted(primitive, dtype, torch.uint8, None)
+        return _reinterpreted(self[primitive, torch.uint8, None], dtype, torch.uint8, None)
 
     def _reduction(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> Route:
         backend = self._backend
         if hasattr(backend, primitive) and backend.reduces(primitive, dtype, op):
             return Route(getattr(backend, primitive), native=True)
         if dtype is torch.bool:
-            return self._reinterpreted(primitive, dtype, torch.uint8, _ON_BOOL.get(op, op))
+            op = _ON_BOOL.get(op, op)
+            return _reinterpreted(self[primitive, torch.uint8, op], dtype, torch.uint8, op)
         if dtype.is_complex:
-            return self._reinterpreted(primitive, dtype, dtype.to_real(), op)
+            return _reinterpreted(self[primitive, dtype.to_real(), op], dtype, dtype.to_real(), op)
         if op is ReduceOp.AVG and dtype not in _HALVES:
             return self._sum_then_divide(primitive)
         return Route(getattr(self, f"_{primitive}"), native=False)
-
-    def _reinterpreted(self, primitive: str, dtype: torch.dtype, carrier: torch.dtype, op: ReduceOp | None) -> Route:
-        """Take the route of ``carrier`` over the same memory."""
-        inner = self[primitive, carrier, op]
-        factor = dtype.itemsize // carrier.itemsize
-
-        def convert(argument: Any) -> Any:
-            if isinstance(argument, Tensor):
-                # A contiguous tensor of one element may have any stride, which view() refuses.
-                return argument.as_strided(argument.shape, (1,)).view(carrier)
-            if isinstance(argument, list):
-                return [count * factor for count in argument]
-            return op if isinstance(argument, ReduceOp) else argument
-
-        def call(*arguments: Any) -> Pending | None:
-            with torch.inference_mode(False):  # A library's threads could not write to a view made in that mode.
-                return inner.call(*map(convert, arguments))
-
-        return Route(call, inner.native)
 
     def _sum_then_divide(self, primitive: str) -> Route:
         def average(result: Tensor, *arguments: Any) -> None:
@@ -132,8 +116,6 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
                 self._run("broadcast", piece, src)
 
     def _all_reduce(self, t: Tensor, op: ReduceOp) -> None:
-        if t.is_complex():  # A complex add multiplies by 1 + 0j, which spreads an infinity to the other part as NaN.
-            t = torch.view_as_real(t).view(-1)
         is_small = self._size * t.nbytes <= _ONE_CALL_BYTES
         if is_small and self._is_a_pair(op):
             _COMBINE[op](t, self._swap(torch.empty_like(t), t), out=t)
@@ -177,6 +159,25 @@ class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
         received, sent = ([0 if rank == self._rank else len(x) for rank in range(2)] for x in (out, t))
         self._run("all_to_all", out, t, received, sent)
         return out
+
+
+def _reinterpreted(inner: Route, dtype: torch.dtype, carrier: torch.dtype, op: ReduceOp | None) -> Route:
+    """Take ``inner``, a route for ``carrier`` and ``op``, over the same memory."""
+    factor = dtype.itemsize // carrier.itemsize
+
+    def convert(argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            # A contiguous tensor of one element may have any stride, which view() refuses.
+            return argument.as_strided(argument.shape, (1,)).view(carrier)
+        if isinstance(argument, list):
+            return [count * factor for count in argument]
+        return op if isinstance(argument, ReduceOp) else argument
+
+    def call(*arguments: Any) -> Pending | None:
+        with torch.inference_mode(False):  # A library's threads could not write to a view made in that mode.
+            return inner.call(*map(convert, arguments))
+
+    return Route(call, inner.native)
 
 
 def _fold(parts: Tensor, op: ReduceOp, *, out: Tensor) -> None:

@@ -22,7 +22,7 @@ from commlayer import compat
 from commlayer.core.settings import Settings
 from commlayer.environment import usable_cores
 from commlayer.errors import LaunchError
-from commlayer.launch import guard, mpiexec, rendezvous
+from commlayer.launch import guard, mpiexec, rendezvous, stores
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.launchers import LAUNCHERS
 from commlayer.launch.startup import choose_backend
@@ -75,7 +75,7 @@ class Job:
         uses_mpiexec = nodes is None and adapter.needs_mpiexec(settings.options_of(name))
         self._mpiexec = mpiexec.find_mpiexec() if uses_mpiexec else None
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._store = rendezvous.host_store(LOOPBACK, 0, timedelta(seconds=settings["timeout"]))
+        self._store = stores.host_store(LOOPBACK, 0, timedelta(seconds=settings["timeout"]))
         self._scratch = tempfile.TemporaryDirectory(prefix="commlayer-", ignore_cleanup_errors=True)
         #: Private to the user, and removed with the job.
         self.folder = Path(self._scratch.name)
@@ -91,7 +91,7 @@ class Job:
             "MASTER_ADDR": LOOPBACK,
             "MASTER_PORT": str(self._store.port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
-            rendezvous.LAUNCHERS_PORT: str(self._store.port),
+            stores.LAUNCHERS_PORT: str(self._store.port),
             "TORCHELASTIC_RESTART_COUNT": "0",
             **(variables or {}),
         }

@@ -11,22 +11,15 @@ from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-from commlayer import compat
 from commlayer.errors import CommError, CommTimeoutError, ConfigError, LaunchError, first_line
-from commlayer.launch import addresses, presence, roll_call
-from commlayer.launch.addresses import LOOPBACK, is_loopback
+from commlayer.launch import presence, roll_call, stores
 from commlayer.launch.launchers import Launch, detect
 from commlayer.watch.errands import Errands
 
-#: Where `commlayer run` serves the store. A script that then sets MASTER_PORT wants one of its own.
-LAUNCHERS_PORT = "COMMLAYER_LAUNCHERS_STORE"
-
-# A store outlives close(): its port cannot be bound again while a slower rank still uses the old one.
-_stores: dict[tuple[object, ...], dist.Store] = {}
 # All ranks call init() equally often, so this count keeps one call's keys from those of the last.
 _meetings = itertools.count()
 
@@ -67,21 +60,6 @@ def closing_key(rank: int) -> str:
     return f"commlayer/closed/{rank}"
 
 
-def host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
-    """Serve a store on ``address`` alone, where torch would listen everywhere. Port 0 takes a free one."""
-    try:
-        listener = presence.listen(address, port)
-    except OSError as error:
-        raise LaunchError(
-            f"Rank 0 cannot listen on port {port}: {error.strerror}. Set MASTER_PORT to a free port, or start the "
-            "job with commlayer run, which finds one."
-        ) from None
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        LOOPBACK, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-
-
 def meet(rank: int | None, world_size: int | None, init_method: str | None, timeout: timedelta) -> Meeting:
     """Find the other ranks. The arguments are those of ``init()``, and override the launcher's variables."""
     launch = _place(rank, world_size, init_method)
@@ -90,7 +68,7 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
         return Meeting(0, 1, dist.HashStore())
     prefix = f"commlayer/{restarts}/{next(_meetings)}"
     deadline = time.monotonic() + timeout.total_seconds()
-    open_store = _store_opener(launch, init_method, timeout, deadline)
+    open_store = stores.store_opener(launch, init_method, timeout, deadline)
 
     def attend() -> Meeting:
         root, address = open_store()
@@ -100,7 +78,7 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
         if dist.is_initialized():
             address = _host_of_torchs_store(launch, roll)
         attendance = _attend(store, launch, address, timeout)
-        launcher_store = root if _launcher_hosts_store(init_method) and not dist.is_initialized() else None
+        launcher_store = root if stores.launcher_hosts_store(init_method) and not dist.is_initialized() else None
         return Meeting(launch.rank, launch.world_size, store, roll, launcher_store, attendance)
 
     return _by_deadline(attend, launch, deadline)
@@ -123,7 +101,7 @@ def meet_at(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -
 
 def _host_of_torchs_store(launch: Launch, roll: roll_call.Roll) -> str | None:
     """Give rank 0's address, if the store may end with that rank and every rank can reach it."""
-    if _launcher_hosts_store(None) or not all(host for host, _ in roll.directory.addresses):
+    if stores.launcher_hosts_store(None) or not all(host for host, _ in roll.directory.addresses):
         return None
     return roll.address if launch.rank == 0 else roll.directory.addresses[0][0]
 
@@ -190,63 +168,3 @@ def _given_place(rank: int | None, world_size: int | None) -> Launch:
     if (rank, world_size) == (launch.rank, launch.world_size):
         return launch
     return Launch("none", rank, world_size, None, None, launch.master_addr, launch.master_port)
-
-
-def _launcher_hosts_store(init_method: str | None) -> bool:
-    port = os.environ.get("MASTER_PORT")
-    offered = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get(LAUNCHERS_PORT, port) == port
-    return offered and init_method in (None, "env://")
-
-
-def _store_opener(
-    launch: Launch, init_method: str | None, timeout: timedelta, deadline: float
-) -> Callable[[], tuple[dist.Store, str | None]]:
-    """Give a function for the store, with its address if rank 0 hosts it. MPI may start here, on the main thread."""
-    if dist.is_initialized():
-        return lambda: (compat.default_store(), None)
-    if init_method is not None and init_method.startswith("file://"):
-        if (init_method,) not in _stores:
-            _stores[(init_method,)] = dist.FileStore(unquote(urlsplit(init_method).path), launch.world_size)
-        return lambda: (_stores[(init_method,)], None)
-    one_host = launch.local_world_size == launch.world_size
-    rank_0_hosts = not _launcher_hosts_store(init_method)
-    if launch.master_addr is None or launch.master_port is None:
-        address, port = _on_a_free_port(launch, one_host, timeout)
-    else:
-        private = rank_0_hosts and (one_host or is_loopback(launch.master_addr))
-        address, port = LOOPBACK if private else launch.master_addr, launch.master_port
-        if rank_0_hosts and launch.rank == 0 and (address, port) not in _stores:
-            _stores[address, port] = host_store(LOOPBACK if private else "", port, timeout)
-
-    def connect() -> tuple[dist.Store, str | None]:
-        if (address, port) not in _stores:
-            _wait_for_port(launch, address, port, timeout, deadline)
-            _stores[address, port] = dist.TCPStore(address, port, None, False, timeout)
-        return _stores[address, port], address if rank_0_hosts else None
-
-    return connect
-
-
-def _wait_for_port(launch: Launch, address: str, port: int, timeout: timedelta, deadline: float) -> None:
-    """torch's own retries overshoot the timeout, and print a stack trace each."""
-    while True:
-        try:
-            socket.create_connection((address, port), 1).close()
-            return
-        except OSError as error:
-            if time.monotonic() > deadline:
-                late = roll_call.never_arrived(launch, [0], timeout.total_seconds())
-                raise CommTimeoutError(f"{late} ({address}:{port}: {error.strerror or error})") from None
-        time.sleep(0.05)
-
-
-def _on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta) -> tuple[str, int]:
-    with addresses.courier_for(launch, str(len(_stores)), timeout) as courier:
-        store, mine = None, None
-        if launch.rank == 0:
-            store = host_store(LOOPBACK if one_host else "", 0, timeout)
-            mine = f"{LOOPBACK if one_host else launch.master_addr or socket.gethostname()} {store.port}"
-        address, port = courier(mine).split()
-    if store is not None:
-        _stores[address, int(port)] = store
-    return address, int(port)

@@ -1,13 +1,11 @@
-"""``init()``: from settings and a launcher's variables to an open Communicator, and its end at exit."""
+"""``init()``: from settings and a launcher's variables to an open Communicator."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -21,8 +19,8 @@ from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
 from commlayer.environment import loopback_interface
-from commlayer.errors import CommError, ConfigError, LaunchError, PeerLostError, first_line
-from commlayer.launch import presence, rendezvous, torch_backend
+from commlayer.errors import CommError, ConfigError, LaunchError, first_line
+from commlayer.launch import rendezvous, shutdown, torch_backend
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.watch import exits
@@ -72,7 +70,7 @@ def _open(settings: Settings, meet: Callable[[timedelta], rendezvous.Meeting], *
     name, adapter, device_type = choose_backend(settings)
     timeout = timedelta(seconds=settings["timeout"])
     torch_backend.register()
-    _handle_exit()
+    shutdown.handle_exit()
     meeting = meet(timeout)
     if meeting.world_size > 1:
         exits.follow_sys_exit()
@@ -164,37 +162,3 @@ def _connect(adapter: type[Backend], name: str, group: Group, watchdog: Watchdog
     except Exception as error:
         problem = f"init on rank {group.rank}: backend {name!r} did not connect: {first_line(error)}."
         raise adapter.classify(error)(problem) from error
-
-
-@functools.cache
-def _handle_exit() -> None:
-    atexit.register(_at_exit, os.getpid())
-
-
-def _at_exit(pid: int) -> None:
-    if os.getpid() != pid:  # A forked child shares the connections, and must leave them alone.
-        return
-    status = exits.failure_status()
-    if status and (exits.lost_a_peer or isinstance(getattr(sys, "last_value", None), PeerLostError)):
-        time.sleep(1)  # Launchers report the first rank to end, which should be the one that was lost.
-    if status or exits.timed_out:
-        _abort_mpi_at_exit(status or 1)
-    try:
-        while world.is_open():
-            world.current()._close(wait=not status)
-    except CommError as error:
-        # Python would print an exception from here, and still exit with status 0.
-        print(f"commlayer: {error}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-        os._exit(1)
-    if not status and not exits.timed_out:
-        presence.wait_for_peers()
-
-
-def _abort_mpi_at_exit(status: int) -> None:
-    """Else MPI_Finalize would wait for ranks that wait for this one, and the job would hang."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(status)

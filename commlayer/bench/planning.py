@@ -1,0 +1,66 @@
+"""From a run's flags to the ranks that it needs, and what they are to do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from commlayer.bench.cases import Case, choices
+from commlayer.core import registry
+from commlayer.core.settings import Settings, load_settings
+from commlayer.errors import LaunchError
+from commlayer.launch import detect
+
+_TIMEOUT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Task:
+    cases: list[Case]
+    seconds: float
+    bare: bool
+    #: The arguments of ``init``, without the backend.
+    settings: Mapping[str, Any]
+
+    def settings_for(self, backend: str | None) -> Settings:
+        arguments = {**self.settings, "backend": backend}
+        return load_settings(arguments, arguments.pop("config", None))
+
+    @property
+    def largest(self) -> int:
+        return max(case.size_bytes for case in self.cases)
+
+
+class Ranks(NamedTuple):
+    world_size: int
+    #: This process's, if a launcher has started the ranks already.
+    own_rank: int | None
+    #: None where the user named none.
+    backends: list[str] | None
+    #: As in `Task`.
+    settings: Mapping[str, Any]
+
+
+def choose_ranks(
+    nprocs: int | None, backends: str | None, flags: Mapping[str, Any], config: Path | None, gpu_count: int
+) -> Ranks:
+    settings, place = load_settings(flags, config), detect()
+    arguments = {**flags, "config": settings.file}
+    if settings.entries["timeout"].source == "default":
+        arguments["timeout"] = _TIMEOUT_SECONDS
+    named = None if backends is None else choices(backends, registry.backend_names(), "--backends")
+    if place.world_size > 1 or (place.launcher != "none" and nprocs is None):
+        if nprocs not in (None, place.world_size) or len(named or ()) > 1:
+            raise LaunchError(
+                f"A launcher started these {place.world_size} ranks, so bench measures one backend on them. Leave out "
+                "-n, make a run with --json for each backend, and join them with commlayer bench compare."
+            )
+        return Ranks(place.world_size, place.rank, named, arguments)
+    gpus = 0 if settings["device"] == "cpu" else len(settings["devices"] or ()) or gpu_count
+    world_size = nprocs or max(gpus, 1 if settings["device"] == "cuda" else 2)
+    if 0 < gpus < world_size and settings["device"] == "auto" and settings["devices"] is None:
+        arguments["device"] = "cpu"
+        print(f"# On the CPU, since {world_size} ranks outnumber the GPUs. --devices can make ranks share one.")
+    return Ranks(world_size, None, named, arguments)

@@ -1,0 +1,99 @@
+"""Serves or reaches the torch store at which a job's ranks meet."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from urllib.parse import unquote, urlsplit
+
+import torch.distributed as dist
+
+from commlayer import compat
+from commlayer.errors import CommTimeoutError, LaunchError
+from commlayer.launch import addresses, presence, roll_call
+from commlayer.launch.addresses import LOOPBACK, is_loopback
+from commlayer.launch.launchers import Launch
+
+#: Where `commlayer run` serves the store. A script that then sets MASTER_PORT wants one of its own.
+LAUNCHERS_PORT = "COMMLAYER_LAUNCHERS_STORE"
+
+# A store outlives close(): its port cannot be bound again while a slower rank still uses the old one.
+_stores: dict[tuple[object, ...], dist.Store] = {}
+
+
+def host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+    """Serve a store on ``address`` alone, where torch would listen everywhere. Port 0 takes a free one."""
+    try:
+        listener = presence.listen(address, port)
+    except OSError as error:
+        raise LaunchError(
+            f"Rank 0 cannot listen on port {port}: {error.strerror}. Set MASTER_PORT to a free port, or start the "
+            "job with commlayer run, which finds one."
+        ) from None
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def launcher_hosts_store(init_method: str | None) -> bool:
+    port = os.environ.get("MASTER_PORT")
+    offered = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get(LAUNCHERS_PORT, port) == port
+    return offered and init_method in (None, "env://")
+
+
+def store_opener(
+    launch: Launch, init_method: str | None, timeout: timedelta, deadline: float
+) -> Callable[[], tuple[dist.Store, str | None]]:
+    """Give a function for the store, with its address if rank 0 hosts it. MPI may start here, on the main thread."""
+    if dist.is_initialized():
+        return lambda: (compat.default_store(), None)
+    if init_method is not None and init_method.startswith("file://"):
+        if (init_method,) not in _stores:
+            _stores[(init_method,)] = dist.FileStore(unquote(urlsplit(init_method).path), launch.world_size)
+        return lambda: (_stores[(init_method,)], None)
+    one_host = launch.local_world_size == launch.world_size
+    rank_0_hosts = not launcher_hosts_store(init_method)
+    if launch.master_addr is None or launch.master_port is None:
+        address, port = _on_a_free_port(launch, one_host, timeout)
+    else:
+        private = rank_0_hosts and (one_host or is_loopback(launch.master_addr))
+        address, port = LOOPBACK if private else launch.master_addr, launch.master_port
+        if rank_0_hosts and launch.rank == 0 and (address, port) not in _stores:
+            _stores[address, port] = host_store(LOOPBACK if private else "", port, timeout)
+
+    def connect() -> tuple[dist.Store, str | None]:
+        if (address, port) not in _stores:
+            _wait_for_port(launch, address, port, timeout, deadline)
+            _stores[address, port] = dist.TCPStore(address, port, None, False, timeout)
+        return _stores[address, port], address if rank_0_hosts else None
+
+    return connect
+
+
+def _wait_for_port(launch: Launch, address: str, port: int, timeout: timedelta, deadline: float) -> None:
+    """torch's own retries overshoot the timeout, and print a stack trace each."""
+    while True:
+        try:
+            socket.create_connection((address, port), 1).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                late = roll_call.never_arrived(launch, [0], timeout.total_seconds())
+                raise CommTimeoutError(f"{late} ({address}:{port}: {error.strerror or error})") from None
+        time.sleep(0.05)
+
+
+def _on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta) -> tuple[str, int]:
+    with addresses.courier_for(launch, str(len(_stores)), timeout) as courier:
+        store, mine = None, None
+        if launch.rank == 0:
+            store = host_store(LOOPBACK if one_host else "", 0, timeout)
+            mine = f"{LOOPBACK if one_host else launch.master_addr or socket.gethostname()} {store.port}"
+        address, port = courier(mine).split()
+    if store is not None:
+        _stores[address, int(port)] = store
+    return address, int(port)
