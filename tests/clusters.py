@@ -86,6 +86,13 @@ class Hosts:
             'shift\nexec ip netns exec $host unshare --uts --ipc sh -c "hostname $host; $*"\n'
         )
         self.remote_shell.chmod(0o755)
+        #: The variables under which MPICH uses that shell and the wire. The two hosts do share memory.
+        self.for_mpiexec = {
+            "HYDRA_LAUNCHER": "ssh",
+            "HYDRA_LAUNCHER_EXEC": str(self.remote_shell),
+            "HYDRA_IFACE": "wire",
+        }
+        self.for_mpiexec |= {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
 
     def on(self, index):
         """Give the words that go before a command."""

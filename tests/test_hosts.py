@@ -30,8 +30,7 @@ def across(hosts, backend, *command):
         if backend == "mpi":
             hostfile = hosts.remote_shell.with_name("my hosts")
             hostfile.write_text("# One rank each.\n" + "".join(f"{address}:1\n" for address in hosts.addresses))
-            env = {"HYDRA_LAUNCHER": "ssh", "HYDRA_LAUNCHER_EXEC": str(hosts.remote_shell), "HYDRA_IFACE": "wire"}
-            env |= {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}  # The two do share memory.
+            env = hosts.for_mpiexec
             yield [stack.enter_context(started(*hosts.on(0), *run, "-n", 2, "--hostfile", hostfile, *command, env=env))]
         else:
             place = ("--nnodes", 2, "--master-addr", hosts.addresses[0], "--node-rank")

@@ -1,0 +1,216 @@
+"""Runs the code and the commands that the README and the docs show, at smaller sizes, and follows their links."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import commlayer
+from commlayer import nn
+from commlayer.core.settings import load_settings
+from tests import clusters
+from tests.backends import pool
+from tests.programs import COMMLAYER, ROOT, finished, launcher, run, started, succeeds
+
+PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page].read_text())
+
+
+def commands(page):
+    return [shlex.join(shlex.split(line, comments=True)) for block in blocks(page, "sh") for line in block.splitlines()]
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / path if path else PAGES[page]
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"(?m)^\| \[.*?\]\(docs/(.*)\.md\)", PAGES["README"].read_text())) == set(PAGES) - {"README"}
+
+
+# Code.
+
+
+def run_snippets(comm, page, folder):
+    """Give them the names that they take for granted. Say whether the backbone got gradients."""
+    torch.manual_seed(0)
+    backbone = torch.nn.Linear(8, 512).to(comm.device)
+    head, images, labels = nn.PartialFC(512, 10), torch.randn(4, 8, device=comm.device), torch.arange(4)
+    optimizer = commlayer.optim.SGD(head.parameters(), lr=0.1)
+    names = {"commlayer": commlayer, "nn": nn, "comm": comm, "t": torch.ones(2), "folder": folder, "head": head}
+    names |= {"backbone": backbone, "model": backbone, "images": images, "labels": labels, "optimizer": optimizer}
+    names["saved_by_rank_0"] = optimizer.state_dict()
+    for block in blocks(page, "python"):
+        exec(block.replace("2_000_000", "2_000"), names)
+    return {"t": names["t"].tolist(), "trained": backbone.weight.grad is not None, "model": type(names["model"])}
+
+
+@pytest.mark.parametrize(("page", "expected"), [("contract", {"t": [2, 2]}), ("partial-fc", {"trained": True})])
+def test_snippets(page, expected, tmp_path):
+    for outcome in pool(2, "shm").run(run_snippets, page, tmp_path):
+        assert outcome.items() >= expected.items()
+
+
+def test_the_checkpoint_snippets_write_the_manifest_that_is_shown(tmp_path):
+    pool(2, "shm").run(run_snippets, "checkpoints", tmp_path)
+    written, shown = json.loads((tmp_path / "manifest.json").read_text()), json.loads(*blocks("checkpoints", "json"))
+    assert (written["format"], written["version"]) == (shown["format"], shown["version"])
+    for keys in (set, lambda manifest: set(manifest["shards"][0]), lambda manifest: set(manifest["optimizer"])):
+        assert keys(written) == keys(shown)
+
+
+@pytest.mark.bagua
+def test_the_bagua_snippet(tmp_path):
+    for outcome in pool(2, "bagua").run(run_snippets, "backends", tmp_path):
+        assert issubclass(outcome["model"], nn.DistributedDataParallel)
+
+
+def test_the_settings_file(tmp_path):
+    (tmp_path / "commlayer.toml").write_text(*blocks("settings", "toml"))
+    settings = load_settings({}, tmp_path / "commlayer.toml")
+    assert (settings["backend"], settings["timeout"], settings["mpi.cuda_aware"]) == ("mpi", 600, False)
+
+
+def test_the_readmes_program_runs_on_the_backend_that_the_file_names(script, tmp_path):
+    given = "backbone, loader = torch.nn.Linear(8, 512), [(torch.randn(4, 8), torch.arange(4))] * 2\n"
+    program = "".join([given, *blocks("launching", "python"), *blocks("README", "python")])
+    (tmp_path / "commlayer.toml").write_text('backend = "shm"')
+    done = succeeds(*launcher("run"), script(program + "print(comm.backend, backbone.weight.sum())"), cwd=tmp_path)
+    first, second = done.stdout.splitlines()
+    assert (first, first.split()[0], done.stderr) == (second, "shm", "")
+
+
+def test_torchs_own_start(script):
+    program = script(
+        "import torch.distributed\n" + "".join(blocks("torch-distributed", "python")) + "print(commlayer.current())"
+    )
+    assert succeeds(*launcher("run"), "--backend", "shm", program).stdout.count("<Communicator shm: rank") == 2
+
+
+@pytest.mark.install
+def test_the_adapter_installs_as_a_package_of_its_own_and_passes_the_suite(tmp_path):
+    files = zip(
+        ("commlayer_mine.py", "test_mine.py", "pyproject.toml"),
+        (*blocks("adapters", "python"), *blocks("adapters", "toml")),
+        strict=True,
+    )
+    for name, text in files:
+        (tmp_path / name).write_text(text)
+    install, doctor, test = commands("adapters")
+    env = ACTIVATED | {"PYTHONPATH": str(tmp_path / "site")}
+    succeeds(*install.replace("-e", "--target site").split(), cwd=tmp_path, env=env)
+    assert re.search("mine +usable +three calls of gloo", succeeds(*doctor.split(), cwd=tmp_path, env=env).stdout)
+    assert " passed" in succeeds(*test.split(), cwd=tmp_path, env=env, deadline=280).stdout
+
+
+def test_no_page_has_code_that_nothing_runs():
+    """`test_ported_scripts` runs the porting page's."""
+    covered = {"README", "adapters", "backends", "checkpoints", "contract", "launching", "partial-fc", "porting"}
+    covered |= {"torch-distributed"}
+    assert {page for page in PAGES if blocks(page, "python")} == covered
+
+
+# Commands.
+
+#: What is added to a command to make it short. A later flag overrides an earlier one.
+SHORTER = {
+    "commlayer bench -n": "-b 1K -e 1K --seconds 0.001",
+    "examples/partial_fc.py": "--epochs 1",
+    "benchmarks/shm.py": "--to 64 --seconds 0.001",
+    "benchmarks/overhead.py": "--collectives broadcast --seconds 0.001",
+    "benchmarks/soak.py": "--calls 100 --splits 10",
+}
+#: `.ci/run` and `test_install` carry these out.
+SET_UP = ("make ", "pip install ", "python -m commlayer_horovod.build")
+MARKS = {"horovod": pytest.mark.horovod, "benchmarks/partial_fc.py": pytest.mark.large}
+
+
+def on_one_host():
+    lines = [line for page in PAGES if page not in ("adapters", "launching") for line in commands(page)]
+    for line in dict.fromkeys(lines):
+        if not line.startswith((*SET_UP, "srun ")) and "nccl.json" not in line:
+            yield pytest.param(line, marks=[mark for word, mark in MARKS.items() if word in line])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """With all the files that the commands name."""
+    for name in ("examples", "benchmarks"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "project").mkdir()
+    (tmp_path / "train.py").write_text(blocks("porting", "python")[0])
+    shutil.copy(tmp_path / "train.py", tmp_path / "project")
+    row = {"backend": "gloo", "collective": "all_reduce", "dtype": "float32", "op": "sum", "world_size": 2, "wrong": 0}
+    for name, time in (("monday", 1), ("friday", 2)):
+        result = row | {"size_bytes": 1000, "time_us": time, "algbw_gbps": 1 / time, "busbw_gbps": 1 / time}
+        (tmp_path / f"{name}.json").write_text(json.dumps({"version": 1, "machine": {}, "results": [result]}))
+    return tmp_path
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("line", list(on_one_host()))
+def test_a_command_runs_without_a_stray_warning(line, folder):
+    line = " ".join([line, *(flags for word, flags in SHORTER.items() if word in line)])
+    line = line.replace(" --peer path/to/insightface", " --rounds 1")
+    done = run(*shlex.split(line), cwd=folder, env=ACTIVATED, deadline=880)
+    assert done.returncode == ("--check" in line), done.stdout + done.stderr  # That script reads --local_rank.
+    assert done.stdout
+    assert not re.search(r"(?i)(?<!commlayer: )warn|\[W\d", done.stderr), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.root
+def test_the_commands_for_slurm(folder):
+    with clusters.slurm() as env:
+        for line in (line for line in commands("benchmarking") if "srun" in line or "nccl" in line):
+            line = line.replace("srun", "srun -n 2").replace("--backends nccl", "-e 1K --backends gloo")
+            done = succeeds(
+                *line.replace("--backends mpi", "-e 1K --backends mpi").split(), cwd=folder, env=ACTIVATED | env
+            )
+    assert re.search("size +gloo +mpi", done.stdout)
+
+
+@pytest.mark.slow
+@pytest.mark.root
+def test_the_commands_for_several_hosts(tmp_path):
+    (tmp_path / "train.py").write_text("import commlayer; print(commlayer.init().world_size)")
+    each, once = (re.sub(r"-n (\d+)", lambda n: f"-n {int(n[1]) // 8}", line) for line in commands("launching"))
+    with clusters.two_hosts(tmp_path) as hosts:
+        (tmp_path / "hosts").write_text("\n".join(hosts.addresses))
+        options = {"cwd": tmp_path, "env": ACTIVATED | hosts.for_mpiexec}
+        each = each.replace("alpha", hosts.addresses[0])
+        with (
+            started(*hosts.on(0), *each.split(), **options) as first,
+            started(*hosts.on(1), *each.replace("rank 0", "rank 1").split(), **options) as second,
+        ):
+            assert [finished(first).stdout, finished(second).stdout] == ["2\n"] * 2
+        assert succeeds(*hosts.on(0), *once.split(), **options).stdout == "2\n2\n"
+
+
+@pytest.mark.parametrize("words", ["", "run", "doctor", "port", "bench", "bench compare"])
+def test_help_is_plain_and_loads_no_heavy_library(words):
+    done = succeeds(sys.executable, "-X", "importtime", *COMMLAYER[1:], *words.split(), "--help")
+    assert done.stdout.startswith(f"Usage: commlayer {words}")
+    assert not re.search(r"[<>{}]|]\.\.\.]", done.stdout)
+    assert not re.search(r"(?m)\| +(torch|numpy|libcst)$", done.stderr)
