@@ -18,9 +18,12 @@ from commlayer.port.project import Project
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 
+#: A file with none of these has nothing to report, and is not parsed again.
+_SIGNS = (b"RANK", b"WORLD_SIZE", b"MASTER_", b"SLURM_", b"OMPI_", b"PMI", b"HOROVOD_", b"MPI_LOCAL")
+
 
 def variables_left(path: Path, old: bytes, new: bytes) -> Iterator[Finding]:
-    if not any(word in new for word in (b"RANK", b"WORLD_SIZE", b"MASTER_", b"SLURM_", b"OMPI_", b"PMI")):
+    if not any(word in new for word in _SIGNS):
         return
     source, lines = Source(path, files.parse(new)), Diff(new, old)
     by_line = {source.line(node): advice for node, advice in _advice(source)}

@@ -40,7 +40,8 @@ def port(target: Target) -> None:
 def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -> str:
     """Give code for a value that is ``default`` without a launcher. Scripts use -1 and None to mean just that."""
     call = f"str(commlayer.{getter}())" if as_text else f"commlayer.{getter}()"
-    if default is None or syntax.literal(default) == getter.endswith("size"):
+    is_same_type = not as_text or syntax.text(default) is not None  # os.getenv("RANK", 0) == 0 holds with no launcher.
+    if default is None or (is_same_type and syntax.literal(default) == getter.endswith("size")):
         return call
     fallback = syntax.code(default) if as_text or syntax.literal(default) is None else syntax.literal(default)
     return f"{call} if commlayer.is_launched() else {fallback}"
@@ -88,6 +89,8 @@ def _unroll(target: Target, loop: cst.For) -> None:
     reads = [read for read in variable.reads if target.source.within(read, loop)] if syntax.elements(loop.iter) else []
     if reads and all(map(target.edits.is_gone, reads)) and branch.orelse is None and not target.edits.is_gone(loop):
         last = syntax.statements(branch.body)[-1]
-        if isinstance(last, cst.Break):
+        if any(isinstance(node, cst.Break | cst.Continue) and node is not last for node in syntax.walk(branch)):
+            return
+        if isinstance(last, cst.Continue | cst.Break):
             target.edits.remove(last)
         target.edits.change(loop, lambda new: lines_of(new.body, new.leading_lines), [loop.iter])
