@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from setuptools.command.build_ext import build_ext
 NATIVE = Path("backends", "commlayer_shm", "native")
 #: Installed in place of a core that does not compile, for ``commlayer doctor``.
 REASON = "why_not_compiled.txt"
+#: Free-threaded Python has none. The core then fails to compile, but setuptools would refuse the whole package.
+HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class BuildOrExplain(build_ext):
@@ -67,10 +70,10 @@ setup(
             sources=sorted(map(str, NATIVE.glob("*.c"))),
             depends=sorted(map(str, NATIVE.glob("*.h"))),
             extra_compile_args=["-std=gnu11", "-O3", "-fopenmp-simd", "-fno-fast-math", "-fvisibility=hidden", "-g0"],
-            py_limited_api=True,
+            py_limited_api=HAS_STABLE_ABI,
             optional=True,
         )
     ],
     cmdclass={"build_ext": BuildOrExplain},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}} if HAS_STABLE_ABI else {},
 )

@@ -21,6 +21,11 @@ MISMATCHES = {
         "barrier",
     ),
     "async": (lambda comm: comm.all_reduce(torch.ones(2 + comm.rank // 2), async_op=True).wait(), "[2]", "[3]"),
+    "twice": (
+        lambda comm: comm.all_reduce_many([t := torch.ones(1), t.clone() if comm.rank == 2 else t]),
+        "tensors[0] again",
+        "[1], float32[1]",
+    ),
     "many": (lambda comm: comm.all_reduce_many([torch.ones(1), torch.ones(2 + comm.rank // 2)]), "[2]", "[3]"),
 }
 DTYPES = (torch.float32, torch.float32, torch.int32)
@@ -49,6 +54,28 @@ def test_every_rank_sees_each_ranks_call_and_line_and_can_go_on(backend):
             assert all(part in line for part in (who, call, "test_check.py:")), (name, message)
     assert all("rank 1 passed recv_splits [3, 1, 1]" in message for message in ranks.run(wrong_recv_splits))
     ranks.close()
+
+
+def never_waited_for(comm):
+    def differ(all_reduce):
+        return all_reduce(torch.ones(2, 3) if comm.rank else torch.ones(3, 2), async_op=True)
+
+    part = comm.split(0)
+    for all_reduce, notice in (
+        (comm.all_reduce, comm.barrier),
+        (part.all_reduce, part.close),
+        (torch.distributed.all_reduce, torch.distributed.barrier),
+    ):
+        differ(all_reduce)
+        with pytest.raises(commlayer.MismatchError, match=r"nothing waited for it. Call #\d+ differs"):
+            notice()
+    comm.barrier()
+    torch.distributed.barrier()
+
+
+@pytest.mark.parametrize(("backend", "settings"), [("shm", {}), ("mpi", {"check": True})])
+def test_an_async_call_that_differs_is_reported_without_its_handle(backend, settings):
+    pool(3, backend, **settings).run(never_waited_for)
 
 
 def let_through(comm, calls_after):

@@ -103,6 +103,21 @@ def test_ctrl_c_gets_through_a_waiting_call(call):
     pool(2, "shm").run(interrupted, call, deadline=30)
 
 
+def forked(comm):
+    comm.all_reduce(torch.ones(1))
+    if (child := os.fork()) == 0:
+        try:
+            comm.all_reduce(torch.ones(1))
+        except commlayer.CommError as error:
+            os._exit(0 if "forked process" in str(error) and not segments() else 1)
+        os._exit(2)
+    return os.waitpid(child, 0)[1], comm.all_reduce(torch.ones(1)).item()
+
+
+def test_a_forked_child_has_no_segment_and_cannot_disturb_the_ranks():
+    assert pool(2, "shm").run(forked, deadline=30) == [(0, 2)] * 2
+
+
 def segments():
     """Give this process's mappings of files in /dev/shm."""
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if " /dev/shm/" in line]

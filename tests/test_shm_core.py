@@ -34,7 +34,7 @@ def team(size, kernels=None, layout=SMALL, check=None):
 
     with tempfile.TemporaryFile() as file, ThreadPoolExecutor(size) as threads:
         file.truncate(_core.segment_bytes(size, *layout))
-        settings = (size, *layout, kernels or _core.kernels()[0], check or within_the_deadline, Different)
+        settings = (size, *layout, kernels or _core.kernels()[0], check or within_the_deadline, Different, RuntimeError)
         channels = [_core.Channel(file.fileno(), rank, *settings) for rank in range(size)]
         yield lambda fn: list(threads.map(fn, range(size), channels))
 
@@ -141,7 +141,9 @@ def test_a_pipe_goes_on_past_4_gib(tmp_path):
         file.truncate(nbytes := _core.segment_bytes(2, *SMALL))
         for start in (0, 128):
             os.pwrite(file.fileno(), (2**32 - 100).to_bytes(4, "little"), nbytes - 2 * (256 + 128) + start)
-        writer, reader = (_core.Channel(file.fileno(), rank, 2, *SMALL, "portable", int, Different) for rank in (0, 1))
+        writer, reader = (
+            _core.Channel(file.fileno(), rank, 2, *SMALL, "portable", int, Different, RuntimeError) for rank in (0, 1)
+        )
     sent, received = torch.arange(1000), torch.zeros(1000, dtype=torch.int64)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(writer.write, 1, sent.data_ptr(), sent.nbytes)
@@ -149,12 +151,17 @@ def test_a_pipe_goes_on_past_4_gib(tmp_path):
     assert torch.equal(received, sent)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 8, 33, 64, 128, _core.MAX_RANKS])
-def test_a_jobs_two_groups_fit_into_64_mb(size):
+@pytest.mark.parametrize(("size", "pairs"), [(1, 0), (2, 2), (3, 6), (16, 240), (33, 0), (64, 0), (128, 0)])
+def test_a_job_fits_into_64_mb_with_room_to_spare(size, pairs):
     free = 64 << 20
-    for _ in range(2):
-        layout = segment.choose_layout(size, free, _core.segment_bytes)
-        free -= _core.segment_bytes(size, *layout)
+    for ranks in [size, size] + [2] * pairs:
+        layout = segment.choose_layout(ranks, free, _core.segment_bytes)
+        free -= _core.segment_bytes(ranks, *layout)
         with tempfile.TemporaryFile() as file:
-            _core.Channel(file.fileno(), 0, size, *layout, "portable", int, Different)
-    assert free > 0
+            _core.Channel(file.fileno(), 0, ranks, *layout, "portable", int, Different, RuntimeError)
+    assert free > 8 << 20
+
+
+def test_no_macro_whose_meaning_depends_on_the_headers_version():
+    """From Python 3.12 these take no reference, and a core that is built there would crash an older Python."""
+    assert "Py_RETURN_" not in Path(segment.__file__).with_name("native").joinpath("module.c").read_text()

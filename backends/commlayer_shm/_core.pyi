@@ -15,7 +15,8 @@ class Channel:
 
     A call that is asleep calls ``check`` several times a second, and ends with its exception. No call may follow
     that one. A collective whose ``signature`` or sizes differ between ranks raises ``mismatch`` on all of them, writes
-    to no tensor, and leaves the channel usable.
+    to no tensor, and leaves the channel usable. A call in a forked child, or a collective during another, raises
+    ``misuse``.
     """
 
     def __new__(
@@ -28,6 +29,7 @@ class Channel:
         kernels: str,
         check: Callable[[], object],
         mismatch: type[Exception],
+        misuse: type[Exception],
     ) -> Channel: ...
     def broadcast(self, signature: int, nbytes: int, src: int, t: int, /) -> None: ...
     def all_gather(self, signature: int, out: int, t: int, nbytes: list[int], /) -> None: ...

@@ -43,7 +43,7 @@ class Shm(Backend):
         self._sending, self._receiving = ([threading.Lock() for _ in group.ranks] for _ in range(2))
         with shared_file(group, core.segment_bytes) as (fd, layout):
             self._channel: Channel = core.Channel(
-                fd, group.rank, group.world_size, *layout, core.kernels()[0], self._check, MismatchError
+                fd, group.rank, group.world_size, *layout, core.kernels()[0], self._check, MismatchError, ConfigError
             )
 
     @classmethod

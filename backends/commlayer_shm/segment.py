@@ -21,8 +21,6 @@ FOLDER = "/dev/shm"
 
 _SLOT_BYTES, _RING_BYTES = 128 << 10, 128 << 10
 _MOST_BYTES = 8 << 20
-#: A job has several groups, and its data loaders need room too.
-_SHARE_OF_FREE = 16
 
 
 class Layout(NamedTuple):
@@ -62,7 +60,9 @@ def shared_file(group: Group, measure: Measure) -> Iterator[tuple[int, Layout]]:
 def choose_layout(world_size: int, free_bytes: int, measure: Measure) -> Layout:
     """Shrink the rings, of which there is one for each ordered pair of ranks, and the slots until they fit."""
     slot, ring = _SLOT_BYTES, _RING_BYTES
-    while measure(world_size, slot, ring) > min(_MOST_BYTES, free_bytes // _SHARE_OF_FREE):
+    # A job may have a group for each pair of ranks, and its data loaders need room too.
+    room = min(_MOST_BYTES, free_bytes * min(world_size, 64) // 256)
+    while measure(world_size, slot, ring) > room:
         slot_may_shrink = slot // 2 >= max(4096, 64 * world_size)
         if ring > 128 and (ring * (world_size - 1) > slot or not slot_may_shrink):
             ring //= 2

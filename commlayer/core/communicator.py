@@ -351,4 +351,10 @@ class Communicator:
 
 
 def _layout(operands: list[Operand]) -> Listed:
-    return Listed(detail for x in operands for detail in (x.dtype, x.shape))
+    """Memory that is listed twice travels once, so the ranks must agree on that too."""
+    details: list[object] = []
+    first: dict[object, int] = {}
+    for index, x in enumerate(operands):
+        earlier = first.setdefault(x.identity(), index) if x.nbytes else index
+        details += (x.dtype, x.shape) if earlier == index else (f"tensors[{earlier}] again",)
+    return Listed(details)

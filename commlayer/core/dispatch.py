@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import json
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
@@ -18,7 +19,7 @@ from commlayer.core.operands import Operand
 from commlayer.core.plans import Plan
 from commlayer.core.rows import OutDoesNotFit
 from commlayer.core.transport import Transport
-from commlayer.core.work import Task, Work, WorkQueue
+from commlayer.core.work import Outcome, Task, Work, WorkQueue
 from commlayer.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerLostError, first_line
 from commlayer.watch import calls, exits, reports
 from commlayer.watch.calls import Signature
@@ -48,6 +49,8 @@ class Dispatcher:
         self.queue = WorkQueue()
         #: Why no further call can be made: the error's type, and the end of its message.
         self._refusal: tuple[type[CommError], str] | None = None
+        #: Async calls that differed between ranks. One whose handle is dropped must not pass for a success.
+        self._differed: list[tuple[Outcome[Any], MismatchError]] = []
         self.watched = Watched(transport.backend.group, backend_name)
         self.watched.backend = transport.backend
         self.watchdog = watchdog if transport.world_size > 1 else None
@@ -97,15 +100,25 @@ class Dispatcher:
     def submit(self, function: Callable[[], T], devices: Iterable[torch.device]) -> Task[T]:
         """Run a function on the queue's thread. Blocking calls that it makes take its place in the order."""
         earlier = self.queue.latest
-        if earlier is None or isinstance(earlier, Task):
-            return self.queue.submit(function, {self._transport.device, *devices})
-        number, signature = self.watched.log.latest()
+        in_the_library = None if earlier is None or isinstance(earlier, Task) else self.watched.log.latest()
 
-        def after_the_librarys_own() -> T:
-            self.guard(signature, earlier.wait, number=number)
+        def run() -> T:
+            if earlier is not None and in_the_library is not None:
+                self.guard(in_the_library[1], earlier.wait, number=in_the_library[0])
             return function()
 
-        return self.queue.submit(after_the_librarys_own, {self._transport.device, *devices})
+        task = self.queue.submit(run, {self._transport.device, *devices})
+        task.future.add_done_callback(self._note_mismatch)
+        return task
+
+    def _note_mismatch(self, outcome: Any) -> None:
+        if isinstance(error := Future.exception(outcome), MismatchError):
+            self._differed.append((outcome, error))
+
+    def _unseen_mismatch(self) -> str | None:
+        differed, self._differed = self._differed, []
+        unseen = (error for outcome, error in differed if not outcome.was_asked_for)
+        return next((f"an async call failed, and nothing waited for it. {error}" for error in unseen), None)
 
     def block(self, signature: Signature, nbytes: int, step: Callable[..., T], *arguments: Any) -> T:
         """Run a collective on this thread, after all earlier ones."""
@@ -117,6 +130,8 @@ class Dispatcher:
     def barrier(self) -> None:
         """The ranks meet by exchanging their digests, which costs what an empty barrier would."""
         self.block(("barrier",), 0, self._compare_digests)
+        if mismatch := self._unseen_mismatch():
+            raise MismatchError(f"barrier on rank {self.watched.rank}: {mismatch}")
 
     def message(self, signature: Signature, nbytes: int, peer: int, step: Callable[..., T], *arguments: Any) -> T:
         """Run a send or a receive now."""
@@ -188,7 +203,7 @@ class Dispatcher:
             raise kind(f"{call} on rank {self._transport.rank}: {reason}")
 
     def close(self, *, wait: bool) -> None:
-        mismatch = None
+        mismatch: object = None
         try:
             if wait and self._refusal is None:
                 self._drain()
@@ -209,7 +224,7 @@ class Dispatcher:
             else:
                 # Freeing a library's group waits for its calls, even at exit, and this one may never end.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        if mismatch is not None:
+        if mismatch := mismatch or (None if abort else self._unseen_mismatch()):
             raise MismatchError(f"close on rank {self.watched.rank}: {mismatch}")
 
     def _drain(self) -> None:

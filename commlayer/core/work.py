@@ -35,11 +35,25 @@ class Work(Generic[T]):
         return self._pending.is_completed()
 
 
+class Outcome(Future[T]):
+    """Knows whether anybody has asked for it, and so has seen its error."""
+
+    was_asked_for = False
+
+    def result(self, timeout: float | None = None) -> T:
+        self.was_asked_for = True
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.was_asked_for = True
+        return super().exception(timeout)
+
+
 class Task(Generic[T]):
     """A function that runs on a queue's thread, after the CUDA work that was queued before it was submitted."""
 
     def __init__(self, function: Callable[[], T], devices: Collection[torch.device]) -> None:
-        self.future: Future[T] = Future()
+        self.future: Outcome[T] = Outcome()
         #: Set once the future's callbacks, which may make calls of their own, have run too.
         self.settled = threading.Event()
         self._function: Callable[[], T] | None = function

@@ -13,7 +13,9 @@ typedef struct {
     uint64_t balance, longest;
 } Header;
 
-size_t team_bytes(int size, size_t slot_bytes) { return sizeof(Counter) + 2 * (size_t)size * (HEADER_BYTES + slot_bytes); }
+size_t team_bytes(int size, size_t slot_bytes) {
+    return sizeof(Counter) + 2 * (size_t)size * (HEADER_BYTES + slot_bytes);
+}
 
 static char *slot_at(const Team *team, int rank, uint32_t step) {
     size_t index = 2 * (size_t)rank + step % 2;
@@ -28,7 +30,9 @@ static char *inbox(const Team *team, int rank) { return slot_at(team, rank, team
 static size_t piece_bytes(const Team *team) { return team->slot_bytes / (size_t)team->size / 64 * 64; }
 
 /* How many of `total` bytes lie in the window of `width` that starts `at`. */
-static size_t within(size_t total, size_t at, size_t width) { return total <= at ? 0 : total - at < width ? total - at : width; }
+static size_t within(size_t total, size_t at, size_t width) {
+    return total <= at ? 0 : total - at < width ? total - at : width;
+}
 
 /* An empty tensor's address is NULL, which not even an empty copy may use. */
 static void put(char *slot, const char *t, size_t at, size_t bytes) {
@@ -109,7 +113,8 @@ Outcome all_to_all(Call call, char *out, const char *t, const size_t *received, 
     size_t me = (size_t)team->rank, size = (size_t)team->size, at = 0, width = piece_bytes(team);
     Header header = {.signature = call.signature};
     for (size_t rank = 0; rank < size; rank++) {
-        header.balance += mixed(mixed(1, me * size + rank), sent[rank]) - mixed(mixed(1, rank * size + me), received[rank]);
+        header.balance +=
+            mixed(mixed(1, me * size + rank), sent[rank]) - mixed(mixed(1, rank * size + me), received[rank]);
         if (sent[rank] > header.longest) header.longest = sent[rank];
     }
     do {

@@ -65,6 +65,7 @@ INLINE uint32_t to_float16(float value) {
 #ifdef __x86_64__
 #include <immintrin.h>
 #define HAS_F16C /* So has every processor with AVX2. */
+#define TO_NEAREST _MM_FROUND_TO_NEAREST_INT
 
 #define SET avx2
 #define TARGET __attribute__((target("avx2,f16c")))

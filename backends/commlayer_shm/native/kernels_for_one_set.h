@@ -8,21 +8,22 @@
 /* An output may be one of the inputs, but never overlaps it otherwise. */
 #define EACH(i, count) _Pragma("omp simd") for (size_t i = 0; i < (count); i++)
 
-#define COMBINE(name, type, result)                                                                     \
+#define COMBINE(name, type, result)                                                                       \
     TARGET static void OWN(name##_##type)(void *out, const void *left, const void *right, size_t bytes) { \
-        EACH(i, bytes / sizeof(type)) {                                                                 \
-            type a = ((const type *)left)[i], b = ((const type *)right)[i];                             \
-            ((type *)out)[i] = (type)(result);                                                          \
-        }                                                                                               \
+        EACH(i, bytes / sizeof(type)) {                                                                   \
+            type a = ((const type *)left)[i], b = ((const type *)right)[i];                               \
+            ((type *)out)[i] = (type)(result);                                                            \
+        }                                                                                                 \
     }
 /* Integers are added and multiplied without a sign, so that they wrap. `1u *` keeps C from promoting them to int. */
 #define ARITHMETIC(type) COMBINE(sum, type, a + b) COMBINE(prod, type, 1u * a * b)
 #define INTEGER_ORDER(type) COMBINE(max, type, a > b ? a : b) COMBINE(min, type, a < b ? a : b)
 /* A NaN on either side wins. */
-#define FLOAT_ORDER(type) COMBINE(max, type, (a > b) | (a != a) ? a : b) COMBINE(min, type, (a < b) | (a != a) ? a : b)
-#define DIVIDE(type)                                                                   \
-    TARGET static void OWN(divide_##type)(void *values, int divisor, size_t bytes) {   \
-        EACH(i, bytes / sizeof(type)) ((type *)values)[i] /= (type)divisor;            \
+#define FLOAT_ORDER(type) \
+    COMBINE(max, type, ((a > b) | (a != a)) ? a : b) COMBINE(min, type, ((a < b) | (a != a)) ? a : b)
+#define DIVIDE(type)                                                                 \
+    TARGET static void OWN(divide_##type)(void *values, int divisor, size_t bytes) { \
+        EACH(i, bytes / sizeof(type)) ((type *)values)[i] /= (type)divisor;          \
     }
 #define CONVERT(name, from, to)                                                 \
     TARGET static void OWN(name)(void *out, const void *values, size_t count) { \
@@ -48,7 +49,7 @@ TARGET static void OWN(to_float16)(void *out, const void *values, size_t count) 
     const f32 *floats = values;
     u16 *halves = out;
     for (; count >= 8; count -= 8, halves += 8, floats += 8)
-        _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(_mm256_loadu_ps((const void *)floats), _MM_FROUND_TO_NEAREST_INT));
+        _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(_mm256_loadu_ps((const void *)floats), TO_NEAREST));
     to_float16_portable(halves, floats, count);
 }
 #else

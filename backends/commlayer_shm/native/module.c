@@ -1,6 +1,7 @@
 /* The Python side of the core, on the stable ABI. _core.pyi documents it. */
 #define Py_LIMITED_API 0x030a0000
 #include <Python.h>
+#include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -13,9 +14,14 @@ typedef struct {
     Team team;
     uint32_t ring_bytes;
     const Kernels *kernels;
-    PyObject *check, *mismatch;
+    PyObject *check, *mismatch, *misuse;
     bool is_in_a_collective;
+    unsigned forks;
 } Channel;
+
+/* A forked child has a copy of each Channel, but not its mapping. A call from there would put the ranks out of step. */
+static unsigned forks;
+static void count_fork(void) { forks++; }
 
 static size_t segment_bytes(int size, size_t slot_bytes, size_t ring_bytes) {
     return team_bytes(size, slot_bytes) + (size_t)size * (size_t)(size - 1) * (sizeof(Pipe) + ring_bytes);
@@ -24,7 +30,8 @@ static size_t segment_bytes(int size, size_t slot_bytes, size_t ring_bytes) {
 static Pipe *pipe_between(const Channel *self, int src, int dst) {
     const Team *team = &self->team;
     size_t index = (size_t)(src * (team->size - 1) + dst - (dst > src));
-    return (Pipe *)(team->shared + team_bytes(team->size, team->slot_bytes) + index * (sizeof(Pipe) + self->ring_bytes));
+    return (Pipe *)(team->shared + team_bytes(team->size, team->slot_bytes) +
+                    index * (sizeof(Pipe) + self->ring_bytes));
 }
 
 static PyObject *refuse(const char *problem) {
@@ -54,8 +61,14 @@ static const Waiter *release(const Channel *self, Released *released) {
 }
 
 /* Read `count` arguments as numbers, of which those after the first `scalars` are lists with one for each rank. */
-static bool parse(const Channel *self, PyObject *const *args, Py_ssize_t given, int scalars, int lists, uint64_t *numbers,
-                  size_t (*counts)[MAX_RANKS]) {
+static bool parse(const Channel *self, PyObject *const *args, Py_ssize_t given, int scalars, int lists,
+                  uint64_t *numbers, size_t (*counts)[MAX_RANKS]) {
+    if (self->forks != forks) {
+        PyErr_SetString(self->misuse,
+                        "a forked process, such as a data loader's worker, cannot use its parent's "
+                        "communicator. Make the call in the rank itself");
+        return false;
+    }
     if (given != scalars + lists) return refuse("wrong number of arguments");
     for (int i = 0; i < scalars; i++) numbers[i] = PyLong_AsUnsignedLongLongMask(args[i]);
     for (int i = 0; i < lists; i++) {
@@ -68,7 +81,9 @@ static bool parse(const Channel *self, PyObject *const *args, Py_ssize_t given, 
 
 #define ADDRESS(number) ((char *)(uintptr_t)(number))
 
-static bool is_rank(const Channel *self, uint64_t rank) { return rank < (uint64_t)self->team.size || refuse("no such rank"); }
+static bool is_rank(const Channel *self, uint64_t rank) {
+    return rank < (uint64_t)self->team.size || refuse("no such rank");
+}
 
 static bool is_peer(const Channel *self, uint64_t rank) {
     return is_rank(self, rank) && ((int)rank != self->team.rank || refuse("a rank has no pipe to itself"));
@@ -79,21 +94,24 @@ static bool is_reduction(uint64_t dtype, uint64_t op) {
 }
 
 /* Evaluate a collective, which uses `call`, without the GIL, and return its outcome to Python. */
-#define RETURN_COLLECTIVE(signature, collective)                                                                  \
-    if (self->is_in_a_collective) {                                                                               \
-        PyErr_SetString(PyExc_RuntimeError, "a thread or a signal handler began a collective during another one"); \
-        return NULL;                                                                                              \
-    }                                                                                                             \
-    self->is_in_a_collective = true;                                                                              \
-    Released released;                                                                                            \
-    Call call = {&self->team, release(self, &released), signature};                                               \
-    Outcome outcome = collective;                                                                                 \
-    PyEval_RestoreThread(released.thread);                                                                        \
-    self->is_in_a_collective = false;                                                                             \
+#define RETURN_COLLECTIVE(signature, collective)                    \
+    if (!enter_collective(self)) return NULL;                       \
+    Released released;                                              \
+    Call call = {&self->team, release(self, &released), signature}; \
+    Outcome outcome = collective;                                   \
+    PyEval_RestoreThread(released.thread);                          \
+    self->is_in_a_collective = false;                               \
     return answer(self, outcome)
 
+static bool enter_collective(Channel *self) {
+    if (!self->is_in_a_collective) return self->is_in_a_collective = true;
+    PyErr_SetString(self->misuse, "a thread or a signal handler began a collective during another one");
+    return false;
+}
+
 static PyObject *answer(const Channel *self, Outcome outcome) {
-    if (outcome == DONE) Py_RETURN_NONE;
+    /* Python 3.12's macro for this omits the reference, which older ones need. */
+    if (outcome == DONE) return Py_NewRef(Py_None);
     if (outcome == UNBALANCED) PyErr_SetString(PyExc_BufferError, "the ranks' counts do not fit together");
     if (outcome == DIFFERENT) PyErr_SetString(self->mismatch, "the ranks' calls differ");
     return NULL;
@@ -155,12 +173,13 @@ static PyObject *channel_read(Channel *self, PyObject *const *args, Py_ssize_t g
 }
 
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"fd", "rank", "size", "slot_bytes", "ring_bytes", "kernels", "check", "mismatch", NULL};
+    static char *names[] = {"fd",      "rank",  "size",     "slot_bytes", "ring_bytes",
+                            "kernels", "check", "mismatch", "misuse",     NULL};
     int fd, rank, size, slot_bytes, ring_bytes;
     const char *name;
-    PyObject *check, *mismatch;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiiisOO", names, &fd, &rank, &size, &slot_bytes, &ring_bytes, &name,
-                                     &check, &mismatch))
+    PyObject *check, *mismatch, *misuse;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiiisOOO", names, &fd, &rank, &size, &slot_bytes, &ring_bytes,
+                                     &name, &check, &mismatch, &misuse))
         return NULL;
     if (rank < 0 || rank >= size || size > MAX_RANKS) return refuse("no such rank");
     if (slot_bytes < 64 * size || slot_bytes % 128 || ring_bytes < 128 || ring_bytes & (ring_bytes - 1))
@@ -178,20 +197,25 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *keywo
         Py_DECREF(self);
         return NULL;
     }
+    madvise(shared, bytes, MADV_DONTFORK);
+    self->forks = forks;
     self->team = (Team){.rank = rank, .size = size, .slot_bytes = (size_t)slot_bytes, .shared = shared};
     self->ring_bytes = (uint32_t)ring_bytes;
     self->kernels = kernels;
     self->check = Py_NewRef(check);
     self->mismatch = Py_NewRef(mismatch);
+    self->misuse = Py_NewRef(misuse);
     return (PyObject *)self;
 }
 
 /* A call holds a reference, so the memory outlives one that another thread is still in. */
 static void channel_free(Channel *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
-    if (self->team.shared) munmap(self->team.shared, segment_bytes(self->team.size, self->team.slot_bytes, self->ring_bytes));
+    if (self->team.shared && self->forks == forks)
+        munmap(self->team.shared, segment_bytes(self->team.size, self->team.slot_bytes, self->ring_bytes));
     Py_XDECREF(self->check);
     Py_XDECREF(self->mismatch);
+    Py_XDECREF(self->misuse);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF(type);
 }
@@ -199,11 +223,14 @@ static void channel_free(Channel *self) {
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))channel_##name, METH_FASTCALL, NULL}
 
 static PyMethodDef channel_methods[] = {
-    METHOD(broadcast), METHOD(all_gather), METHOD(all_to_all), METHOD(reduce), METHOD(reduce_scatter),
-    METHOD(write), METHOD(read), {NULL, NULL, 0, NULL},
+    METHOD(broadcast),      METHOD(all_gather), METHOD(all_to_all), METHOD(reduce),
+    METHOD(reduce_scatter), METHOD(write),      METHOD(read),       {NULL, NULL, 0, NULL},
 };
 static PyType_Slot channel_slots[] = {
-    {Py_tp_new, channel_new}, {Py_tp_dealloc, channel_free}, {Py_tp_methods, channel_methods}, {0, NULL},
+    {Py_tp_new, channel_new},
+    {Py_tp_dealloc, channel_free},
+    {Py_tp_methods, channel_methods},
+    {0, NULL},
 };
 static PyType_Spec channel_spec = {
     "commlayer_shm._core.Channel", sizeof(Channel), 0, Py_TPFLAGS_DEFAULT, channel_slots,
@@ -230,9 +257,11 @@ static PyMethodDef module_methods[] = {
     {"kernels", module_kernels, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-static PyModuleDef module_definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_core", .m_methods = module_methods};
+static PyModuleDef module_definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_core", .m_methods = module_methods};
 
 PyMODINIT_FUNC PyInit__core(void) {
+    if (pthread_atfork(NULL, NULL, count_fork)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&module_definition);
     PyObject *type = module ? PyType_FromSpec(&channel_spec) : NULL;
     if (!type || PyModule_AddObjectRef(module, "Channel", type) || PyModule_AddIntMacro(module, MAX_RANKS) ||
