@@ -103,7 +103,7 @@ def test_a_run_on_every_backend_with_its_files(tmp_path):
     assert backends == set(content["machine"]["libraries"]) == set(commlayer.available_backends()) - {"minimal"}
     with files[1].open(newline="") as file:
         assert list(csv.DictReader(file)) == [
-            {key: str(value) for key, value in row.items()} for row in content["results"]
+            {key: "" if value is None else str(value) for key, value in row.items()} for row in content["results"]
         ]
     assert Image.open(files[2]).format == "PNG"
     products = dict.fromkeys(backends, 1)
