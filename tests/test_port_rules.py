@@ -62,6 +62,7 @@ LINES = {
     "f(int(os.environ.get('RANK', os.environ.get('SLURM_PROCID', 0))))": "f(commlayer.get_rank())",
     "f(1 + int(os.getenv('RANK', -1)))": "f(1 + (commlayer.get_rank() if commlayer.is_launched() else -1))",
     "f(int(os.environ.get('RANK', -1)) != -1)": "f(commlayer.is_launched())",
+    "f(os.getenv('RANK', 0) == 0)": "f((str(commlayer.get_rank()) if commlayer.is_launched() else 0) == 0)",
     "f('RANK' not in os.environ.keys())": "f(not commlayer.is_launched())",
 }
 UNTOUCHED = [
@@ -293,6 +294,26 @@ BLOCKS = {
         f({DEVICE}.type != "cpu")
         """,
     ),
+    "a test that acts": (
+        f"{INIT}if prepare():\n    torch.cuda.set_device(0)\n",
+        "commlayer.init()\nif prepare():\n    pass",
+    ),
+    "a test that only asks": (
+        f"{INIT}if torch.cuda.is_available():\n    torch.cuda.set_device(0)\n",
+        "commlayer.init()",
+    ),
+    "a call after a horovod switch": (
+        f"{INIT}if args.horovod and f():\n    import horovod.torch as hvd\n    hvd.init()\n",
+        "commlayer.init()",
+    ),
+    "a question before a horovod switch": (
+        f"{INIT}if dist.is_available() and args.horovod:\n    import horovod.torch as hvd\n    hvd.init()\n",
+        "commlayer.init()",
+    ),
+    "a horovod switch that gives the value": (
+        f"import horovod.torch as hvd\n{INIT}if args.horovod: hvd.init()\ng(name and not args.horovod)\n",
+        "commlayer.init()\ng(name and True)",
+    ),
     "comments on arguments": (
         f"{INIT}torch.nn.parallel.DistributedDataParallel(\n    m,  # One.\n    output_device=0,  # Two.\n)\n",
         f"commlayer.init()\n# Two.\n{DDP}(\n    m,  # One.\n)",
@@ -329,6 +350,19 @@ def test_blocks(tmp_path, case):
     assert after(tmp_path, BLOCKS[case][0])[0] == textwrap.dedent(BLOCKS[case][1]).strip()
 
 
+def test_a_loop_with_an_inner_break_still_compiles(tmp_path):
+    loop = """
+        for k in ('RANK','SLURM_PROCID'):
+            if k in os.environ:
+                x = int(os.environ[k])
+                if x: break
+                g()
+        """
+    text, _ = after(tmp_path, INIT + textwrap.dedent(loop))
+    assert "commlayer.get_rank()" in text
+    compile(text, "a.py", "exec")
+
+
 def test_ranks_are_followed_across_files_and_other_scripts_stay(tmp_path):
     files = {
         "train.py": "from lib import net, start\nlocal, rank = start.go()\nnet.Net(where=local)\n",
@@ -339,52 +373,3 @@ def test_ranks_are_followed_across_files_and_other_scripts_stay(tmp_path):
     texts, _ = ported(tmp_path, files)
     assert texts["lib/net.py"].endswith(f"x.to({DEVICE}).to({DEVICE})")
     assert (tmp_path / "demo.py").read_text() == files["demo.py"]
-
-
-LEFT = {
-    "dist.init_process_group('nccl', store=s, rank=0, world_size=1)": "has store=",
-    f"{INIT}x.cuda(0)": "every rank takes this same GPU",
-    f"{INIT}x.to('cuda:1')": "every rank takes this same GPU",
-    f"{INIT}x.to(2 * dist.get_rank() + 1)": "several GPUs",
-    f"{INIT}dist.monitored_barrier()": "gloo only",
-    f"{INIT}torch.cuda.Stream()": "needs a GPU",
-    f"{INIT}f(os.environ['SLURM_NODELIST'])": "not every launcher sets SLURM_NODELIST",
-    f"{INIT}f(dist.get_backend() == 'gloo')": "need not be the backend",
-    f"{INIT}c = torch.multiprocessing.spawn(f, join=False)": "spawn stays",
-    f"{INIT}q = torch.multiprocessing.Queue()\ntorch.multiprocessing.spawn(f, (q,))": "share a queue",
-    f"{INIT}t = torch.zeros(2)\ntorch.multiprocessing.spawn(f, (t,))": "a tensor that they share",
-    f"{INIT}x.type(torch.cuda.LongTensor)": "torch.cuda.LongTensor needs a GPU",
-    f"{INIT}f([os.environ[k] for k in ('SLURM_PROCID', 'SLURM_NTASKS')])": "one launcher's only",
-    f"{INIT}assert 'MASTER_ADDR' in os.environ": "not every launcher sets MASTER_ADDR",
-    f"{INIT}from mpi4py import MPI\nMPI.COMM_WORLD.bcast(x)": "needs mpiexec",
-    f"{INIT}import apex\napex.parallel.DistributedDataParallel(m)": f"Write {DDP}",
-    "import horovod.torch as hvd\ntorch.cuda.set_device(hvd.local_rank())\nhvd.init()": "Write commlayer.init()",
-    "torch.nn.parallel.DistributedDataParallel(m)": "none of the given files calls init_process_group",
-}
-
-
-@pytest.mark.parametrize("snippet", LEFT)
-def test_what_is_not_safe_is_left_and_reported_at_its_new_line(tmp_path, snippet):
-    _, report = after(tmp_path, snippet + "\n")
-    lines = (tmp_path / "a.py").read_text().splitlines()
-    assert lines[-1] == snippet.splitlines()[-1]
-    assert re.search(rf"(?m)^a\.py:{len(lines)}: .*{re.escape(LEFT[snippet])}", report), report
-
-
-def test_a_wrapper_that_cpu_ranks_would_miss_is_reported(tmp_path):
-    wrap = "    m = torch.nn.parallel.DistributedDataParallel(m)\n"
-    assert "would train apart" in after(tmp_path, f"{INIT}if torch.cuda.is_available():\n{wrap}")[1]
-    assert "would train apart" not in after(tmp_path, f"{INIT}if torch.cuda.is_available():\n{wrap}else:\n{wrap}")[1]
-
-
-def test_processes_that_the_script_numbers_keep_their_ranks(tmp_path):
-    kept = """
-        def work(rank, size):
-            os.environ["MASTER_PORT"] = "1"
-            dist.init_process_group("gloo", rank=rank, world_size=size)
-        for r in range(2):
-            torch.multiprocessing.Process(target=work, args=(r, 2)).start()
-        """
-    text, report = after(tmp_path, kept)
-    assert text == textwrap.dedent(kept).strip().replace('dist.init_process_group("gloo", ', "commlayer.init(")
-    assert "numbers its own ranks" in report

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from commlayer.port import names, syntax
+from commlayer.port import names, readers, syntax
 from commlayer.port.project import Project
 from commlayer.port.source import Source
 from commlayer.port.syntax import Expression, Node
@@ -110,18 +110,24 @@ class Environ:
 
     def _through_helper(self, call: cst.Call) -> Read | None:
         """Recognise a call such as ``env_int("RANK", "SLURM_PROCID", default=0)``."""
-        given = [part for value in syntax.positional(call) for part in syntax.elements(value) or [value]]
+        given = [part for arg in call.args for part in syntax.elements(arg.value) or [arg.value]]
         keys = [part for part in given if (syntax.text(part) or "0").isidentifier()]
         variable = _first_of_a_kind(keys)
         callee = self._project.callee(self._source, call.func) if variable else None
         if variable is None or callee is None:
             return None
-        words = {node.value for node in syntax.walk(callee[0]) if isinstance(node, cst.Name)}
-        if not {"int", "environ"} <= words and not {"int", "getenv"} <= words:
+        inner = {part: self.read(part) for part in given}
+        if any(syntax.may_act(part) and not read for part, read in inner.items()):
             return None
-        others = [part for part in given if part not in keys] + [arg.value for arg in call.args if arg.keyword]
-        defaults = [param.default for param in (*callee[0].params.params, *callee[0].params.kwonly_params)]
-        default = next((value for value in (*others, *defaults) if value is not None), None)
+        try:
+            default = readers.fallback(self._project, callee, call, [syntax.text(key) or "" for key in keys])
+        except readers.Unsure:
+            return None
+        if isinstance(default, cst.Call) and syntax.is_name(default.func, "int") and len(default.args) == 1:
+            read = inner.get(number := default.args[0].value)
+            if read and read.variable in names.GETTER_FOR:
+                is_plain = read.as_number or not read.optional or syntax.literal(read.default) is not None
+                default = number if is_plain else default  # So that a chain of reads is seen as one.
         return Read(variable, default is not None, default, as_number=True)
 
 

@@ -33,10 +33,10 @@ class Project:
             node: source for source in sources for node in (*source.all(Function), *source.all(cst.ClassDef))
         }
         self.imports = {source: set(self._imported_files(source)) for source in sources}
-        self._importers: dict[Source, set[Source]] = {source: set() for source in sources}
+        self.importers: dict[Source, set[Source]] = {source: set() for source in sources}
         for source, imported in self.imports.items():
             for other in imported - {source}:
-                self._importers[other].add(source)
+                self.importers[other].add(source)
         self._taken: dict[Source, set[str]] = {}
         #: The files that imports connect with each, in either direction. Attributes are matched by name within them.
         self.program = self._programs()
@@ -93,7 +93,7 @@ class Project:
         """Give the names that other files may take from a module."""
         if source not in self._taken:
             taken = self._taken[source] = set()
-            for other in self._importers[source]:
+            for other in self.importers[source]:
                 for statement in other.all(cst.ImportFrom):
                     module = self._dotted(other, len(statement.relative), module_name(statement))
                     if isinstance(module, Path) and not isinstance(statement.names, cst.ImportStar):
@@ -185,7 +185,7 @@ class Project:
                 yield self._modules[meaning]
 
     def _programs(self) -> dict[Source, list[Source]]:
-        neighbours = {source: imported | self._importers[source] for source, imported in self.imports.items()}
+        neighbours = {source: imported | self.importers[source] for source, imported in self.imports.items()}
         programs: dict[Source, list[Source]] = {}
         for source in self.sources:
             if source not in programs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,12 +11,6 @@ import libcst as cst
 from commlayer.port import syntax
 from commlayer.port.edits import Edits
 from commlayer.port.syntax import Node
-
-#: The last names of calls that a test may make only to ask something.
-_QUESTION = re.compile(
-    r"_*(is|has|get|use)(_\w+)?|isinstance|(has|get)attr|getenv|keys|device_count|(local_|world_)?(rank|size)"
-    r"|int|str|bool|len|any|all|lower|(starts|ends)with"
-)
 
 
 def rewritten(edits: Edits) -> cst.Module:
@@ -82,7 +75,7 @@ class _Rewriter(cst.CSTTransformer):
             updated, rest = updated.with_changes(orelse=None), None
         if outcome is None and (updated.body.body or rest is not None):
             return updated
-        if outcome is None and _may_act(updated.test):
+        if outcome is None and syntax.may_act(updated.test):
             return updated
         if not outcome and not isinstance(rest, cst.Else):
             return cst.RemoveFromParent() if rest is None else _led_by(rest, original.leading_lines)
@@ -105,15 +98,6 @@ class _Rewriter(cst.CSTTransformer):
             body += new
         footer = [line for line in carried if line.comment] + list(updated.footer)
         return updated.with_changes(body=body, footer=footer)
-
-
-def _may_act(test: Node) -> bool:
-    """Whether a test has to run even if nothing depends on its outcome, as in ``if set_up(args):``."""
-    return any(
-        isinstance(node, cst.NamedExpr)
-        or (isinstance(node, cst.Call) and not _QUESTION.fullmatch(syntax.last_name(node.func)))
-        for node in syntax.walk(test)
-    )
 
 
 def lines_of(suite: cst.BaseSuite, leading_lines: Sequence[cst.EmptyLine]) -> list[Any]:

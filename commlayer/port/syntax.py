@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,11 @@ Function = cst.FunctionDef
 _LAYOUT = frozenset(
     {"lpar", "rpar", "lbracket", "rbracket", "lbrace", "rbrace", "comma", "semicolon", "dot", "equal", "colon"}
     | {"leading_lines", "lines_after_decorators", "header", "footer", "operator", "relative", "star", "asynchronous"}
+)
+#: The last names of calls that a test may make only to ask something.
+_QUESTION = re.compile(
+    r"_*(is|has|get|use)(_\w+)?|isinstance|(has|get)attr|getenv|keys|device_count|(local_|world_)?(rank|size)"
+    r"|int|str|bool|len|any|all|lower|(starts|ends)with"
 )
 
 
@@ -116,6 +122,15 @@ def comparison(node: Node) -> tuple[Expression, cst.BaseCompOp, Expression] | No
 
 def negated(node: Node) -> Expression | None:
     return node.expression if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not) else None
+
+
+def may_act(test: Node) -> bool:
+    """Whether a test has to run even if nothing depends on its outcome, as in ``if set_up(args):``."""
+    return any(
+        isinstance(node, cst.NamedExpr | cst.Await | cst.Yield)
+        or (isinstance(node, cst.Call) and not _QUESTION.fullmatch(last_name(node.func)))
+        for node in walk(test)
+    )
 
 
 def statements(suite: Node) -> list[Node]:

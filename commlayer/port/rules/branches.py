@@ -123,6 +123,8 @@ def _has_init(target: Target, arm: _Arm) -> bool:
 
 
 def _adds_nothing(target: Target, arm: _Arm, keeper: _Arm, others: list[_Arm]) -> bool:
+    if arm.branch and syntax.may_act(arm.branch.test):
+        return False
     if _has_init(target, arm) and not _has_init(target, keeper):
         return False
     if isinstance(arm.body[-1], cst.Return) != isinstance(keeper.body[-1], cst.Return) and keeper.branch:

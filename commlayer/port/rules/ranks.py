@@ -64,7 +64,7 @@ def _port_read(target: Target, node: Node, read: Read) -> None:
     parents, reads = target.source.parent, target.environ.reads
     default: Node | None = (read.default or cst.Name("None")) if read.optional else None
     while isinstance(outer := parents[node], cst.BooleanOperation) and isinstance(outer.operator, cst.Or):
-        if outer.left is not node:
+        if outer.left is not node or read.as_number:  # Rank 0 is false as a number, but not as text.
             break
         node, default = outer, outer.right
     while default in reads and reads[default].variable in names.GETTER_FOR:

@@ -21,8 +21,16 @@ def port(target: Target) -> None:
         _port_init(target, call)
     ends_ours = all(_obstacle(each, init) is None for each, init in program.inits)
     for call in target.calls(f"{names.DIST}destroy_process_group"):
-        if not call.args and ends_ours:
+        if call.args or not ends_ours:
+            continue
+        if target.source in target.survey.started:
             edits.replace(call, "commlayer.current().close()")
+        else:
+            edits.note(
+                call,
+                "destroy_process_group stays, since this program is not seen to call init_process_group. If "
+                "commlayer.init() starts its group, write commlayer.current().close().",
+            )
     for call in target.calls(f"{names.DIST}new_group"):
         backend = syntax.argument(call, "backend")
         if syntax.text(backend) == "nccl" or target.kind(backend) & Kind.BACKEND_FLAG:

@@ -85,6 +85,8 @@ class Survey:
         self.has_set_up = any(program.uses_torch_init for program in self.programs.values())
         #: The files that start torch.distributed, or call a function that does.
         self.starters = self._starters()
+        #: The files that run in one process with a starter.
+        self.started = reachable(reachable(self.starters, project.importers), project.imports)
         users = (target.source for target in self.targets.values() if target.calls(names.DDP, *names.SPAWN))
         #: In these, "the GPU" means the rank's.
         self.distributed = reachable([*self.starters, *users], project.imports)

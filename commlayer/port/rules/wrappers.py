@@ -10,6 +10,10 @@ from commlayer.port.placements import wrapped_devices
 from commlayer.port.rules.survey import Target
 from commlayer.port.syntax import Node
 
+_WORLD = "process_group=torch.distributed.group.WORLD"
+#: How many of DDP's parameters always come before process_group. Newer versions of torch have one more.
+_BEFORE_GROUP = 5
+
 
 def port(target: Target) -> None:
     source, edits = target.source, target.edits
@@ -49,5 +53,10 @@ def _port_call(target: Target, call: cst.Call) -> None:
     if output in syntax.positional(call):
         edits.replace(output, "None")
         output = None
-    needs_group = target.program.needs_torchs_ddp and syntax.argument(call, "process_group") is None
-    edits.drop_arguments(call, [output], ["process_group=torch.distributed.group.WORLD"] * needs_group)
+    named = syntax.argument(call, "process_group") or syntax.argument(call, "device_mesh")
+    needs_group = target.program.needs_torchs_ddp and named is None
+    if needs_group and (len(syntax.positional(call)) > _BEFORE_GROUP or any(arg.star for arg in call.args)):
+        advice = f"For comm hooks and join() on Bagua, pass one by keyword, such as {_WORLD}."
+        edits.note(call, f"these arguments may name a process group, so none is added. {advice}")
+        needs_group = False
+    edits.drop_arguments(call, [output], [_WORLD] * needs_group)
