@@ -4,25 +4,31 @@ BIN := $(VENV)/bin
 BAGUA_ENV ?= .venv-bagua
 BAGUA_TORCH ?= pytorch=2.1.2=cpu*
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+CONSTRAINTS ?= constraints.txt
+SPECIAL := gpu or install or bagua or large
+SLOW := slow or matrix or root
 CORE := setup.py $(wildcard backends/commlayer_shm/native/*)
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-bagua test-gpu test-install test-large lint cupy horovod bagua openmpi
+.PHONY: demo test test-slow test-newest test-bagua test-gpu test-install test-large lint cupy horovod bagua openmpi
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest $(ARGS)
-ifneq ($(wildcard $(BAGUA_ENV)/.ready),)
-	$(MAKE) test-bagua
-else
-	@echo "Skipped Bagua, and the core tests on Python 3.10 with torch 2.1. To add them: make bagua"
-endif
+	$(BIN)/python -m pytest -m "not ($(SPECIAL) or $(SLOW))" $(ARGS)
+	@echo "Also: make test-slow (launchers, faults, examples), make test-bagua (Bagua, and Python 3.10 with torch 2.1)"
+
+test-slow: $(VENV)/.ready
+	$(BIN)/python -m pytest -m "not ($(SPECIAL)) and ($(SLOW))" $(ARGS)
+
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) test test-slow VENV=.venv-newest CONSTRAINTS=/dev/null
 
 # pytest's status 5 means that ARGS selected none of these tests.
 test-bagua: $(BAGUA_ENV)/.ready
-	$(BAGUA_ENV)/bin/python -m pytest -m "not (gpu or install or horovod or bagua or large or root or slow)" $(ARGS) || [ $$? = 5 ]
+	$(BAGUA_ENV)/bin/python -m pytest -m "not ($(SPECIAL) or horovod or root or matrix)" $(ARGS) || [ $$? = 5 ]
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 		PYTHONPATH="$(CURDIR)/tests/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
 		$(BAGUA_ENV)/bin/python -m pytest -m bagua $(ARGS) || [ $$? = 5 ]
@@ -49,7 +55,7 @@ cupy: $(VENV)/.ready
 	$(PIP) "cupy-cuda$$($(BIN)/python -c 'import torch; print(torch.version.cuda.split(".")[0])')x"
 
 horovod: $(VENV)/.ready
-	PIP_CONSTRAINT="constraints.txt" $(BIN)/python -m commlayer_horovod.build
+	PIP_CONSTRAINT="$(CONSTRAINTS)" $(BIN)/python -m commlayer_horovod.build
 
 # In an environment of its own, since its files have the same names as MPICH's.
 openmpi: .venv-openmpi/.ready
@@ -71,7 +77,7 @@ $(BAGUA_ENV)/.ready: pyproject.toml constraints-bagua.txt tests/stand_in/nccl.c 
 	$(CC) -shared -fPIC -Wl,-soname,libnccl.so.2 tests/stand_in/nccl.c -o $(BAGUA_ENV)/lib/nccl_stand_in.so
 	touch $@
 
-$(VENV)/.ready: pyproject.toml constraints.txt $(CORE)
+$(VENV)/.ready: pyproject.toml $(CONSTRAINTS) $(CORE)
 	@echo "Setting up $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable ".[mpi,plot,examples,testing]" mpich psutil pytest-timeout build ruff mypy types-PyYAML import-linter

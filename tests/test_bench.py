@@ -95,6 +95,7 @@ def test_names_may_be_spelled_as_elsewhere_and_undefined_cases_are_left_out():
     ]
 
 
+@pytest.mark.slow
 def test_a_run_on_every_backend_with_its_files(tmp_path):
     files = [tmp_path / f"a run.{suffix}" for suffix in ("json", "csv", "png")]
     done = succeeds(*BENCH, "-n", 2, *SMALL, "--bare", "--json", files[0], "--csv", files[1], "--plot", files[2])
@@ -124,12 +125,13 @@ def faulty(tmp_path):
     return {"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests' / 'plugin'}"}
 
 
+@pytest.mark.slow
 def test_wrong_elements_are_counted_and_make_it_exit_1(faulty):
     done = run(*BENCH, "--backends", "wrong", *SMALL, env=faulty)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "wrong gave 2 wrong elements.")
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize(("nprocs", "hang"), [(2, "hangs failed: rank"), (1, "hangs failed: it hung")])
 def test_a_backend_that_fails_or_hangs_is_reported_and_the_others_run(faulty, tmp_path, nprocs, hang):
     flags = ["-n", nprocs, "--backends", "absent,crashes,hangs,gloo", "--timeout", 5, "--json", tmp_path / "run.json"]
@@ -143,7 +145,7 @@ def test_a_backend_that_fails_or_hangs_is_reported_and_the_others_run(faulty, tm
     assert done.stdout.splitlines()[-1].startswith('backend = "gloo"' if nprocs > 1 else "No backend is named")
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_what_was_measured(faulty, tmp_path, signum):
     with started(
@@ -156,7 +158,7 @@ def test_a_signal_keeps_what_was_measured(faulty, tmp_path, signum):
     assert (len(content["results"]), content["failures"]) == (1, {"hangs": "it was interrupted."})
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize(("how", "name"), [("torchrun", "gloo"), ("mpiexec", "mpi")])
 def test_under_a_launcher_it_measures_one_backend_on_those_ranks(tmp_path, how, name):
     command = [*launcher(how, 3), *BENCH[1:], *SMALL, "--json", tmp_path / "run.json"]
@@ -167,7 +169,7 @@ def test_under_a_launcher_it_measures_one_backend_on_those_ranks(tmp_path, how, 
     assert done.stderr.count("3 ranks outnumber") == (machine.crowding(3, len(usable_cores())) is not None)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_under_a_launcher_what_was_measured_outlasts_a_lost_rank(faulty, tmp_path):
     flags = ["--backends", "crashes", "--json", tmp_path / "run.json"]
     assert run(*launcher("run"), *BENCH[1:], *SMALL, *flags, env=faulty).returncode != 0
@@ -180,6 +182,7 @@ def test_more_ranks_than_cores_are_warned_of():
     assert machine.crowding(0, 1) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

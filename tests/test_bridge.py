@@ -248,6 +248,7 @@ def test_torchs_differentiable_collectives(three_ranks):
     assert three_ranks.run(gradients) == pool(3, "gloo").run(gradients)
 
 
+@pytest.mark.slow
 def test_a_receive_may_wait_unattended_for_longer_than_the_timeout_or_for_ever(script, backend):
     program = script("""
         comm, dist, t = commlayer.init(timeout=4), torch.distributed, torch.zeros(1)
@@ -262,6 +263,7 @@ def test_a_receive_may_wait_unattended_for_longer_than_the_timeout_or_for_ever(s
     assert succeeds(*launcher("run"), program, env=env).stdout == "2.0\n" * 2
 
 
+@pytest.mark.slow
 def test_a_receive_from_any_rank_outlasts_a_peer_that_has_closed(script):
     program = script("""
         comm, t = commlayer.init(), torch.zeros(1)
@@ -271,6 +273,7 @@ def test_a_receive_from_any_rank_outlasts_a_peer_that_has_closed(script):
     assert succeeds(*launcher("run", 3), "--backend", "mpi", program).stdout == "1 2\n"
 
 
+@pytest.mark.slow
 def test_a_message_that_is_never_received_is_an_error_at_exit(script):
     program = script("commlayer.init().rank and torch.distributed.isend(torch.ones(1), 0)")
     done = run(*launcher("run"), "--backend", "mpi", program, deadline=60)
@@ -298,6 +301,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gloo", *BRIDGED])
 def test_init_process_group_takes_the_backend_from_the_settings(backend, tmp_path):
     (tmp_path / "program.py").write_text(STARTED_BY_TORCH)
@@ -306,6 +310,7 @@ def test_init_process_group_takes_the_backend_from_the_settings(backend, tmp_pat
     assert sorted(lines) == sorted([f"torch 2.0 {backend}", "ours 4.0 True", "again 16.0"] * 2)
 
 
+@pytest.mark.slow
 def test_importing_torch_loads_no_more_of_commlayer_than_the_registration(script):
     program = script("print(sorted(name for name in sys.modules if name.startswith('commlayer.')))")
     loaded = succeeds(sys.executable, program).stdout

@@ -217,6 +217,7 @@ def test_a_save_that_fails_loses_nothing_and_leaves_nothing(saved):
     assert everything() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["native.save_file", "native.Path.replace"])
 def test_a_crash_during_a_save_leaves_the_previous_checkpoint(saved, script, moment):
     before = loaded(saved)

@@ -54,7 +54,7 @@ def test_losses_and_weights_equal_one_process(ranks):
     assert_equals_one_process(ranks)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_script_learns_the_same_on_one_rank_and_three():
     commands = [sys.executable], [*launcher("run", 3), "--backend", "shm"]
     outputs = [succeeds(*command, ROOT / "examples" / "contrastive.py") for command in commands]

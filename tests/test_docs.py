@@ -167,7 +167,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("line", list(on_one_host()))
 def test_a_command_runs_without_a_stray_warning(line, folder):
@@ -179,7 +179,7 @@ def test_a_command_runs_without_a_stray_warning(line, folder):
     assert not re.search(r"(?i)(?<!commlayer: )warn|\[W\d", done.stderr), done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.root
 def test_the_commands_for_slurm(folder):
     with clusters.slurm() as env:
@@ -191,7 +191,7 @@ def test_the_commands_for_slurm(folder):
     assert re.search("size +gloo +mpi", done.stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.root
 def test_the_commands_for_several_hosts(tmp_path):
     (tmp_path / "train.py").write_text("import commlayer; print(commlayer.init().world_size)")

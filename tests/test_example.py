@@ -10,6 +10,8 @@ from PIL import Image
 
 from tests.programs import ROOT, eventually, launcher, run, started, succeeds
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples" / "partial_fc.py"
 
 
@@ -26,7 +28,7 @@ def test_the_demo_reaches_95_percent_with_one_loss_on_every_backend():
         assert float(loss) == pytest.approx(float(rows["gloo"][0]), abs=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_stopped_on_three_ranks_it_resumes_on_two_as_if_unbroken(tmp_path):
     def loss(done):
         return float(re.search(r"\(loss ([\d.]+)", done.stdout)[1])

@@ -15,7 +15,7 @@ from tests.backends import LENIENT
 from tests.faulty_rank import TIMEOUT
 from tests.programs import ROOT, eventually, finished, free_port, is_running, launcher, started
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.matrix
 
 PROGRAM = ROOT / "tests" / "faulty_rank.py"
 INTERRUPTIBLE = ("gloo", "shm", "horovod")

@@ -81,6 +81,7 @@ TWICE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "setting", "controller"),
     [
@@ -97,6 +98,7 @@ def test_every_launcher_gives_one_world_and_a_second_init_works(script, how, set
     assert sorted(re.findall("result (.*)", done.stdout)) == [f"{controller} {rank} 2 3" for rank in (0, 0, 1, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "controller", "message"),
     [
@@ -110,6 +112,7 @@ def test_worlds_of_one_under_torchrun_are_an_error(script, program, controller, 
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_calls_stay_matched_after_the_users_call_on_a_process_set(script):
     program = script("""
         import horovod.torch as hvd
@@ -124,6 +127,7 @@ def test_calls_stay_matched_after_the_users_call_on_a_process_set(script):
     assert succeeds(*launcher("mpiexec"), program).stdout == "2.0 2.0\n" * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("controller", CONTROLLERS)
 def test_the_others_go_on_after_one_rank_has_ended(script, controller):
     program = script("""
@@ -141,6 +145,7 @@ def test_the_others_go_on_after_one_rank_has_ended(script, controller):
     assert sorted(done.stdout.splitlines()) == ["gloo 2.0", "gloo 2.0", "lost", "lost"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_gets_through_a_waiting_call(script):
     program = script("""
         comm = commlayer.init()
@@ -157,6 +162,7 @@ def test_ctrl_c_gets_through_a_waiting_call(script):
         assert sorted(finished(process, 30).stdout.splitlines()) == ["interrupted 0", "interrupted 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "cycle"),
     [({}, "0.1"), ({"HOROVOD_CYCLE_TIME": "3"}, "3"), ({"COMMLAYER_HOROVOD_CYCLE_TIME_MS": "2 ms"}, "2.0")],
@@ -171,6 +177,7 @@ def test_the_cycle_time_that_horovod_starts_with(script, variables, cycle):
     assert succeeds(sys.executable, program, env=with_controller("mpi", **variables)).stdout == f"{cycle}\n"
 
 
+@pytest.mark.slow
 def test_a_horovod_without_its_compiled_part_is_not_usable(tmp_path):
     shutil.copytree(
         Path(find_spec("horovod").origin).parent, tmp_path / "horovod", ignore=shutil.ignore_patterns("*.so")

@@ -12,6 +12,8 @@ import torch.distributed as dist
 import commlayer
 from tests.programs import eventually, finished, free_port, launcher, run, started, succeeds
 
+pytestmark = pytest.mark.slow
+
 REPORT = """
     with commlayer.init({arguments}) as comm:
         total = comm.all_reduce(torch.tensor(comm.rank + 1)).item()

@@ -8,7 +8,7 @@ import pytest
 from tests import clusters
 from tests.programs import finished, launcher, run, started, succeeds
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.matrix
 
 REPORT = """
     with commlayer.init() as comm:

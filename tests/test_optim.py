@@ -117,6 +117,7 @@ def test_a_closure_and_hooks_run_once(pair):
     assert (parameters(ours)[0] != before).any(1).tolist() == [row == 2 for row in range(6)]
 
 
+@pytest.mark.slow
 def test_a_step_works_after_torch_compile_has_patched_torchs_optimizers(script):
     program = script("""
         torch.compile(lambda t: t + 1, backend="eager")(torch.ones(1))

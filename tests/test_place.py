@@ -16,6 +16,7 @@ PLACE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "expected"), [(None, ["False 0 1 0 1 cpu"]), ("mpiexec", ["True 0 2 0 2 cpu", "True 1 2 1 2 cpu"])]
 )
@@ -25,6 +26,7 @@ def test_the_getters_agree_before_during_and_after(script, start, expected):
     assert sorted(done.stdout.splitlines()) == sorted(expected * 3)
 
 
+@pytest.mark.slow
 def test_they_follow_a_torch_group_that_was_started_by_hand(script):
     program = script(f"""{PLACE}
     def work(rank):
@@ -39,6 +41,7 @@ def test_they_follow_a_torch_group_that_was_started_by_hand(script):
     assert sorted(succeeds(sys.executable, program).stdout.splitlines()) == ["True 0 2 0 2 cpu", "True 1 2 1 2 cpu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [None, "run", "mpiexec"])
 def test_run_ranks_shares_one_parents_arguments_and_returns_once_when_all_are_done(script, tmp_path, start):
     program = script(f"""

@@ -7,6 +7,8 @@ import pytest
 
 from tests.programs import COMMLAYER, eventually, finished, is_running, launcher, run, started, succeeds
 
+pytestmark = pytest.mark.slow
+
 # Each rank starts a child of its own, which only a thorough launcher ends.
 PROLOGUE = """
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])

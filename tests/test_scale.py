@@ -7,7 +7,7 @@ from commlayer.testing import RankPool
 from commlayer.testing.cases import MOVEMENTS, REDUCTIONS, Case, check_cases, ops_for
 from tests.backends import BACKENDS, device_of
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.matrix
 
 ON_THE_CPU = BACKENDS[:-1]
 

@@ -191,7 +191,7 @@ def test_across_hosts_it_names_the_backends_that_can(script, tmp_path):
                 assert "this job has several hosts. To fix it: choose a backend that crosses hosts: gloo" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.timeout(900)
 def test_a_random_run_on_2_to_8_ranks_under_the_sanitizers(tmp_path):
     folder = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("*.so"))

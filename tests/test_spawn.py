@@ -8,6 +8,8 @@ import torch
 import commlayer
 from tests.programs import run, succeeds
 
+pytestmark = pytest.mark.slow
+
 
 def gathered(comm, offset):
     return comm.backend, comm.rank, comm.all_gather(torch.tensor(comm.rank + offset))
