@@ -1,6 +1,7 @@
-"""The contract and the training on real GPUs. One is enough: gloo and MPI share it between two ranks."""
+"""The contract and the training on real GPUs. One is enough: the ranks then share it."""
 
 import importlib.util
+import os
 import warnings
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 
 from commlayer import nn, optim
 from commlayer.testing import Conformance
+from tests import test_contrastive
 from tests.backends import pool
-from tests.programs import launcher, succeeds
+from tests.programs import ROOT, launcher, succeeds
 from tests.test_example import EXAMPLE
 from tests.test_partial_fc import assert_all_equal, dense_step, problem, rows_drawn, step
 from tests.test_training import UNEVEN, assert_equals_one_process
@@ -19,8 +21,16 @@ pytestmark = pytest.mark.gpu
 GPUS = max(1, torch.cuda.device_count())
 KINDS = ("torch", "numpy", *(["cupy"] if importlib.util.find_spec("cupy") else []))
 SETTINGS = {"device": "cuda", "devices": [rank % GPUS for rank in range(3)]}
-NCCL_SIZES = tuple(range(1, min(GPUS, 3) + 1))
-JOBS = [("gloo", 2), ("mpi", 2), *(("nccl", size) for size in NCCL_SIZES)]
+NCCL_SIZES = (1, 2, 3)
+JOBS = [("gloo", 2), ("mpi", 2), ("shm", 2), *(("nccl", size) for size in NCCL_SIZES)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nccl_may_share_a_gpu():
+    with pytest.MonkeyPatch.context() as patch:
+        if max(NCCL_SIZES) > GPUS:
+            patch.setenv("PYTHONPATH", str(ROOT / "tests" / "shared_gpu"), prepend=os.pathsep)
+        yield
 
 
 class TestGloo(Conformance):
@@ -29,6 +39,10 @@ class TestGloo(Conformance):
 
 class TestMpi(Conformance):
     backend, settings, kinds, world_sizes = "mpi", SETTINGS, KINDS, (2,)
+
+
+class TestShm(Conformance):
+    backend, settings, kinds, world_sizes = "shm", SETTINGS, KINDS, (2,)
 
 
 class TestNccl(Conformance):
@@ -73,6 +87,10 @@ def test_calls_wait_for_the_producing_stream(on_gpus, kind, async_op):
 
 def test_training_equals_one_process(on_gpus):
     assert_equals_one_process(on_gpus, nn.ArcFace(), UNEVEN)
+
+
+def test_the_contrastive_loss_equals_one_process(on_gpus):
+    test_contrastive.assert_equals_one_process(on_gpus)
 
 
 def waits_in_a_step(comm):
