@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import textwrap
 
 from typer.testing import CliRunner
@@ -10,6 +11,8 @@ from commlayer.cli import app
 
 #: What every snippet starts with.
 HEAD = "import argparse, os\nimport torch\nimport torch.distributed as dist\n"
+INIT = 'dist.init_process_group("nccl")\n'
+DDP = "commlayer.nn.DistributedDataParallel"
 
 
 def write(folder, files):
@@ -27,3 +30,21 @@ def port(folder, *arguments):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def ported(folder, files):
+    """Give the new text of each file without its imports, and what was reported."""
+    write(folder, files)
+    report = port(folder, ".", "--write")
+    assert report.exit_code == 0, report.output
+    once = contents(folder)
+    port(folder, ".", "--write")
+    assert contents(folder) == once
+    return {
+        name: re.sub(r"(?m)^(import|from) .*\n", "", text.decode()).strip() for name, text in once.items()
+    }, report.output
+
+
+def after(folder, snippet):
+    texts, report = ported(folder, {"a.py": HEAD + textwrap.dedent(snippet)})
+    return texts["a.py"], report

@@ -5,8 +5,7 @@ import textwrap
 
 import pytest
 
-from tests.porting import HEAD
-from tests.test_port_rules import DDP, INIT, after, ported
+from tests.porting import DDP, HEAD, INIT, after, ported
 
 LEFT = {
     "dist.init_process_group('nccl', store=s, rank=0, world_size=1)": "has store=",

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.porting import HEAD
-from tests.test_port_rules import INIT, after, ported
+from tests.porting import HEAD, INIT, after, ported
 
 RANK = "commlayer.get_rank()"
 OR = f"{RANK} if commlayer.is_launched() else"

@@ -1,34 +1,13 @@
 """What each rewrite makes of a snippet. Every case is also ported twice."""
 
-import re
 import textwrap
 
 import pytest
 
-from tests.porting import HEAD, contents, port, write
+from tests.porting import DDP, HEAD, INIT, after, ported
 
-INIT = 'dist.init_process_group("nccl")\n'
 LOCAL = 'local = int(os.environ["LOCAL_RANK"])\nprint(local)\n'
 DEVICE = "commlayer.get_device()"
-DDP = "commlayer.nn.DistributedDataParallel"
-
-
-def ported(folder, files):
-    """Give the new text of each file without its imports, and what was reported."""
-    write(folder, files)
-    report = port(folder, ".", "--write")
-    assert report.exit_code == 0, report.output
-    once = contents(folder)
-    port(folder, ".", "--write")
-    assert contents(folder) == once
-    return {
-        name: re.sub(r"(?m)^(import|from) .*\n", "", text.decode()).strip() for name, text in once.items()
-    }, report.output
-
-
-def after(folder, snippet):
-    texts, report = ported(folder, {"a.py": HEAD + textwrap.dedent(snippet)})
-    return texts["a.py"], report
 
 
 LINES = {

@@ -13,7 +13,7 @@ import torch
 from tests.porting import port
 from tests.programs import ROOT, free_port, launcher, run, succeeds
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.matrix
 
 ORIGINALS = ROOT / "tests" / "to_port"
 SCRIPTS = {
