@@ -71,6 +71,17 @@ def three_ranks(backend):
 
 
 @pytest.fixture
+def faulty(tmp_path):
+    """The environment in which the faulty plug-ins are installed."""
+    (info := tmp_path / "faulty-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 0\n")
+    names = ("Wrong", "Crashes", "Hangs", "Incomplete", "Forgetful")
+    points = (f"{name.lower()} = faulty_adapters:{name}" for name in names)
+    (info / "entry_points.txt").write_text("\n".join(["[commlayer.backends]", *points]))
+    return {"PYTHONPATH": f"{tmp_path}:{Path(__file__).with_name('plugin')}"}
+
+
+@pytest.fixture
 def script(tmp_path):
     """Write a program that has the usual imports, and give its path."""
 

@@ -31,6 +31,7 @@ def test_every_launcher_honours_devices_and_a_second_init_works(script, how):
     """)
     done = succeeds(*launcher(how), program, env=ON_BAGUA | {"COMMLAYER_DEVICES": "2,3"})
     assert sorted(re.findall("result (.*)", done.stdout)) == ["0 2 3 1.5"] * 2 + ["1 3 3 1.5"] * 2
+    assert "TypedStorage" not in done.stderr
 
 
 def test_no_server_is_forked_and_nothing_listens_beyond_loopback(script):

@@ -15,7 +15,7 @@ from commlayer.bench import cases, checking, machine, timing
 from commlayer.bench.sizes import size_range
 from commlayer.environment import usable_cores
 from tests.backends import pool
-from tests.programs import COMMLAYER, ROOT, finished, launcher, run, started, succeeds
+from tests.programs import COMMLAYER, finished, launcher, run, started, succeeds
 
 BENCH = [*COMMLAYER, "bench", "--seconds", 0.001]
 SMALL = ["--collectives", "all_reduce", "-b", "1K", "-e", "4K"]
@@ -113,16 +113,6 @@ def test_a_run_on_every_backend_with_its_files(tmp_path):
     assert done.stdout.splitlines()[-1] == f'backend = "{min(products, key=products.get)}"'
     assert done.stdout.count(" *") == 3  # One in the legend, and one for each size.
     assert succeeds(*COMMLAYER, "bench", "compare", files[0]).stdout.splitlines()[-6:] == done.stdout.splitlines()[-6:]
-
-
-@pytest.fixture
-def faulty(tmp_path):
-    """The environment in which the faulty plug-ins are installed."""
-    (info := tmp_path / "faulty-0.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 0\n")
-    points = (f"{name.lower()} = faulty_adapters:{name}" for name in ("Wrong", "Crashes", "Hangs"))
-    (info / "entry_points.txt").write_text("\n".join(["[commlayer.backends]", *points]))
-    return {"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests' / 'plugin'}"}
 
 
 @pytest.mark.slow

@@ -210,7 +210,7 @@ def test_the_commands_for_several_hosts(tmp_path):
 
 @pytest.mark.parametrize("words", ["", "run", "doctor", "port", "bench", "bench compare"])
 def test_help_is_plain_and_loads_no_heavy_library(words):
-    done = succeeds(sys.executable, "-X", "importtime", *COMMLAYER[1:], *words.split(), "--help")
+    done = succeeds(sys.executable, "-X", "importtime", *COMMLAYER[1:], *words.split(), "-h")
     assert done.stdout.startswith(f"Usage: commlayer {words}")
     assert not re.search(r"[<>{}]|]\.\.\.]", done.stdout)
     assert not re.search(r"(?m)\| +(torch|numpy|libcst)$", done.stderr)

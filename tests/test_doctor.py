@@ -38,3 +38,14 @@ def test_a_missing_library_gives_its_install_command(setup, fix):
     report = json.loads(done.stdout)
     assert report["backends"]["mpi"]["fix"] == fix
     assert report["problem"].endswith(f"To fix it: {fix}")
+
+
+@pytest.mark.slow
+def test_an_adapters_author_is_told_what_is_missing(faulty):
+    assert (
+        "faulty_adapters:Incomplete, does not define all_to_all." in succeeds(*COMMLAYER, "doctor", env=faulty).stdout
+    )
+    done = run(sys.executable, "-c", "import commlayer; commlayer.init('forgetful')", env=faulty)
+    assert "must call super().__init__(group)" in done.stderr
+    done = run(sys.executable, "-c", "import sys; sys.modules['hypothesis'] = None; from commlayer.testing import *")
+    assert "pip install pytest hypothesis" in done.stderr

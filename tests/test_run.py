@@ -55,6 +55,31 @@ def test_arguments_settings_and_variables_reach_the_script(script, tmp_path, bac
     assert done.stderr == ""
 
 
+def test_flags_become_settings(script):
+    program = script("comm = commlayer.init(); print(comm.world_size, comm.device, comm._adapter.group.timeout)")
+    done = succeeds(
+        *COMMLAYER,
+        "run",
+        "--nproc-per-node",
+        2,
+        "--device",
+        "cpu",
+        "--timeout",
+        "2m",
+        program,
+        env={"COMMLAYER_DEVICE": "cuda"},
+    )
+    assert done.stdout == "2 cpu 0:02:00\n" * 2
+
+
+@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+def test_a_library_that_aborts_on_different_sizes_leads_to_the_check_setting(script, backend):
+    program = script("comm = commlayer.init(); comm.all_gather(torch.ones(2 + comm.rank)); comm.barrier()")
+    command = (*launcher("run"), "--backend", backend, program)
+    assert "COMMLAYER_CHECK=true shows where" in run(*command).stderr
+    assert "pass uneven=True" in run(*command, env={"COMMLAYER_CHECK": "true"}).stderr
+
+
 def test_a_rank_may_work_on_after_the_others_have_ended(job):
     with job("    comm.close()\n    time.sleep(3 * (comm.rank == 0))\n    print('done', comm.rank)") as process:
         done = finished(process)

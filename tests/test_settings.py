@@ -119,6 +119,7 @@ def test_devices(value):
         ({"mpi": {"cudaaware": True}}, "Did you mean 'cuda_aware'"),
         ({"mpi": {"timeout": 3}}, "belongs at the top level"),
         ({"mpi": True}, "Use backend = 'mpi'"),
+        ({"device": "GPU"}, "Use cuda for GPUs"),
         ({"device": "cuda:1"}, "expected one of auto, cpu, cuda"),
         ({"devices": "0,-1"}, "expected GPU indices"),
         ({"check": "maybe"}, "expected true or false"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,7 +72,9 @@ class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
             group = self.process_group._group
             if not isinstance(self.bagua_algorithm.thread_group, _ProcessGroup):
                 self.bagua_algorithm.thread_group = _ProcessGroup(group.subgroup(range(group.world_size), "async"))
-        super()._bagua_init_algorithm()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # Its buckets use that class.
+            super()._bagua_init_algorithm()
 
     def _bagua_broadcast_parameters(self) -> None:
         """The wrapper has done this. Bagua would also overwrite all optimizer state, a sharded head's too."""

@@ -12,7 +12,13 @@ from commlayer.cli.help import Command
 from commlayer.cli.port import port
 from commlayer.cli.run import run
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 app.command(cls=Command, context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run)
 app.command()(doctor)
 app.command(cls=Command, no_args_is_help=True)(port)

@@ -19,11 +19,16 @@ def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file that every rank runs.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")] = None,
     nprocs: Annotated[
-        int, typer.Option("-n", "--nprocs", min=1, metavar="N", help="Ranks on a host, or in all with --hostfile.")
+        int,
+        typer.Option(
+            "-n", "--nprocs", "--nproc-per-node", min=1, metavar="N", help="Ranks on a host, or in all with --hostfile."
+        ),
     ] = 1,
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="A backend that doctor lists.")] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML, YAML or JSON.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Where the ranks compute.")] = None,
     devices: Annotated[str | None, typer.Option(metavar="2,3", help="A GPU index for each rank.")] = None,
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="The limit for a call, such as 10m.")] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="SCRIPT names a module, as for python -m.")] = False,
     nnodes: Annotated[int, typer.Option(min=1, metavar="N", help="The number of hosts that run this command.")] = 1,
     node_rank: Annotated[int | None, typer.Option(min=0, metavar="I", help="This host's place among them.")] = None,
@@ -50,7 +55,8 @@ def run(
     from commlayer.launch import mpiexec
     from commlayer.launch.job import Job, Nodes
 
-    flags = {key: value for key, value in {"backend": backend, "devices": devices}.items() if value is not None}
+    given = {"backend": backend, "device": device, "devices": devices, "timeout": timeout}
+    flags = {key: value for key, value in given.items() if value is not None}
     settings = load_settings(flags, config)
     if settings["devices"] is not None and len(settings["devices"]) < nprocs and hostfile is None:
         raise LaunchError(f"devices = {list(settings['devices'])} must list a GPU for each of the {nprocs} ranks.")

@@ -154,6 +154,8 @@ def operand(value: Any) -> Operand:
         return _NumpyOperand(value)
     if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _CupyOperand(value)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        raise TypeError(f"is a {type(value).__name__} of tensors. Pass one tensor, in which the ranks' parts are rows.")
     raise TypeError(
         f"is of type {type(value).__name__}, not a torch tensor or a NumPy or CuPy array. "
         "For other values use broadcast_object or all_gather_object."

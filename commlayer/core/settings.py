@@ -25,9 +25,15 @@ def _backend(value: object) -> str:
     return name
 
 
+def _device(value: object) -> str:
+    if word(value) == "gpu" or word(value).startswith("cuda:"):
+        raise ValueError("expected one of auto, cpu, cuda. Use cuda for GPUs, and the devices setting to choose them")
+    return one_of("auto", "cpu", "cuda")(value)
+
+
 _OPTIONS = {
     "backend": Option("auto", _backend),
-    "device": Option("auto", one_of("auto", "cpu", "cuda")),
+    "device": Option("auto", _device),
     "devices": Option(None, indices),
     "timeout": Option(600.0, duration),
     "check": Option(False, boolean),

@@ -32,6 +32,7 @@ _POLL_SECONDS = 0.02
 _SETTLE_SECONDS = 2.0
 #: How long ranks get to end after a signal before they are killed. SIGTERM leaves time to save a checkpoint.
 GRACE_SECONDS = {signal.SIGINT: 10.0, signal.SIGTERM: 30.0}
+_WHY_ABORTED = ". A library may abort when the ranks' tensors differ in size: COMMLAYER_CHECK=true shows where"
 
 
 class Failure(NamedTuple):
@@ -39,12 +40,16 @@ class Failure(NamedTuple):
     rank: int | None
     #: Negative for a signal, as in subprocess.
     returncode: int
+    #: Whether it looks as if a library ended the process.
+    aborted: bool = False
 
     def __str__(self) -> str:
         who = "a rank" if self.rank is None else f"rank {self.rank}"
         if self.returncode >= 0:
-            return f"{who} exited with status {self.returncode}"
-        return f"{who} was killed by signal {-self.returncode} ({signal.strsignal(-self.returncode)})"
+            how = f"exited with status {self.returncode}"
+        else:
+            how = f"was killed by signal {-self.returncode} ({signal.strsignal(-self.returncode)})"
+        return f"{who} {how}{_WHY_ABORTED * self.aborted}"
 
 
 class Nodes(NamedTuple):
@@ -140,7 +145,10 @@ class Job:
         self._wait_until(interrupted, _SETTLE_SECONDS)
         failures = [Failure(rank, status) for rank, status in self._recorded("status").items() if status]
         if failures:
-            return min(failures, key=self._failed_at)
+            first = min(failures, key=self._failed_at)
+            # MPI exits with its error code, and Python's own failures have 1 or 2.
+            by_mpi = self._mpiexec is not None and first.returncode > 2 and not self._failed_at(first)[0]
+            return first._replace(aborted=by_mpi or first.returncode == -signal.SIGABRT)
         index, process = next((i, p) for i, p in enumerate(self._processes) if p.returncode)
         return Failure(None if self._mpiexec else index, process.returncode)
 

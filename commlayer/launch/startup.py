@@ -19,7 +19,7 @@ from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
 from commlayer.environment import loopback_interface
-from commlayer.errors import CommError, ConfigError, LaunchError, first_line
+from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
 from commlayer.launch import rendezvous, shutdown, torch_backend
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
@@ -156,9 +156,12 @@ def _connect(adapter: type[Backend], name: str, group: Group, watchdog: Watchdog
         watchdog.watch(watched)
     try:
         with watched.waiting(("init",)):
-            return adapter(group)
+            connected = adapter(group)
     except CommError:
         raise
     except Exception as error:
         problem = f"init on rank {group.rank}: backend {name!r} did not connect: {first_line(error)}."
         raise adapter.classify(error)(problem) from error
+    if not hasattr(connected, "group"):
+        raise BackendUnavailableError(f"The adapter of backend {name!r} must call super().__init__(group).")
+    return connected

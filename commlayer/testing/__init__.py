@@ -20,6 +20,8 @@ else:
         """Ranks import this package too, and have no use for pytest and hypothesis."""
         if name != "Conformance":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from commlayer.testing.suite import Conformance
-
+        try:
+            from commlayer.testing.suite import Conformance
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(f"{error}. To add it: pip install pytest hypothesis", name=error.name) from None
         return Conformance

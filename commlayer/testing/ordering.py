@@ -71,6 +71,15 @@ def messages_pass_around_a_ring(comm: Communicator) -> None:
         assert received.surroundings_intact()
 
 
+def messages_may_outgrow_a_sockets_buffers(comm: Communicator) -> None:
+    """Ranks that all send before they receive would wait for each other."""
+    size, count = comm.world_size, 10 << 20
+    before, after = (comm.rank - 1) % size, (comm.rank + 1) % size
+    t = torch.full((count,), float(comm.rank), device=comm.device)
+    assert comm.all_to_all(t, [count * (rank == after) for rank in range(size)]).eq(before).all()
+    assert all(part.eq(rank).all() for rank, part in enumerate(comm.all_gather(t).chunk(size)))
+
+
 def barrier_holds_until_the_last_rank(comm: Communicator) -> None:
     time.sleep(0.2 * (comm.rank == comm.world_size - 1))
     arrived = time.time()
@@ -139,6 +148,7 @@ ORDERINGS = (
     async_calls_progress_unattended,
     point_to_point_overtakes_pending_calls,
     messages_pass_around_a_ring,
+    messages_may_outgrow_a_sockets_buffers,
     barrier_holds_until_the_last_rank,
     split_orders_by_key_and_counts_roots_within,
     split_leaves_ranks_out_and_nests,

@@ -15,6 +15,7 @@ from commlayer.errors import MismatchError
 #: A call's name, then what must be equal on all ranks. It is a plain, hashable tuple because every call builds one.
 Signature = tuple[Any, ...]
 
+SAME_CALLS = "Every rank must make the same calls in the same order, with the same dtype, shape, op and root."
 _LIBRARIES = tuple(f"{folder}/" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 
 
@@ -58,7 +59,9 @@ def compare(number: int, calls: Sequence[Sequence[str]]) -> None:
         f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {description[:300]}{line and f' at {line}'}"
         for (description, line), ranks in ranks_by_call.items()
     ]
+    all_gather = all(description.startswith("all_gather(") for description, _ in calls)
     raise MismatchError(
         "\n".join([f"Call #{number} differs between ranks:", *lines])
-        + "\nEvery rank must make the same calls in the same order, with the same dtype, shape, op and root."
+        + f"\n{SAME_CALLS}"
+        + " To gather different numbers of rows, pass uneven=True." * all_gather
     )

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from commlayer import errors
 from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
+from commlayer.watch.calls import SAME_CALLS
 from commlayer.watch.log import State
 
-SAME_CALLS = "Every rank must make the same calls in the same order, with the same dtype, shape, op and root."
 _WHY_SILENT = "as when a process is stopped or a host is cut off"
 _SEE_ITS_OUTPUT = "Look for its error in the job's output."
 
@@ -90,7 +90,7 @@ def late(wait: Wait, mine: State, answers: Answers, seconds: float) -> CommTimeo
     causes = [f"{named(ranks)} never arrived at {where}" for where, ranks in missed.items()]
     if unheard := [rank for rank, answer in answers.items() if answer is Absence.SILENT]:
         causes.append(f"{named(unheard)} never arrived or answered, {_WHY_SILENT}")
-    cause = "; ".join(causes) or "every rank is in this call, so the network is down or too slow"
+    cause = "; ".join(causes) or "every rank is in this call, so the network is down or too slow, or the backend hangs"
     return CommTimeoutError(
         f"after {seconds:g} s, {cause}. If a rank skips calls, check = true shows where. If it is only slow, raise "
         "the timeout setting."

@@ -1,4 +1,4 @@
-"""Plug-ins that go wrong, for the benchmark to find. tests/test_bench.py gives them their entry points."""
+"""Plug-ins that go wrong. tests/conftest.py gives them their entry points."""
 
 import os
 import signal
@@ -7,7 +7,16 @@ import time
 import torch
 from minimal_adapter import Minimal
 
-from commlayer.backend import ReduceOp
+from commlayer.backend import Backend, ReduceOp
+
+
+class Incomplete(Backend):
+    probe, broadcast, all_gather = Minimal.probe, Minimal.broadcast, Minimal.all_gather
+
+
+class Forgetful(Minimal):
+    def __init__(self, group):
+        pass
 
 
 class Wrong(Minimal):
