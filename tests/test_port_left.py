@@ -11,6 +11,8 @@ LEFT = {
     "dist.init_process_group('nccl', store=s, rank=0, world_size=1)": "has store=",
     f"{INIT}x.cuda(0)": "every rank takes this same GPU",
     f"{INIT}x.to('cuda:1')": "every rank takes this same GPU",
+    f"{INIT}d = torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')": "every rank takes this same GPU",
+    f"{INIT}d = 'cpu' if not torch.cuda.is_available() else 'cuda:0'": "every rank takes this same GPU",
     f"{INIT}x.to(2 * dist.get_rank() + 1)": "several GPUs",
     f"{INIT}dist.monitored_barrier()": "gloo only",
     f"{INIT}torch.cuda.Stream()": "needs a GPU",
@@ -42,6 +44,24 @@ def test_a_wrapper_that_cpu_ranks_would_miss_is_reported(tmp_path):
     wrap = "    m = torch.nn.parallel.DistributedDataParallel(m)\n"
     assert "would train apart" in after(tmp_path, f"{INIT}if torch.cuda.is_available():\n{wrap}")[1]
     assert "would train apart" not in after(tmp_path, f"{INIT}if torch.cuda.is_available():\n{wrap}else:\n{wrap}")[1]
+
+
+def test_a_start_that_depends_on_a_flag_is_reported(tmp_path):
+    flag = "p = argparse.ArgumentParser()\np.add_argument('--ddp', action='store_true')\nargs = p.parse_args()\n"
+    assert "each will train alone" in after(tmp_path, f"{flag}if args.ddp:\n    {INIT}")[1]
+    assert "each will train alone" not in after(tmp_path, f"{flag}if 'RANK' in os.environ:\n    {INIT}")[1]
+
+
+def test_a_world_size_of_unknown_origin_is_reported_if_it_is_read_again(tmp_path):
+    start = "dist.init_process_group('nccl', world_size=cfg.size)\n"
+    assert "add cfg.size = commlayer.get_world_size()" in after(tmp_path, f"{start}f(1 / cfg.size)\n")[1]
+    assert "cfg.size" not in after(tmp_path, start)[1]
+
+
+def test_horovod_that_other_code_started_is_ended_by_horovod(tmp_path):
+    texts, report = ported(tmp_path, {"a.py": HEAD + INIT, "b.py": "import horovod.torch as hvd\nhvd.shutdown()\n"})
+    assert texts["b.py"] == "hvd.shutdown()"
+    assert "b.py:2: hvd.shutdown needs Horovod" in report
 
 
 def test_processes_that_the_script_numbers_keep_their_ranks(tmp_path):

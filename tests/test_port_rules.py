@@ -352,3 +352,20 @@ def test_ranks_are_followed_across_files_and_other_scripts_stay(tmp_path):
     texts, _ = ported(tmp_path, files)
     assert texts["lib/net.py"].endswith(f"x.to({DEVICE}).to({DEVICE})")
     assert (tmp_path / "demo.py").read_text() == files["demo.py"]
+
+
+@pytest.mark.parametrize("exports", ["from .start import *", "from .missing import *\nfrom .start import *"])
+@pytest.mark.parametrize("function", ["begin", "start"])
+def test_a_call_is_followed_through_a_packages_star_imports(tmp_path, exports, function):
+    files = {
+        "pkg/__init__.py": f"{exports}\n",
+        "pkg/start.py": f"{HEAD}def {function}():\n    {INIT}",
+        "a.py": f"import pkg\npkg.{function}()\npkg.other()\nx.cuda()\n",
+    }
+    assert ported(tmp_path, files)[0]["a.py"].endswith(f"x.to({DEVICE})")
+
+
+def test_modules_may_all_import_everything_from_each_other(tmp_path):
+    stars = "".join(f"from m{number} import *\n" for number in range(15))
+    files = {f"m{number}.py": stars for number in range(15)} | {"a.py": f"{HEAD}{stars}{INIT}x.cuda()\n"}
+    assert ported(tmp_path, files)[0]["a.py"].endswith(f"x.to({DEVICE})")

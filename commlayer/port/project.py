@@ -95,7 +95,7 @@ class Project:
             taken = self._taken[source] = set()
             for other in self.importers[source]:
                 for statement in other.all(cst.ImportFrom):
-                    module = self._dotted(other, len(statement.relative), module_name(statement))
+                    module = self._module(other, len(statement.relative), module_name(statement))
                     if isinstance(module, Path) and not isinstance(statement.names, cst.ImportStar):
                         taken.update(alias.evaluated_name for alias in statement.names)
                     elif isinstance(module, Path):
@@ -118,7 +118,7 @@ class Project:
     def _follow(self, variable: Variable) -> Meaning:
         source, bindings = variable.source, variable.bindings
         if not bindings:
-            return self._starred(source, variable.name) or variable.name
+            return self._starred(source, variable.name, set()) or variable.name
         if alias := _import_of(variable):
             return self._dotted(source, *source.imported(alias))
         if isinstance(bindings[-1], Function | cst.ClassDef):
@@ -128,17 +128,18 @@ class Project:
         is_library = isinstance(aliased, str) and aliased.partition(".")[0] in names.LIBRARIES
         return aliased if is_library or isinstance(aliased, Path | Function | cst.ClassDef) else variable
 
-    def _starred(self, source: Source, name: str, seen: frozenset[Source] = frozenset()) -> Meaning:
+    def _starred(self, source: Source, name: str, seen: set[Source]) -> Meaning:
+        seen.add(source)
         for statement in source.all(cst.ImportFrom):
             if isinstance(statement.names, cst.ImportStar):
-                module = self._dotted(source, len(statement.relative), module_name(statement))
-                if isinstance(module, Path) and (found := self._global(module, name, seen | {source})):
+                module = self._module(source, len(statement.relative), module_name(statement))
+                if isinstance(module, Path) and (found := self._global(module, name, seen)):
                     return found
                 if isinstance(module, str) and names.exports(module, name):
                     return names.canonical(f"{module}.{name}")
         return None
 
-    def _global(self, module: Path, name: str, seen: frozenset[Source] = frozenset()) -> Meaning:
+    def _global(self, module: Path, name: str, seen: set[Source]) -> Meaning:
         source = self._modules.get(module)
         if source is None or source in seen:
             return None
@@ -149,10 +150,23 @@ class Project:
         if isinstance(owner, str):
             return names.canonical(f"{owner}.{name}")
         if isinstance(owner, Path):
-            return self._global(owner, name) or (owner / name if owner / name in self._places else None)
+            return self._global(owner, name, set()) or self._submodule(owner, name)
         return None
 
+    def _submodule(self, owner: Meaning, name: str) -> Meaning:
+        if isinstance(owner, Path):
+            return owner / name if owner / name in self._places else None
+        return self._member(owner, name)
+
     def _dotted(self, source: Source, dots: int, name: str) -> Meaning:
+        """Give what an import binds."""
+        module, _, last = name.rpartition(".")
+        if dots or module:
+            return self._member(self._module(source, dots, module), last)
+        return self._top_level(source, name)
+
+    def _module(self, source: Source, dots: int, name: str) -> Meaning:
+        """As in Python, the parts of a module's name are files and folders, whatever their package defines."""
         parts = name.split(".") if name else []
         meaning: Meaning
         if dots:
@@ -161,7 +175,7 @@ class Project:
         else:
             meaning = self._top_level(source, parts.pop(0))
         for part in parts:
-            meaning = self._member(meaning, part)
+            meaning = self._submodule(meaning, part)
         return meaning
 
     def _top_level(self, source: Source, name: str) -> Path | str:
@@ -175,12 +189,13 @@ class Project:
         return next(near, others[0] if len(others) == 1 else name)
 
     def _imported_files(self, source: Source) -> Iterator[Source]:
-        dotted = [(len(statement.relative), module_name(statement)) for statement in source.all(cst.ImportFrom)]
+        meanings = [self._module(source, len(each.relative), module_name(each)) for each in source.all(cst.ImportFrom)]
         for alias in source.all(cst.ImportAlias):
-            plain = isinstance(source.parent[alias], cst.Import)
-            dotted.append((0, alias.evaluated_name) if plain else source.imported(alias))
-        for dots, name in dotted:
-            meaning = self._dotted(source, dots, name)
+            if isinstance(source.parent[alias], cst.Import):
+                meanings.append(self._module(source, 0, alias.evaluated_name))
+            else:
+                meanings.append(self._dotted(source, *source.imported(alias)))
+        for meaning in meanings:
             if isinstance(meaning, Path) and meaning in self._modules:
                 yield self._modules[meaning]
 

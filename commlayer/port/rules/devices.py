@@ -142,13 +142,18 @@ class _Placements:
                 advice = (
                     "the GPU index that the script works out is no longer used. Choose GPUs as in devices = [2, 3]."
                 )
-            elif self._is_distributed and re.fullmatch(r"cuda:\d+", syntax.text(part) or ""):
+            elif self._is_distributed and self._is_fixed_gpu(part):
                 advice = "every rank takes this same GPU. For a rank's own, write commlayer.get_device()."
             else:
                 continue
             if advice not in self._told or not kind & Kind.GPU:
                 self._told.add(advice)
                 self._edits.note(self._statement(node), advice)
+
+    def _is_fixed_gpu(self, node: Node) -> bool:
+        if isinstance(node, cst.IfExp) and self._target.values.asks_for_gpu(self._source, node.test):
+            return self._is_fixed_gpu(node.body) or self._is_fixed_gpu(node.orelse)
+        return bool(re.fullmatch(r"cuda:\d+", syntax.text(node) or ""))
 
     def _statement(self, node: Node) -> Node:
         return next(each for each in self._source.ancestors(node) if isinstance(each, cst.BaseStatement))

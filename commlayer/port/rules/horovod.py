@@ -52,7 +52,8 @@ def port_calls(target: Target) -> None:
         for call in target.calls(name):
             edits.replace(call, f"commlayer.{getter}()")
     for call in target.calls(f"{names.HOROVOD}shutdown"):
-        edits.replace(call, "commlayer.current().close()")
+        if source in target.survey.started or target.program.uses_horovod:
+            edits.replace(call, "commlayer.current().close()")
     for call in target.live(target.calls(names.HOROVOD_INIT)):
         conditions = set(source.conditions(call))
         starts_anyway = any(

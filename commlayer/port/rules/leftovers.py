@@ -15,6 +15,7 @@ from commlayer.port.syntax import Node
 #: What to write for Horovod's, Bagua's and Apex's calls, by their last name.
 _INSTEAD = {
     "init|init_process_group": "commlayer.init()",
+    "shutdown": "commlayer.current().close()",
     "DistributedOptimizer|DistributedDataParallel": "commlayer.nn.DistributedDataParallel(model)",
     "SyncBatchNorm|convert_syncbn_model": "commlayer.nn.SyncBatchNorm",
     "(get_)?rank": "commlayer.get_rank()",
@@ -50,6 +51,7 @@ def report(target: Target) -> None:
         if isinstance(target.source.parent[node], cst.Arg | cst.Element | cst.DictElement):
             edits.note(node, "init_process_group is passed on, not called. Call commlayer.init() in its place.")
     if target.source in survey.distributed:
+        _report_start_behind_flag(target)
         _report_gpu_calls(target)
         _report_wrappers_for_gpu_only(target)
         _report_mpi4py(target)
@@ -74,6 +76,15 @@ def _report_other_libraries(target: Target) -> None:
     for call in target.source.all(cst.Call):
         if syntax.method(call) == "with_bagua":
             target.edits.note(call, "with_bagua needs Bagua. Write commlayer.nn.DistributedDataParallel(model).")
+
+
+def _report_start_behind_flag(target: Target) -> None:
+    if len(target.program.inits) != 1:
+        return
+    for call in target.calls(names.INIT):
+        for test, _ in target.source.conditions(call):
+            if not target.edits.is_gone(test) and any(target.kind(node) == Kind.OWN for node in syntax.walk(test)):
+                target.edits.note(test, "a flag decides whether the ranks connect. Pass it, or each will train alone.")
 
 
 def _report_gpu_calls(target: Target) -> None:

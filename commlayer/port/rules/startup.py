@@ -96,15 +96,21 @@ def _follow_launcher(target: Target, call: cst.Call, given: dict[str, cst.BaseEx
     source, statement = target.source, target.statement(call)
     for name in ("rank", "world_size"):
         value = given.get(name)
-        if statement is None or not isinstance(value, cst.Name | cst.Attribute) or not target.kind(value) & Kind.OWN:
+        if statement is None or not isinstance(value, cst.Name | cst.Attribute):
             continue
         later = (
             node
             for each, node in target.live_reads(target.key(value))
             if isinstance(value, cst.Attribute) or (each is target and source.order[node] > source.order[call])
         )
-        if any(node not in source.parent or not source.within(node, call) for node in later):
-            target.edits.add_after(statement, f"{syntax.code(value)} = commlayer.get_{name}()")
+        if all(node in source.parent and source.within(node, call) for node in later):
+            continue
+        update = f"{syntax.code(value)} = commlayer.get_{name}()"
+        if target.kind(value) & Kind.OWN:
+            target.edits.add_after(statement, update)
+        elif name == "world_size" and isinstance(value, cst.Attribute) and not target.kind(value):
+            # Its origin does not show, and it may be read-only.
+            target.edits.note(call, f"the launcher now decides the number of ranks. If that may differ, add {update}.")
     if target.kind(given.get("rank")) & Kind.OWN:
         target.edits.note(
             call,
