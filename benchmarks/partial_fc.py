@@ -1,9 +1,9 @@
 """The time and peak memory of a Partial FC step, beside its bare matrix products and beside insightface's head.
 
-    python benchmarks/partial_fc.py [--peer path/to/insightface]
+    python benchmarks/partial_fc.py [--ranks 2] [--peer path/to/insightface]
 
-A step is the forward pass, the backward pass and SGD with momentum and weight decay, with ArcFace, on 2 ranks of one
-thread. It lasts until the slower rank ends. Each head gets ranks of its own, and takes turns there with the floor: the
+A step is the forward pass, the backward pass and SGD with momentum and weight decay, with ArcFace, on ranks of one
+thread. It lasts until the slowest rank ends. Each head gets ranks of its own, and takes turns there with the floor: the
 step's three products, into outputs that exist already. Memory is the peak of a whole rank, read before the floor runs.
 The largest case needs 11 GB, and 18 GB with --peer. The backend and the device come from commlayer's settings.
 """
@@ -22,7 +22,7 @@ import commlayer
 from commlayer import nn
 from commlayer.bench.timing import slowest, time_calls
 
-RANKS, WARM_UP = 2, 3
+WARM_UP = 3
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
 
 
@@ -63,9 +63,9 @@ def insightface(case, folder, device):
     return head, torch.optim.SGD(head.parameters(), **SGD)
 
 
-def floor(case, device):
-    batch, rows = RANKS * case.batch, int(case.rate * case.classes / RANKS)
-    embeddings, centres = (torch.randn(count, case.size, device=device) for count in (batch, rows))
+def floor(case, comm):
+    batch, rows = comm.world_size * case.batch, int(case.rate * case.classes / comm.world_size)
+    embeddings, centres = (torch.randn(count, case.size, device=comm.device) for count in (batch, rows))
     logits, for_embeddings, for_centres = embeddings @ centres.T, embeddings.clone(), centres.clone()
 
     def products():
@@ -103,7 +103,7 @@ def measure(comm, case, peer, rounds):
     for _ in range(WARM_UP):
         step()
     peak = comm.all_reduce(torch.tensor(peak_bytes(comm.device)), "max").item()
-    products = floor(case, comm.device)
+    products = floor(case, comm)
     times = zip(*((seconds(comm, step), seconds(comm, products)) for _ in range(rounds)), strict=True)
     return Result(*map(statistics.median, times), peak, losses[0].item(), losses[-1].item())
 
@@ -119,22 +119,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", type=checkout, metavar="DIR", help="a checkout of insightface, whose code is run")
     parser.add_argument("--rounds", type=int, default=11, help="timed steps, of which the median counts (%(default)s)")
+    parser.add_argument("--ranks", type=int, default=2, help="processes, or GPUs (%(default)s)")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be 1 or more")
+    if min(args.rounds, args.ranks) < 1:
+        parser.error("--rounds and --ranks must be 1 or more")
 
     columns = (
         f"{'classes':>11}{'size':>6}{'batch':>7}{'rate':>6}{'step, ms':>10}{'over floor':>12}{'MiB':>7}{'loss':>16}"
     )
     print(columns + (f"{'peer, ms':>10}{'speed-up':>10}{'peer, MiB':>11}{'memory':>8}" if args.peer else ""))
     for case in (*COMPARED, LARGEST):
-        own = commlayer.spawn(measure, RANKS, (case, None, args.rounds))[0]
-        line = f"{case.classes:11,}{case.size:6}{case.batch:7}{case.rate:6}{own.seconds * 1e3:10.0f}"
+        own = commlayer.spawn(measure, args.ranks, (case, None, args.rounds))[0]
+        line = f"{case.classes:11,}{case.size:6}{case.batch:7}{case.rate:6}{own.seconds * 1e3:10.1f}"
         line += f"{own.seconds / own.floor_seconds:12.2f}{own.peak_bytes / 2**20:7.0f}"
         line += f"{own.first_loss:.1f} to {own.last_loss:.2g}".rjust(16)
         if args.peer and case in COMPARED:
-            peer = commlayer.spawn(measure, RANKS, (case, args.peer, args.rounds))[0]
-            line += f"{peer.seconds * 1e3:10.0f}{peer.seconds / own.seconds:10.2f}"
+            peer = commlayer.spawn(measure, args.ranks, (case, args.peer, args.rounds))[0]
+            line += f"{peer.seconds * 1e3:10.1f}{peer.seconds / own.seconds:10.2f}"
             line += f"{peer.peak_bytes / 2**20:11.0f}{own.peak_bytes / peer.peak_bytes:8.2f}"
         print(line, flush=True)
 

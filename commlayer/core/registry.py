@@ -40,8 +40,8 @@ def load(name: str) -> type[Backend]:
         raise BackendUnavailableError(f"Its adapter, {point.value}, fails to import: {error!r}.") from error
     if not (isinstance(adapter, type) and issubclass(adapter, Backend)):
         raise BackendUnavailableError(f"Its adapter, {point.value}, is not a subclass of commlayer.backend.Backend.")
-    if missing := sorted(adapter.__abstractmethods__):
-        raise BackendUnavailableError(f"Its adapter, {point.value}, does not define {', '.join(missing)}.")
+    if undefined := sorted(adapter.__abstractmethods__):
+        raise BackendUnavailableError(f"Its adapter, {point.value}, does not define {', '.join(undefined)}.")
     return adapter
 
 
