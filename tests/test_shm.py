@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import site
 import stat
 import sys
 import sysconfig
@@ -213,7 +214,9 @@ def test_a_random_run_on_2_to_8_ranks_under_the_sanitizers(tmp_path):
 def test_without_a_compiler_the_package_installs_and_doctor_says_why(tmp_path, variables, reason):
     succeeds(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT, env=variables, deadline=250)
     zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).extractall(tmp_path / "site")
-    done = succeeds(*COMMLAYER, "doctor", "--json", cwd=tmp_path, env={"PYTHONPATH": os.fspath(tmp_path / "site")})
+    # Without -S, the editable install would supply the checkout's core.
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *site.getsitepackages()])}
+    done = succeeds(sys.executable, "-S", *COMMLAYER[1:], "doctor", "--json", cwd=tmp_path, env=env)
     backends = json.loads(done.stdout)["backends"]
     assert (backends["gloo"]["usable"], backends["shm"]["usable"]) == (True, False)
     assert reason in backends["shm"]["detail"]
