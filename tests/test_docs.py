@@ -90,6 +90,7 @@ def test_the_settings_file(tmp_path):
     assert (settings["backend"], settings["timeout"], settings["mpi.cuda_aware"]) == ("mpi", 600, False)
 
 
+@pytest.mark.slow
 def test_the_readmes_program_runs_on_the_backend_that_the_file_names(script, tmp_path):
     given = "backbone, loader = torch.nn.Linear(8, 512), [(torch.randn(4, 8), torch.arange(4))] * 2\n"
     program = "".join([given, *blocks("launching", "python"), *blocks("README", "python")])
@@ -99,6 +100,7 @@ def test_the_readmes_program_runs_on_the_backend_that_the_file_names(script, tmp
     assert (first, first.split()[0], done.stderr) == (second, "shm", "")
 
 
+@pytest.mark.slow
 def test_torchs_own_start(script):
     program = script(
         "import torch.distributed\n" + "".join(blocks("torch-distributed", "python")) + "print(commlayer.current())"

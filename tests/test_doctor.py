@@ -5,6 +5,8 @@ import pytest
 
 from tests.programs import COMMLAYER, run, succeeds
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_backend_and_each_setting_with_its_source(tmp_path):
     (tmp_path / "commlayer.toml").write_text('timeout = "2m"')
@@ -40,7 +42,6 @@ def test_a_missing_library_gives_its_install_command(setup, fix):
     assert report["problem"].endswith(f"To fix it: {fix}")
 
 
-@pytest.mark.slow
 def test_an_adapters_author_is_told_what_is_missing(faulty):
     assert (
         "faulty_adapters:Incomplete, does not define all_to_all." in succeeds(*COMMLAYER, "doctor", env=faulty).stdout
