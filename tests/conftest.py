@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 import sys
 import textwrap
 from pathlib import Path
@@ -15,6 +16,8 @@ for variable in [name for name in os.environ if name.startswith("COMMLAYER_")]:
 os.environ["OMP_NUM_THREADS"] = "1"
 # torch looks up a name for each connection to its store, and the resolver waits 5 s for an answer that gets lost.
 os.environ.setdefault("RES_OPTIONS", "timeout:1")
+# A shell's background job ignores Ctrl-C, and the programs that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
