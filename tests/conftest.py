@@ -9,6 +9,8 @@ import pytest
 
 from tests.backends import BACKENDS, close_busy_pools, device_of, pool
 
+pytest_plugins = ["tests.turns"]
+
 # Puts the test plug-ins' entry points in sight of this process and of the ranks that it spawns.
 sys.path.append(str(Path(__file__).with_name("plugin")))
 for variable in [name for name in os.environ if name.startswith("COMMLAYER_")]:

@@ -21,11 +21,13 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_it_installs_and_trains_the_example(tmp_path, source):
+def test_it_installs_and_trains_the_example(tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Only what is imported is compiled, and only once.
     programs = tmp_path / "venv" / "bin"
     shutil.copy(ROOT / "examples" / "partial_fc.py", tmp_path)
     succeeds(sys.executable, "-m", "venv", programs.parent)
-    succeeds(programs / "pip", "install", "-c", ROOT / "constraints.txt", source(tmp_path), "mpich", deadline=1200)
+    pip = [programs / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt"]
+    succeeds(*pip, source(tmp_path), "mpich", deadline=1200)
     for backend in ("gloo", "mpi", "shm"):
         done = succeeds(programs / "commlayer", "run", "-n", 2, "--backend", backend, "partial_fc.py", cwd=tmp_path)
         assert f"2 ranks on {backend}" in done.stdout
