@@ -6,7 +6,6 @@ Each round starts Horovod once with each, and times a 4 KiB float32 all-reduce a
 settings the all-reduce is the bare library's call. The figures are rank 0's medians over the rounds.
 """
 
-import argparse
 import contextlib
 import io
 import runpy
@@ -22,7 +21,6 @@ from commlayer.backend import variables
 
 ROUNDS, CALLS = 5, 500
 HOROVODS_OWN = {"HOROVOD_CYCLE_TIME": 1, "HOROVOD_CACHE_CAPACITY": 1024}
-DEMO = argparse.Namespace(data=None, epochs=15, batch_size=64, lr=0.002, sample_rate=1.0, seed=0)
 
 
 def seconds(call, repeats):
@@ -32,18 +30,18 @@ def seconds(call, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def measure(train, *, bare):
+def measure(example, *, bare):
     t = torch.zeros(1024)
     with variables(HOROVODS_OWN if bare else {}), commlayer.init(device="cpu", horovod={"controller": "mpi"}) as comm:
         comm.barrier()
         call = seconds((lambda: hvd.allreduce_(t, op=hvd.Sum)) if bare else (lambda: comm.all_reduce(t)), CALLS)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return call, seconds(lambda: train(comm, DEMO), 1)
+            return call, seconds(lambda: example["train"](comm, example["parse_arguments"]([])), 1)
 
 
 def main():
-    train = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "partial_fc.py"))["train"]
-    rounds = [measure(train, bare=True) + measure(train, bare=False) for _ in range(ROUNDS)]
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "partial_fc.py"))
+    rounds = [measure(example, bare=True) + measure(example, bare=False) for _ in range(ROUNDS)]
     their_call, their_demo, our_call, our_demo = map(statistics.median, zip(*rounds, strict=True))
     if commlayer.launch.detect().rank == 0:
         print(f"{'':22}{'Horovod':>10}{'commlayer':>11}{'speed-up':>10}")

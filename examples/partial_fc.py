@@ -205,7 +205,7 @@ def positive(text):
     return int(text)
 
 
-def main():
+def parse_arguments(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, metavar="DIR", help="a folder with one folder of images for each identity")
     parser.add_argument("--image-size", type=positive, default=32, help="pixels a side, for --data (%(default)s)")
@@ -217,7 +217,11 @@ def main():
         "--resume", type=Path, metavar="DIR", help="go on from DIR if it can, and save each epoch there"
     )
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    return parser.parse_args(argv)
+
+
+def main():
+    args = parse_arguments()
     with commlayer.init() as comm:
         try:
             train(comm, args)
