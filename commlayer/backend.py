@@ -6,8 +6,10 @@ library does right by itself, and forwards those calls. The Communicator builds 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
+import os
 import socket
 import uuid
 from abc import ABC, abstractmethod
@@ -20,7 +22,7 @@ from torch import Tensor
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from commlayer.compat import first_value
-from commlayer.environment import loopback_interface, variables
+from commlayer.environment import hard_deadline, loopback_interface, mpi_launcher, variables
 from commlayer.errors import (
     BackendUnavailableError,
     CommError,
@@ -51,7 +53,9 @@ __all__ = [
     "Replica",
     "UnsupportedError",
     "boolean",
+    "hard_deadline",
     "loopback_interface",
+    "mpi_launcher",
     "one_of",
     "variables",
     "word",
@@ -137,6 +141,10 @@ class Group:
         for rank, host in enumerate(self.store.multi_get([f"hosts/{rank}" for rank in range(self.world_size)])):
             hosts.setdefault(host, []).append(rank)
         return list(hosts.values())
+
+    def using_interface(self, variable: str) -> contextlib.AbstractContextManager[None]:
+        """Name `interface` in a library's variable, such as NCCL_SOCKET_IFNAME, unless the user has set that."""
+        return variables({} if self.interface is None or os.environ.get(variable) else {variable: self.interface})
 
     def subgroup(self, ranks: Sequence[int], name: str) -> Group:
         """Describe the group of this one's ``ranks``, which include this process."""
@@ -262,6 +270,13 @@ class Backend(ABC):
     def abort(self) -> None:
         """Like `close`, after a failure: the peers may be inside a call that this rank will never join."""
         self.close()
+
+    @classmethod  # noqa: B027
+    def abort_together(cls, adapters: Sequence[Backend], process_groups: Sequence[Any]) -> None:
+        """Precede the `abort` of a communicator and its subgroups, for a library that cannot abort one at a time.
+
+        ``process_groups`` are torch's groups of the same communicators.
+        """
 
     # Required primitives.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import sys
 import tarfile
@@ -24,27 +25,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-__all__ = [
-    "GradScaler",
-    "after_backward",
-    "as_coalesced",
-    "default_store",
-    "destroy_group",
-    "exclude_from_ddp",
-    "excluded_from_ddp",
-    "first_value",
-    "keep_alive",
-    "keeps_graph",
-    "let_go",
-    "load_data",
-    "moved_like_ddp",
-    "new_group",
-    "profiler",
-    "sparse_indices",
-    "start_processes",
-    "step_without_hooks",
-    "tomllib",
-]
+__all__ = ["tomllib"]
 
 #: Its ``_is_profiler_enabled`` is far quicker to read than ``record_function`` is to enter.
 profiler: Any = _profiler
@@ -132,6 +113,37 @@ def exclude_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:
     """Keep the named parameters out of DDP's broadcast and averaging, beside any excluded before."""
     excluded = sorted({*excluded_from_ddp(module), *names})
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, excluded)
+
+
+def exclude_from_running_ddp(ddp: Any, module: torch.nn.Module, names: Sequence[str]) -> list[torch.Tensor]:
+    """As `exclude_from_ddp`, while DDP's constructor runs. Give the parameters that it still manages."""
+    # Where it builds its buckets, DDP puts a dot before the name of a parameter of the root module.
+    ddp.parameters_to_ignore |= {*names, *(f".{name}" for name in names)}
+    excluded = {module.get_parameter(name) for name in names}
+    for parameter in excluded:
+        parameter._ddp_ignored = True  # type: ignore[attr-defined]
+    ddp._module_parameters = [parameter for parameter in ddp._module_parameters if parameter not in excluded]
+    return [*ddp._module_parameters, *ddp._delay_all_reduce_params]
+
+
+def ignored_by_fsdp(wrapper: Any) -> set[torch.Tensor]:
+    return set(wrapper._ignored_params)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """As ``isinstance``, without importing the class: if its module is not loaded, nothing is an instance."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def has_state_dict_hook(optimizer: torch.optim.Optimizer, hook: object) -> bool:
+    return hook in optimizer._optimizer_state_dict_post_hooks.values()
+
+
+def wrap_gradient_norm(wrapper: Callable[..., torch.Tensor]) -> None:
+    """Have torch's ``clip_grad_norm_`` get its norm from ``wrapper(original, ...)``. Before 2.6 it has no such step."""
+    module: Any = torch.nn.utils.clip_grad
+    if hasattr(module, "_get_total_norm"):
+        module._get_total_norm = functools.partial(wrapper, module._get_total_norm)
 
 
 def sparse_indices(t: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,21 @@ import contextlib
 import os
 import re
 import socket
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+#: Each tells an MPI library how to reach its launcher.
+_MPI_LAUNCHER_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
+
+_TIMER = """
+import os, select, signal, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(int(sys.argv[3]), signal.SIGKILL)
+"""
 
 
 @contextlib.contextmanager
@@ -20,6 +34,31 @@ def variables(values: Mapping[str, object]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def hard_deadline(seconds: float, report: str) -> Iterator[None]:
+    """Print ``report`` and kill this process if the block outlasts its time, even while a library holds the GIL."""
+    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(seconds), report, str(os.getpid())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as timer:
+        try:
+            yield
+        finally:
+            timer.kill()
+
+
+def mpi_launcher() -> Literal["none", "direct", "outer"]:
+    """Say whether an MPI launcher started this rank. An outer one started its torchrun, so MPI cannot start."""
+    if not any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES):
+        return "none"
+    return "outer" if "TORCHELASTIC_RUN_ID" in os.environ else "direct"
+
+
+def unlink_mpich_segments() -> None:
+    """MPICH removes its files in /dev/shm only if the job ends well. Once MPI has started, they need no name."""
+    with contextlib.suppress(OSError):
+        for path in set(re.findall(r"(?m) (/dev/shm/mpich_\w+)$", Path("/proc/self/maps").read_text(errors="replace"))):
+            Path(path).unlink(missing_ok=True)
 
 
 def usable_cores() -> set[int]:

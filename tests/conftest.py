@@ -24,6 +24,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail where a test would be skipped")
+    parser.addoption("--programs", type=int, default=25, metavar="N", help="random programs for each set of ranks")
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,7 +1,10 @@
 """Starting Bagua, and the traps in its collectives. The real library runs over the stand-in for CUDA."""
 
 import ast
+import os
 import re
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -102,3 +105,51 @@ def test_bagua_alone_misreads_torchs_ops_and_ignores_strides():
         "min": ([3], [2]),
         "column": ([[2, 20], [1, 10]], [[2, 10], [2, 10]]),
     }
+
+
+def test_a_rank_that_is_late_to_connect_is_named_though_bagua_holds_the_gil(script):
+    program = script("""
+        import ctypes
+
+        class Connecting:  # The stand-in's NCCL is Python, so unlike the real one it would let go of the GIL.
+            generate_nccl_unique_id_str = staticmethod(lambda: "id")
+            def __init__(self, **_):
+                ctypes.PyDLL(None).sleep(100)
+
+        commlayer.init().close()
+        comm = commlayer.init(timeout=3)
+        sys.modules["bagua_core"].BaguaSingleCommunicatorPy = Connecting
+        time.sleep(100 * comm.rank * (sys.argv[1] == "late"))
+        comm.recv(torch.ones(1), 0) if comm.rank else comm.send(torch.ones(1), 1)
+    """)
+    for how, report in (("late", "rank 1 never arrived"), ("stuck", "Bagua has not connected rank")):
+        assert report in run(*launcher("run"), program, how, env=ON_BAGUA, deadline=60).stderr
+
+
+def interface_while_connecting(comm):
+    core, seen = sys.modules["bagua_core"], []
+    real = core.BaguaSingleCommunicatorPy
+
+    def connect(**arguments):
+        seen.append(os.environ.get("NCCL_SOCKET_IFNAME"))
+        return real(**arguments)
+
+    connect.generate_nccl_unique_id_str = real.generate_nccl_unique_id_str
+    with mock.patch.object(core, "BaguaSingleCommunicatorPy", connect):
+        comm.split(0).close()
+    return seen
+
+
+def test_nccl_is_told_which_interface_to_use():
+    assert pool(2, "bagua").run(interface_while_connecting) == [["lo"]] * 2
+
+
+def engines_where_one_gpu_is_too_new(comm):
+    with mock.patch("host_gpus.MAJOR_CAPABILITY", 8 + comm.rank):
+        names = ("gradient_allreduce", "decentralized", "bytegrad")
+        models = [commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm=name) for name in names]
+    return [hasattr(model, "bagua_algorithm") for model in models]
+
+
+def test_an_algorithm_whose_kernels_do_not_fit_a_gpu_gives_way_to_torchs_ddp():
+    assert pool(2, "bagua").run(engines_where_one_gpu_is_too_new) == [[True, True, False]] * 2

@@ -123,3 +123,16 @@ def test_without_a_communicator_it_is_batch_norm_and_can_be_copied():
     nn.SyncBatchNorm(3, bias=False).reset_parameters()
     with pytest.raises(ValueError, match=r"shape \[3, 5\], not \[N, 3, ...\]"):
         layer(x.T)
+
+
+def gradient_beside_a_placeholder(comm):
+    x = far_from_zero(torch.float64).requires_grad_() if comm.rank == 0 else torch.empty(0, 2, 8, 8)
+    nn.SyncBatchNorm(2)(x).sin().sum().backward()
+    comm.barrier()
+    return x.grad
+
+
+def test_a_rank_with_a_plain_placeholder_joins_the_backward_pass(three_ranks):
+    x = far_from_zero(torch.float64).requires_grad_()
+    torch.nn.functional.batch_norm(x, None, None, training=True).sin().sum().backward()
+    torch.testing.assert_close(three_ranks.run(gradient_beside_a_placeholder, deadline=30)[0], x.grad)

@@ -21,11 +21,6 @@ MISMATCHES = {
         "barrier",
     ),
     "async": (lambda comm: comm.all_reduce(torch.ones(2 + comm.rank // 2), async_op=True).wait(), "[2]", "[3]"),
-    "twice": (
-        lambda comm: comm.all_reduce_many([t := torch.ones(1), t.clone() if comm.rank == 2 else t]),
-        "tensors[0] again",
-        "[1], float32[1]",
-    ),
     "many": (lambda comm: comm.all_reduce_many([torch.ones(1), torch.ones(2 + comm.rank // 2)]), "[2]", "[3]"),
 }
 DTYPES = (torch.float32, torch.float32, torch.int32)

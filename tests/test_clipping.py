@@ -26,12 +26,12 @@ def clipped_training(parameters, losses, clip, optimizer_class, norm_type):
     return norms
 
 
-def clipped_on_ranks(comm, sparse, norm_type):
+def clipped_on_ranks(comm, sparse, norm_type, clip=nn.clip_grad_norm_):
     backbone, weight = make_model(0)
     model, head = nn.DistributedDataParallel(backbone), copy.deepcopy(head_with(weight, sparse=sparse))
     losses = (head(model(mine(comm, inputs)), mine(comm, labels)) for inputs, labels, _ in batches(EVEN))
     parameters = [*model.parameters(), *head.parameters()]
-    norms = clipped_training(parameters, losses, nn.clip_grad_norm_, commlayer.optim.SGD, norm_type)
+    norms = clipped_training(parameters, losses, clip, commlayer.optim.SGD, norm_type)
     return norms, backbone.state_dict(), head.full_weight()
 
 
@@ -96,3 +96,27 @@ if torch.__version__ >= "2.4":  # Before, torch has no scaler and no fused optim
         plain = three_ranks.run(scaled_training, sparse, options, [False, False])
         for history, ((first, _), (second, _)) in zip(scaled, plain, strict=True):
             torch.testing.assert_close(history, [(first, 1024.0), (first, 512.0), (second, 512.0)])
+
+
+def with_an_infinite_shard(comm):
+    head = nn.PartialFC(4, 6)
+    head.weight.grad = torch.full_like(head.weight, math.inf if comm.rank == 1 else 1)
+    with pytest.raises(RuntimeError, match="non-finite"):
+        nn.clip_grad_norm_(head.parameters(), 1, error_if_nonfinite=True)
+    return head.weight.grad[0, 0].item()
+
+
+def test_error_if_nonfinite_raises_on_every_rank_and_clips_nothing(three_ranks):
+    assert three_ranks.run(with_an_infinite_shard) == [1, math.inf, 1]
+
+
+if torch.__version__ >= "2.6":
+
+    @pytest.mark.parametrize("sparse", [False, True])
+    @pytest.mark.parametrize("nprocs", [1, 3])
+    def test_torchs_own_clipping_gets_the_norm_of_all_shards(nprocs, sparse):
+        ranks = pool(nprocs, "gloo")
+        ours, torchs = (
+            ranks.run(clipped_on_ranks, sparse, 2, *more) for more in ((), (torch.nn.utils.clip_grad_norm_,))
+        )
+        torch.testing.assert_close(torchs, ours, rtol=0, atol=1e-9)

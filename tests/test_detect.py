@@ -1,7 +1,9 @@
+import os
+
 import pytest
 
 from commlayer import LaunchError
-from commlayer.launch import Launch, detect, device_index
+from commlayer.launch import Launch, detect, device_index, launchers
 
 
 def env(text):
@@ -25,6 +27,11 @@ TASK = f"{ALLOCATION} SLURM_STEP_ID=0 SLURM_PROCID=4 SLURM_LOCALID=0 SLURM_NODEI
         (TASK, ("slurm", 4, 5, 0, 1)),
         (f"{TASK} PMI_RANK=4 PMI_SIZE=5", ("slurm", 4, 5, 0, 1)),
         (f"{TASK} SLURM_STEP_NUM_TASKS=6 SLURM_STEP_TASKS_PER_NODE=2(x3)", ("slurm", 4, 6, 0, 2)),
+        ("MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_LOCAL_RANK=1", ("mvapich", 1, 2, 1, None)),
+        ("PALS_RANKID=3 WORLD_SIZE=4 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2", ("pmi", 3, 4, 1, 2)),
+        ("PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 SLURM_STEP_ID=0", ("none", 0, 1, 0, 1)),
+        ("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RESTART_COUNT=0 PMI_RANK=1 PMI_SIZE=2", ("torchrun", 0, 1, 0, 1)),
+        ("RANK=5 WORLD_SIZE=8 PMI_RANK=1 PMI_SIZE=2", ("torchrun", 5, 8, None, None)),
         (ALLOCATION, ("none", 0, 1, 0, 1)),
         (f"{ALLOCATION} SLURM_PROCID=0 SLURM_STEP_ID=4294967290", ("none", 0, 1, 0, 1)),
     ],
@@ -40,9 +47,19 @@ def test_slurm_gives_an_address_and_a_port_for_each_job_and_step():
     assert detect(env(f"{TASK} MASTER_ADDR=head MASTER_PORT=1234")) == Launch("slurm", 4, 5, 0, 1, "head", 1234)
 
 
-def test_an_interactive_slurm_shell_is_one_rank():
+SHELL = f"{TASK} SLURM_PROCID=0 SLURM_NODEID=0 SLURM_PTY_PORT=1"
+
+
+def test_an_interactive_slurm_shell_is_one_rank(monkeypatch):
+    monkeypatch.setattr(launchers, "_has_terminal", lambda: True)
     with pytest.warns(UserWarning, match="--pty"):
-        assert detect(env(f"{TASK} SLURM_PTY_PORT=1")) == Launch()
+        assert detect(env(f"{SHELL} PMIX_RANK=0")) == Launch()
+    assert detect(env(f"{SHELL} SLURM_TASK_PID={os.getpid()}")).world_size == 5
+
+
+def test_an_srun_from_that_shell_starts_all_its_ranks(monkeypatch):
+    monkeypatch.setattr(launchers, "_has_terminal", lambda: False)
+    assert [detect(env(f"{SHELL} SLURM_PROCID={rank}")).world_size for rank in (0, 1)] == [5, 5]
 
 
 @pytest.mark.parametrize(
@@ -51,6 +68,12 @@ def test_an_interactive_slurm_shell_is_one_rank():
         ("RANK=2 WORLD_SIZE=2", "RANK is 2, but must be below WORLD_SIZE"),
         ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=3", "not GPU indices"),
         ("RANK=-1 WORLD_SIZE=2", "RANK is '-1'"),
+        ("RANK=0 WORLD_SIZE=1 PMI_RANK=0 PMI_SIZE=2", "PMI_SIZE is 2. RANK and WORLD_SIZE are probably inherited"),
+        ("RANK=1 WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4", "inherited"),
+        ("RANK=0 WORLD_SIZE=1 PMIX_RANK=1", "inherited"),
+        (f"RANK=0 WORLD_SIZE=1 {TASK} SLURM_STEP_NUM_TASKS=5", "inherited"),
+        *((f"{name}=0", f"sets {name}, but") for name in ("PMIX_RANK", "PALS_RANKID", "MV2_COMM_WORLD_RANK")),
+        ("PMI_PORT=host:1 PMI_ID=0", "Set WORLD_SIZE"),
         ("MASTER_PORT=70000", "MASTER_PORT"),
         (f"{ALLOCATION} SLURM_PROCID=0", "srun"),
     ],

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import commlayer
 from commlayer.nn import functional
 
 ROWS = [2, 0, 3]
@@ -107,3 +108,44 @@ def within_a_subgroup(comm):
 
 def test_comm_chooses_the_group(three_ranks):
     assert three_ranks.run(within_a_subgroup) == [6, 1, 2]
+
+
+PLACEHOLDER_CASES = {
+    "all_gather uneven": (0, lambda x: functional.all_gather(x, uneven=True)),
+    "all_gather splits": (0, lambda x: functional.all_gather(x, splits=[3, 0, 0])),
+    "all_gather": (3, functional.all_gather),
+    "all_reduce": (3, functional.all_reduce),
+    "reduce_scatter": (3, functional.reduce_scatter),
+    "all_to_all": (0, functional.all_to_all),
+    "all_to_all recv_splits": (0, lambda x: functional.all_to_all(x, recv_splits=[1, 0, 0])),
+}
+
+
+def gradient_beside_placeholders(comm, name):
+    rows, collective = PLACEHOLDER_CASES[name]
+    x = torch.ones(3, 2, requires_grad=True) if comm.rank == 0 else torch.zeros(rows, 2)
+    (collective(x) * torch.tensor(comm.rank + 1.0, requires_grad=True)).sum().backward()
+    assert not collective(x.detach()).requires_grad
+    with torch.set_grad_enabled(comm.rank == 1):
+        collective(x.detach())
+    comm.barrier()
+    return x.grad
+
+
+@pytest.mark.parametrize("name", PLACEHOLDER_CASES)
+def test_ranks_with_a_plain_placeholder_join_the_backward_pass(three_ranks, name):
+    expected = [[6, 6]] * 3 if name.startswith(("all_gather", "all_reduce")) else [[1, 1], [2, 2], [3, 3]]
+    assert three_ranks.run(gradient_beside_placeholders, name, deadline=30)[0].tolist() == expected
+
+
+def with_rows_that_differ(comm):
+    for collective in (lambda x: functional.all_gather(x, uneven=True), functional.all_to_all):
+        with pytest.raises(commlayer.MismatchError, match=r"float16 on rank 0 and 1 x torch.bfloat16 on rank 1"):
+            collective(torch.ones(comm.rank + 1, dtype=torch.bfloat16 if comm.rank else torch.float16))
+        with pytest.raises(commlayer.MismatchError, match=r"2 x torch.float32 on rank 0 and 3 x"):
+            collective(torch.ones(3, 2 + comm.rank))
+    comm.barrier()
+
+
+def test_rows_of_another_dtype_or_width_are_refused_on_all_ranks(three_ranks):
+    three_ranks.run(with_rows_that_differ, deadline=30)

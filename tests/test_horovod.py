@@ -1,11 +1,15 @@
 """Horovod's traps. The conformance suite covers the wrong numbers; this shows that it would notice them."""
 
+import copy
+import dataclasses
+import os
 import re
 import shutil
 import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -185,3 +189,13 @@ def test_a_horovod_without_its_compiled_part_is_not_usable(tmp_path):
     report = succeeds(*COMMLAYER, "doctor", env={"PYTHONPATH": str(tmp_path)}).stdout
     assert re.search(r"horovod +not usable .*compiled part.*\n +To fix it: python -m commlayer_horovod.build", report)
     assert "Warning" not in report
+
+
+def with_nccl_built_in(comm):
+    adapter, gpu = copy.copy(comm._adapter), torch.device("cuda", 1)
+    adapter.group, adapter._hvd = dataclasses.replace(adapter.group, device=gpu), mock.Mock(nccl_built=lambda: 21403)
+    return adapter.reaches(gpu), adapter.reaches(torch.device("cpu")), os.environ.get("NCCL_SOCKET_IFNAME")
+
+
+def test_a_build_with_nccl_gets_gpu_memory_only_and_the_interface(on_gloo_controller):
+    assert on_gloo_controller.run(with_nccl_built_in) == [(True, False, "lo")] * 2

@@ -183,3 +183,101 @@ def test_an_exit_that_is_caught_is_no_failure(script):
         print("saved")
     """)
     assert succeeds(*launcher("mpiexec"), program).stdout == "saved\n" * 2
+
+
+def test_a_forked_child_ends_at_once_and_leaves_the_communicator_alone(script, backend):
+    program = script("""
+        with commlayer.init(timeout=30) as comm:
+            comm.all_reduce(torch.ones(1), "max", async_op=True).wait()
+            if (child := os.fork()) == 0:
+                try:
+                    comm.barrier()
+                except commlayer.ConfigError as error:
+                    sys.exit(7 * ("forked process" in str(error)))
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), comm.all_reduce(torch.ones(())).item())
+    """)
+    assert succeeds(*launcher("run"), "--backend", backend, program, deadline=60).stdout == "7 2.0\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("backend", "call", "cause"),
+    [
+        ("shm", "comm.all_reduce(torch.ones(2), async_op=True); time.sleep(5)", "rank 1 closed without making this"),
+        ("mpi", "torch.distributed.all_gather([torch.ones(1)], torch.ones(1), async_op=True)", "the list has 1"),
+    ],
+)
+def test_a_failed_async_call_that_nobody_waits_for_fails_the_job(script, backend, call, cause):
+    program = script(f"comm = commlayer.init()\nif comm.rank == 0: {call}")
+    done = run(*launcher("run"), "--backend", backend, program, deadline=60)
+    assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
+
+
+def test_a_timeout_does_not_outlive_its_communicator(script):
+    program = script("""
+        commlayer.init("shm").close()  # After this, the ranks start together.
+        comm = commlayer.init("shm", timeout=3)
+        part = comm.split(0)
+        try:
+            part.barrier() if comm.rank == 0 else time.sleep(4.5)
+        except commlayer.CommTimeoutError:
+            print("timed out")
+        part.close()
+        comm.barrier()
+    """)
+    assert succeeds(*launcher("mpiexec"), program).stdout == "timed out\n"
+
+
+def test_the_file_store_of_a_killed_job_serves_the_next(script, tmp_path):
+    program = script(f"""
+        comm = commlayer.init(init_method="file://{tmp_path}/store", timeout=30)
+        print(comm.all_reduce(torch.ones(())).item(), flush=True)
+        comm.barrier()
+        os._exit(0)
+    """)
+    for _ in range(2):
+        with by_hand(program) as ranks:
+            assert [finished(rank).stdout for rank in ranks] == ["2.0\n"] * 2
+
+
+def test_hosts_may_have_counted_their_restarts_differently(script):
+    restarts = 'os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["RANK"]\n'
+    with by_hand(script(restarts + "print(commlayer.init(timeout=30).world_size)")) as ranks:
+        assert [finished(rank).stdout for rank in ranks] == ["2\n"] * 2
+
+
+def test_ranks_whose_settings_differ_are_refused(script):
+    with by_hand(script('commlayer.init(check=os.environ["RANK"])')) as ranks:
+        for rank in ranks:
+            assert 'check = false, but rank 1 has backend = "gloo", check = true' in finished(rank).stderr
+
+
+def test_inherited_variables_never_make_two_worlds_of_one(script):
+    done = run(*launcher("mpiexec"), script("commlayer.init()"), env={"RANK": "0", "WORLD_SIZE": "1"})
+    assert (done.returncode != 0, "probably inherited" in done.stderr) == (True, True)
+
+
+def test_a_launcher_that_gives_no_size(script):
+    *start, python = launcher("mpiexec")
+    command = (*start[:-2], "-pmi-port", *start[-2:], python, script(REPORT.format(arguments='"mpi"')))
+    assert "sets PMI_ID, but does not say how many" in run(*command).stderr
+    assert sorted(succeeds(*command, env={"WORLD_SIZE": "2"}).stdout.splitlines()) == reports("mpi")
+
+
+def test_the_gpu_is_chosen_before_mpi_starts(script):
+    program = script("""
+        def set_device(device):
+            print(device, "mpi4py.MPI" in sys.modules and sys.modules["mpi4py.MPI"].Is_initialized(), flush=True)
+            os._exit(0)
+        torch.cuda.is_available, torch.cuda.device_count, torch.cuda.set_device = lambda: True, lambda: 2, set_device
+        commlayer.init("mpi", device="cuda")
+    """)
+    assert sorted(run(*launcher("mpiexec"), program).stdout.splitlines()) == ["cuda:0 False", "cuda:1 False"]
+
+
+@pytest.mark.parametrize("backend", ["mpi", pytest.param("horovod", marks=pytest.mark.horovod)])
+def test_torchrun_inside_mpiexec(script, backend):
+    done = run(*launcher("mpiexec", 1)[:-1], *launcher("torchrun"), script(REPORT.format(arguments=repr(backend))))
+    if backend == "mpi":
+        assert "mpiexec started this job's launcher, and not its ranks" in done.stderr
+    else:
+        assert sorted(done.stdout.splitlines()) == reports(backend), done.stderr

@@ -1,4 +1,4 @@
-"""Files in insightface's two layouts, written as its training scripts write them."""
+"""Files in insightface's layouts, written as its training scripts write them."""
 
 import io
 import os
@@ -8,6 +8,8 @@ import warnings
 import pytest
 import torch
 
+from commlayer import nn
+from tests.backends import pool
 from tests.test_checkpoints import CLASSES, assert_refused, cut, loaded
 
 WEIGHT = torch.arange(CLASSES * 4.0).view(CLASSES, 4)
@@ -50,14 +52,27 @@ def test_the_current_layout_with_adamw(tmp_path):
     assert_refused(tmp_path, "saved without amsgrad", "torch's AdamW")
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_the_older_layout(tmp_path, zipped):
+def test_the_layout_of_state_dicts(tmp_path):
+    for rank, rows in enumerate(WEIGHT.tensor_split(3)):
+        torch.save({"weight": rows.clone(), "weight_mom": -rows}, tmp_path / f"softmax_fc_gpu_{rank}.pt")
+    assert pool(2, "gloo").run(weight_from, tmp_path) == [WEIGHT.tolist()] * 2
+    assert_refused(tmp_path, "holds no optimizer state")
+
+
+def weight_from(comm, folder):
+    head = nn.PartialFC(4, CLASSES)
+    head.load(folder)
+    return head.full_weight().tolist()
+
+
+@pytest.mark.parametrize(("zipped", "prefix"), [(True, "rank_"), (False, "rank_"), (False, "rank:")])
+def test_the_older_layouts(tmp_path, zipped, prefix):
     for rank, rows in enumerate(WEIGHT.tensor_split(3)):
         for name, t in (("weight", rows.clone()), ("weight_mom", -rows)):
-            torch.save(t, tmp_path / f"rank_{rank}_softmax_{name}.pt", _use_new_zipfile_serialization=zipped)
+            torch.save(t, tmp_path / f"{prefix}{rank}_softmax_{name}.pt", _use_new_zipfile_serialization=zipped)
     torch.testing.assert_close(loaded(tmp_path), (WEIGHT.double(), {"momentum_buffer": -WEIGHT.double()}))
-    (tmp_path / "rank_1_softmax_weight_mom.pt").unlink()
-    assert_refused(tmp_path, "rank_1_softmax_weight_mom.pt is missing")
+    (tmp_path / f"{prefix}1_softmax_weight_mom.pt").unlink()
+    assert_refused(tmp_path, f"{prefix}1_softmax_weight_mom.pt is missing")
 
 
 def from_another_epoch(path):

@@ -131,3 +131,9 @@ def test_a_job_on_one_host_listens_on_loopback_only(script, backend):
     addresses = {address for line in done.stdout.splitlines() for address in json.loads(line)}
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.root
+def test_an_srun_that_inherits_the_port_of_an_interactive_shell(slurm, script):
+    done = run("srun", "-n", 2, sys.executable, script(REPORT), env=slurm | {"SLURM_PTY_PORT": "1"})
+    assert reports(done) == expected("gloo")

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import itertools
 import math
 import pickle
@@ -351,3 +352,58 @@ def mistakes(comm):
 
 def test_mistakes_are_named_on_every_rank_and_the_head_goes_on(three_ranks):
     assert len(set(three_ranks.run(mistakes))) == 1
+
+
+def with_options_that_differ(comm):
+    differing = [
+        {"margin": nn.CosFace(margin=0.4 if comm.rank else 0.1)},
+        {"margin": nn.CosFace(margin=0.5) if comm.rank else nn.ArcFace()},
+        {"margin": nn.ArcFace(straight_through=comm.rank == 2)},
+        {"sample_rate": 0.5 if comm.rank else 1},
+        {"sparse": comm.rank == 1},
+    ]
+    batch = torch.ones(2, 4), torch.tensor([0, 5])
+    for options in differing:
+        with pytest.raises(commlayer.MismatchError, match="PartialFC differs between ranks"):
+            nn.PartialFC(4, 6, **options)(*batch)
+    with pytest.raises(commlayer.MismatchError, match=r"sample rate in this step = 0\.5"):
+        nn.PartialFC(4, 6, sample_rate=0.5).train(comm.rank == 0)(*batch)
+    return nn.PartialFC(4, 6, nn.CosFace(64 if comm.rank else 64.0), max_logits_bytes=comm.rank)(*batch).item()
+
+
+def test_heads_whose_options_differ_have_no_loss(three_ranks):
+    assert len(set(three_ranks.run(with_options_that_differ, deadline=30))) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Shifted(nn.Margin):
+    shift: object = None
+
+    def __call__(self, cosine):
+        return cosine - (0.4 + 0.05 * torch.randn_like(cosine) if self.shift is None else self.shift)
+
+
+def with_a_margin_to_learn(comm):
+    for margin in (
+        Shifted(shift=torch.tensor(0.3, requires_grad=True)),
+        Shifted(torch.nn.Parameter(torch.ones(())), 0),
+    ):
+        with pytest.raises(TypeError, match="Shifted uses a tensor that requires a gradient"):
+            nn.PartialFC(4, 9, margin)(torch.ones(1, 4), torch.tensor([0]))
+    comm.barrier()
+
+
+def test_a_margin_that_would_never_learn_is_refused_on_all_ranks(three_ranks):
+    three_ranks.run(with_a_margin_to_learn, deadline=30)
+
+
+def step_with_a_random_margin(comm, weight, embeddings, labels):
+    head = head_with(weight, margin=Shifted())
+    torch.manual_seed(0)
+    return head(mine(comm, embeddings), mine(comm, labels)).item(), torch.rand(()).item()
+
+
+def test_a_random_margin_draws_as_in_one_process_and_keeps_the_ranks_generators_equal():
+    data = problem(11, 7)
+    (expected,) = pool(1, "gloo").run(step_with_a_random_margin, *data)
+    assert pool(3, "gloo").run(step_with_a_random_margin, *data) == [pytest.approx(expected)] * 3

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -152,3 +153,32 @@ def test_a_mistake_gets_one_message_and_status_2(arguments, message):
     assert done.returncode == 2
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+PREEMPTED = """
+    comm, warned = commlayer.init(), []
+    signal.signal(int(sys.argv[1]), lambda *_: warned.append(True))
+    for step, _ in enumerate(torch.utils.data.DataLoader(range(900), num_workers=1)):
+        step == 2 and print("training")
+        time.sleep(0.1)
+        if comm.all_reduce(torch.tensor(bool(warned)), "max"):
+            time.sleep(1)
+            print("saved")
+            break
+"""
+
+
+@pytest.mark.parametrize(("warning", "status"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 143)])
+def test_a_warning_of_preemption_reaches_the_ranks_and_spares_their_loaders(script, backend, warning, status):
+    with started(*launcher("run"), "--backend", backend, script(PREEMPTED), warning.value) as process:
+        assert process.stdout.readline() + process.stdout.readline() == "training\n" * 2
+        process.send_signal(warning)
+        done = finished(process, 60)
+    assert (done.returncode, done.stdout) == (status, "saved\n" * 2), done.stderr
+
+
+def test_a_killed_job_leaves_nothing_of_mpichs_in_dev_shm(script):
+    before = set(Path("/dev/shm").glob("mpich*"))
+    program = script("commlayer.init().barrier(); os.kill(os.getpid(), signal.SIGKILL)")
+    assert run(*launcher("run"), "--backend", "mpi", program).returncode != 0
+    assert set(Path("/dev/shm").glob("mpich*")) <= before

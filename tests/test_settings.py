@@ -159,3 +159,39 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, text, message):
     with pytest.raises(ConfigError, match=message) as raised:
         load(config=name)
     assert name in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", 'backend = "mpi"\n[commlayer]\ntimeout = 600'),
+        ("a.toml", 'Timeout = 600\n[tool.commlayer]\nbackend = "mpi"'),
+        ("commlayer.toml", 'backend = "mpi"\nnote = "mine"\n[commlayer]\ntimeout = 600'),
+        ("a.json", '{"backend": "mpi", "commlayer": {"timeout": 600}}'),
+        ("a.yaml", "backend: mpi\ntimeout: 0600"),
+        ("a.yaml", "backend: mpi\ntimeout: +0_600"),
+        ("a.yaml", "backend: mpi\ntimeout: 10:00"),
+    ],
+)
+def test_files_that_could_be_misread(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    settings = load(config=name)
+    assert (settings["backend"], settings["timeout"], settings.entries["timeout"].source) == (
+        "mpi",
+        600,
+        str(tmp_path / name),
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lr: 0.1\ntimeout: 5\ncommlayer: {backend: mpi}", "'timeout' is ignored.*another program's"),
+        ("backend: gloo\ncommlayer: {backend: mpi}", "'backend' is ignored.*sets it too"),
+    ],
+)
+def test_a_setting_outside_our_table_is_never_dropped_silently(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.warns(UserWarning, match=message):
+        settings = load(config="a.yaml")
+    assert (settings["backend"], settings["timeout"]) == ("mpi", 600)

@@ -182,6 +182,22 @@ def test_no_room_is_an_error_at_start_up_on_every_rank(script, setup, cause):
 
 
 @pytest.mark.root
+def test_a_split_that_finds_no_room_leaves_its_parent_usable(script):
+    program = script("""
+        comm = commlayer.init("shm")
+        comm.rank or os.system("cat /dev/zero >/dev/shm/full")
+        try:
+            comm.split(0)
+        except commlayer.LaunchError as error:
+            print("No space left" in str(error), comm.all_reduce(torch.ones(())).item())
+        comm.rank or os.remove("/dev/shm/full")
+        print(comm.split(0).world_size)
+    """)
+    done = succeeds(*with_dev_shm_of("4m"), *launcher("run"), program)
+    assert sorted(done.stdout.splitlines()) == ["2", "2", "True 2.0", "True 2.0"]
+
+
+@pytest.mark.root
 def test_across_hosts_it_names_the_backends_that_can(script, tmp_path):
     program = script("commlayer.init('shm')")
     with clusters.two_hosts(tmp_path) as hosts:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from bagua.torch_api import communication
 from bagua.torch_api.algorithms.bytegrad import ByteGradAlgorithm
+from bagua.torch_api.algorithms.decentralized import DecentralizedAlgorithm
 from bagua.torch_api.algorithms.gradient_allreduce import GradientAllReduceAlgorithm
 from bagua.torch_api.algorithms.q_adam import QAdamAlgorithm
 from bagua.torch_api.data_parallel.bagua_distributed import BaguaDistributedDataParallel
@@ -95,12 +96,28 @@ class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
         return buckets
 
 
+def _needs_kernels(algorithm: Any) -> bool:
+    if isinstance(algorithm, DecentralizedAlgorithm):
+        return bool(algorithm.peer_selection_mode != "all")
+    return not isinstance(algorithm, GradientAllReduceAlgorithm)
+
+
+def _everyones_major_capability(group: Group) -> list[int]:
+    """Ranks may have different GPUs, and must all choose the same engine."""
+    group.store.set(f"capability/{group.rank}", str(torch.cuda.get_device_properties(group.device).major))
+    return [int(major) for major in group.store.multi_get([f"capability/{rank}" for rank in range(group.world_size)])]
+
+
 def _obstacle(group: Group, replica: Replica, algorithm: Any) -> str | None:
     for parameter in replica.parameters:
         if parameter.dtype not in (torch.float32, torch.float16):
             return f"it has no {parameter.dtype}"
         if parameter.device != group.device:
             return f"a parameter is on {parameter.device}, not {group.device}"
+    # The wheels have no PTX, and machine code up to sm_87. That of sm_86 also runs on 8.9.
+    major = max(_everyones_major_capability(group))
+    if major > 8 and _needs_kernels(algorithm):
+        return f"{type(algorithm).__name__} needs Bagua's kernels, which do not run on compute capability {major}"
     # The algorithms that average weights put them all into one bucket.
     keeps_buckets = isinstance(algorithm, (GradientAllReduceAlgorithm, ByteGradAlgorithm, QAdamAlgorithm))
     if not keeps_buckets and len({parameter.dtype for parameter in replica.parameters}) > 1:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from commlayer.backend import BackendUnavailableError, Group
+from commlayer.backend import BackendUnavailableError, Group, hard_deadline
 
 _INSTALL = "pip install 'torch==2.1.*' '.[bagua]' (in commlayer's source folder, with Python 3.10)"
 
@@ -46,15 +47,26 @@ def connect(group: Group, ranks: Sequence[int], key: str, stream: Any = None) ->
     """Make a communicator of some of a group's ranks. Only they call this, where Bagua's ``new_group`` needs all."""
     from bagua_core import BaguaSingleCommunicatorPy as Communicator
 
-    if group.rank == ranks[0]:
-        group.store.set(f"bagua/{key}", Communicator.generate_nccl_unique_id_str())
-    stream = stream or torch.cuda.Stream(group.device, priority=-1)
-    communicator = Communicator(
-        rank=ranks.index(group.rank),
-        nranks=len(ranks),
-        device_id=group.device.index,
-        stream_ptr=stream.cuda_stream,
-        nccl_unique_id_str=group.store.get(f"bagua/{key}").decode(),
+    seconds = group.timeout.total_seconds() + 5  # After the watchdog's report, which names the missing ranks.
+    report = (
+        f"commlayer.CommTimeoutError: after {seconds:g} s, Bagua has not connected rank {group.ranks[group.rank]} to "
+        "its peers. Set NCCL_DEBUG=INFO to see which network interface NCCL tries."
     )
+    stream = stream or torch.cuda.Stream(group.device, priority=-1)
+    with group.using_interface("NCCL_SOCKET_IFNAME"), hard_deadline(seconds, report):
+        if group.rank == ranks[0]:
+            group.store.set(f"bagua/{key}", Communicator.generate_nccl_unique_id_str())
+        # Bagua holds the GIL while it connects, which stops the watchdog. So a late rank is awaited here.
+        arrived = group.store.add(f"bagua/{key}/arrived", 1)
+        while arrived < len(ranks):
+            time.sleep(0.005)
+            arrived = group.store.add(f"bagua/{key}/arrived", 0)
+        communicator = Communicator(
+            rank=ranks.index(group.rank),
+            nranks=len(ranks),
+            device_id=group.device.index,
+            stream_ptr=stream.cuda_stream,
+            nccl_unique_id_str=group.store.get(f"bagua/{key}").decode(),
+        )
     communicator.cuda_stream = stream
     return communicator

@@ -83,6 +83,7 @@ class Horovod(Backend):
         self._names = (f"commlayer.{group.name}.{number}" for number in itertools.count())
         self._session = contextlib.ExitStack()
         self._patience = group.timeout.total_seconds()
+        self._session.enter_context(group.using_interface("NCCL_SOCKET_IFNAME"))  # NCCL connects at its first call.
         self._session.enter_context(library.running(hvd, group, lambda: self._patience))
 
     @classmethod
@@ -104,7 +105,9 @@ class Horovod(Backend):
         return PeerLostError if "shut down" in text or "connection" in text else CommError
 
     def reaches(self, device: torch.device) -> bool:
-        return device.type == "cpu" or (device == self.group.device and bool(self._hvd.nccl_built()))
+        """Horovod refuses a call that has host memory on one rank and GPU memory on another, so it gets one kind."""
+        on_gpu = self.group.device.type == "cuda" and bool(self._hvd.nccl_built())
+        return device == self.group.device if on_gpu else device.type == "cpu"
 
     def reduces(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> bool:
         return super().reduces(primitive, dtype, op) and (primitive != "reduce_scatter" or op is ReduceOp.SUM)

@@ -13,13 +13,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from commlayer.backend import BackendUnavailableError, Group, LaunchError, variables
+from commlayer.backend import BackendUnavailableError, Group, LaunchError, mpi_launcher, variables
 
 BUILD = "python -m commlayer_horovod.build"
 # Horovod sleeps this long between looks at its queue. Its own default of 1 ms is most of a small call's time, and 0
 # takes a whole core. On the Gloo controller a shorter cycle does not help.
 _MPI_CYCLE_MS = 0.1
-_SET_BY_MPI_LAUNCHERS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 
 
 def load() -> Any:
@@ -86,8 +85,7 @@ def _shut_down(hvd: Any, patience: Callable[[], float]) -> None:
 
 
 def _start(hvd: Any, group: Group, stack: contextlib.ExitStack) -> None:
-    under_mpiexec = any(name in os.environ for name in _SET_BY_MPI_LAUNCHERS)
-    controller = controller_for(group.options, under_mpiexec=under_mpiexec)
+    controller = controller_for(group.options, under_mpiexec=mpi_launcher() == "direct")
     settings: dict[str, object] = {"HOROVOD_CONTROLLER": controller, "HOROVOD_CPU_OPERATIONS": controller}
     # No name is used twice, so its cache of names would only fill up and warn.
     settings["HOROVOD_CACHE_CAPACITY"] = os.environ.get("HOROVOD_CACHE_CAPACITY", 0)
@@ -107,6 +105,11 @@ def _start(hvd: Any, group: Group, stack: contextlib.ExitStack) -> None:
 
 def _mpi_world(group: Group) -> Any:
     """Let mpi4py own MPI: if Horovod started it, a second init would abort the process."""
+    if mpi_launcher() == "outer":
+        raise LaunchError(
+            "Horovod's MPI controller cannot start: mpiexec started this job's launcher, and not its ranks. Set "
+            'horovod.controller = "gloo".'
+        )
     from mpi4py import MPI
 
     if not MPI.Is_initialized():

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import Any
 
-from commlayer.backend import BackendUnavailableError, ConfigError
+from commlayer.backend import BackendUnavailableError, ConfigError, LaunchError, mpi_launcher
 
 _DESCRIBE = """
 import mpi4py
@@ -35,6 +35,11 @@ def describe() -> str:
 
 def start() -> Any:
     """Give mpi4py's MPI module, with MPI running. It stays so until exit, since MPI cannot start twice."""
+    if mpi_launcher() == "outer":
+        raise LaunchError(
+            "Backend 'mpi' cannot start: mpiexec started this job's launcher, and not its ranks. Leave that launcher "
+            "out, as in mpiexec -n 4 python train.py, or use gloo."
+        )
     from mpi4py import MPI
 
     if MPI.Is_finalized():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,7 +21,6 @@ from commlayer.backend import (
     PeerLostError,
     Pending,
     ReduceOp,
-    variables,
 )
 
 _OPS = {
@@ -60,8 +58,7 @@ class TorchBackend(Backend):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._environment = contextlib.ExitStack()  # Kept until close(), for the groups that torch makes meanwhile.
-        if group.interface is not None and not os.environ.get(self.interface_variable):
-            self._environment.enter_context(variables({self.interface_variable: group.interface}))
+        self._environment.enter_context(group.using_interface(self.interface_variable))
         self._library = self._connect(dist.PrefixStore("library", group.store))
 
     @abstractmethod

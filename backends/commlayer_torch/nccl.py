@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer.backend import BackendUnavailableError, Pending, ReduceOp
+from commlayer.backend import Backend, BackendUnavailableError, Pending, ReduceOp
 from commlayer_torch.base import TorchBackend, options
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)  # NCCL has no int16.
@@ -48,10 +49,25 @@ class Nccl(TorchBackend):
         settings._timeout = self.group.timeout + timedelta(seconds=5)  # After commlayer's report, which names ranks.
         return nccl(store, self.group.rank, self.group.world_size, settings)
 
+    @classmethod
+    def abort_together(cls, adapters: Sequence[Backend], process_groups: Sequence[Any]) -> None:
+        """Aborting one communicator can wait for another's kernel, so all are aborted as one group, as in torch."""
+        ours = [adapter._library for adapter in adapters if isinstance(adapter, Nccl)]
+        if ours and hasattr(ours[0], "abort"):
+            ours[0]._group_start()
+            for library in (*ours, *process_groups):
+                library.abort()
+            ours[0]._group_end()
+
     def abort(self) -> None:
         if hasattr(self._library, "abort"):
             self._library.abort()  # Else shutting down would wait for the peers.
-        self.close()
+        super().close()
+
+    def close(self) -> None:
+        if not hasattr(self._library, "shutdown"):  # Before torch 2.7, freeing a group aborts the kernels in flight.
+            torch.cuda.current_stream(self.group.device).synchronize()
+        super().close()
 
     def reaches(self, device: torch.device) -> bool:
         return device == self.group.device

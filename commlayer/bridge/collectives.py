@@ -37,7 +37,9 @@ def _all_reduce_sparse(comm: Communicator, t: Tensor, op: Any) -> None:
         raise check.wrong_value("a sparse tensor can only be summed.")
     mine = t.detach().coalesce()
     indices, values = (comm.all_gather(part, uneven=True) for part in (mine.indices().T, mine.values()))
-    t.detach_().copy_(torch.sparse_coo_tensor(indices.T, values, t.shape, check_invariants=False).coalesce())
+    t.detach_().copy_(
+        torch.sparse_coo_tensor(indices.T, values, t.shape, device=t.device, check_invariants=False).coalesce()
+    )
 
 
 def _reduced_bitwise(comm: Communicator, t: Tensor, op: Any) -> Tensor | None:

@@ -39,6 +39,7 @@ def run(
     """Start a script on several ranks.
 
     The exit status is that of the first rank to fail. Ctrl-C goes to every rank, and a second one kills them.
+    SIGTERM, SIGUSR1 and SIGUSR2 reach the ranks but not their loaders' workers.
     """
     if not module and not Path(script).exists():
         hint = " Leave out the interpreter." if Path(script).name.startswith("python") else ""
@@ -67,23 +68,30 @@ def run(
     command = [*(["-m"] if module else []), script, *(arguments or [])]
     if hostfile is not None:
         words = mpiexec.across_hosts(hostfile, nprocs, command, variables)
-        os.execve(words[0], words, mpiexec.DEFAULT_VARIABLES | dict(os.environ))
+        os.execve(words[0], words, mpiexec.environment())
     nodes = Nodes(nnodes, node_rank or 0, master_addr or "", master_port) if nnodes > 1 else None
     _supervise(lambda: Job(nprocs, settings, nodes), command, variables)
 
 
 def _supervise(new_job: "Callable[[], Job]", command: list[str], variables: dict[str, str]) -> None:
-    from commlayer.launch.guard import FORWARDED, shell_status
+    from commlayer.launch.guard import FORWARDED, WARNINGS, shell_status
 
     received: list[signal.Signals] = []
     for signum in FORWARDED:
         if signal.getsignal(signum) is not signal.SIG_IGN or signum is not signal.SIGHUP:  # Respect nohup.
             signal.signal(signum, lambda number, _: received.append(signal.Signals(number)))
+
+    def asked_to_stop() -> bool:
+        for warning in [each for each in received if each in WARNINGS]:
+            received.remove(warning)
+            job.send_signal(warning)
+        return any(each not in WARNINGS for each in received)
+
     with new_job() as job:
         job.start(command, variables)
-        failure = job.wait(interrupted=lambda: received)
-        interruption = received.pop(0) if received else None
-        job.stop(interruption or signal.SIGTERM, impatient=lambda: received)
+        failure = job.wait(interrupted=asked_to_stop)
+        interruption = received.pop(0) if asked_to_stop() else None
+        job.stop(interruption or signal.SIGTERM, impatient=asked_to_stop)
     if interruption is not None:
         raise typer.Exit(128 + interruption)
     if failure is not None:

@@ -17,7 +17,14 @@ _BUCKET_BYTES = 16 << 20
 
 
 def all_reduce(transport: Transport, operands: list[Operand], op: ReduceOp) -> list[Operand]:
-    _run(transport, "all_reduce", operands, op=op)
+    # Memory that is listed twice, as tied weights are, must be reduced once. Which tensors overlap may differ between
+    # ranks, so all of them travel, and the later ones are copied before anything is written.
+    copies = {x: x.tensor.new_empty(x.shape.numel()) for x in _overlapping(operands)}
+    for x, copy in copies.items():
+        x.read_into(copy)
+    _run(transport, "all_reduce", [Operand(None, copies[x]) if x in copies else x for x in operands], op=op)
+    for x, copy in copies.items():
+        x.write_from(copy)
     return operands
 
 
@@ -57,10 +64,20 @@ def _run(
                 x.write_from(piece)
 
 
+def _overlapping(operands: list[Operand]) -> Iterator[Operand]:
+    """Give enough of the operands that the rest share no memory with each other."""
+    end = 0  # Host and GPU memory have one address space.
+    for (start, stop), x in sorted(((x.span(), x) for x in operands), key=lambda entry: entry[0]):
+        if start < end:
+            yield x
+        else:
+            end = stop
+
+
 def _buckets(operands: Sequence[Operand]) -> Iterator[list[Operand]]:
-    """Group by dtype and size alone, which all ranks agree on. Memory that is listed twice counts once."""
+    """Group by dtype and size alone, which all ranks agree on."""
     filling: dict[torch.dtype, tuple[list[Operand], int]] = {}
-    for x in {x.identity(): x for x in operands}.values():
+    for x in operands:
         if x.nbytes >= _ALONE_BYTES:
             yield [x]
             continue

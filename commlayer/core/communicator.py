@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import pickle
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from types import TracebackType
@@ -37,6 +39,16 @@ Blocking = Literal[False]
 Async = Literal[True]
 
 _NEVER = timedelta(days=400)
+_open: weakref.WeakSet[Communicator] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for comm in _open:
+        comm._closed = True
+        comm._dispatcher.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 class Communicator:
@@ -68,6 +80,8 @@ class Communicator:
         self._on_closing: Callable[[], None] = lambda: None  # Runs before any connection is dropped.
         self._cleanup = contextlib.ExitStack()
         self._closed = self._abandoned = False
+        self._failure_at_close: type[Exception] | None = None
+        _open.add(self)
 
     def __repr__(self) -> str:
         state = ", closed" if self._closed else ""
@@ -324,21 +338,30 @@ class Communicator:
         """
         self._close(wait=True)
 
-    def _close(self, *, wait: bool) -> None:
+    def _close(self, *, wait: bool, report: bool | None = None) -> None:
         if self._closed:
             return
-        self._closed = True
-        self._abandoned = not wait or self._has_failed()
+        self._failure_at_close, self._closed = self._failure(), True
+        self._abandoned, report = not wait or self._failure_at_close is not None, wait if report is None else report
+        if self._abandoned:
+            family = self._family()
+            groups = [comm._process_group for comm in family if comm._process_group is not None]
+            for kind in {type(comm._adapter) for comm in family}:
+                kind.abort_together([comm._adapter for comm in family], groups)
         with self._cleanup as last:  # It unwinds in reverse: children, pending calls, links, then what was registered.
             last.callback(self._links.close)
-            last.callback(self._dispatcher.close, wait=not self._abandoned)
+            last.callback(self._dispatcher.close, wait=not self._abandoned, report=report)
             for child in list(self._children):
-                last.callback(child._close, wait=not self._abandoned)
+                last.callback(child._close, wait=not self._abandoned, report=report)
             self._on_closing()
 
-    def _has_failed(self) -> bool:
-        """A child's failure counts, since the same peers are missing here."""
-        return self._dispatcher.failed or any(child._has_failed() for child in self._children)
+    def _family(self) -> list[Communicator]:
+        return [self, *(each for child in list(self._children) for each in child._family())]
+
+    def _failure(self) -> type[Exception] | None:
+        """An open child's failure counts, since the same peers are missing here."""
+        failures = (self._failure_at_close, *(comm._dispatcher.failure for comm in self._family()))
+        return next(filter(None, failures), None)
 
     def __enter__(self) -> Communicator:
         return self
@@ -351,10 +374,4 @@ class Communicator:
 
 
 def _layout(operands: list[Operand]) -> Listed:
-    """Memory that is listed twice travels once, so the ranks must agree on that too."""
-    details: list[object] = []
-    first: dict[object, int] = {}
-    for index, x in enumerate(operands):
-        earlier = first.setdefault(x.identity(), index) if x.nbytes else index
-        details += (x.dtype, x.shape) if earlier == index else (f"tensors[{earlier}] again",)
-    return Listed(details)
+    return Listed(detail for x in operands for detail in (x.dtype, x.shape))

@@ -20,8 +20,16 @@ from commlayer.core.plans import Plan
 from commlayer.core.rows import OutDoesNotFit
 from commlayer.core.transport import Transport
 from commlayer.core.work import Outcome, Task, Work, WorkQueue
-from commlayer.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerLostError, first_line
-from commlayer.watch import calls, exits, reports
+from commlayer.errors import (
+    CommError,
+    CommTimeoutError,
+    ConfigError,
+    LaunchError,
+    MismatchError,
+    PeerLostError,
+    first_line,
+)
+from commlayer.watch import calls, reports
 from commlayer.watch.calls import Signature
 from commlayer.watch.log import entry_for
 from commlayer.watch.stats import Counters
@@ -49,8 +57,10 @@ class Dispatcher:
         self.queue = WorkQueue()
         #: Why no further call can be made: the error's type, and the end of its message.
         self._refusal: tuple[type[CommError], str] | None = None
-        #: Async calls that differed between ranks. One whose handle is dropped must not pass for a success.
-        self._differed: list[tuple[Outcome[Any], MismatchError]] = []
+        #: The type of the error that made the communicator unusable.
+        self.failure: type[CommError] | None = None
+        #: Async calls that failed. One whose handle is dropped must not pass for a success.
+        self._differed: list[tuple[Outcome[Any], Exception]] = []
         self.watched = Watched(transport.backend.group, backend_name)
         self.watched.backend = transport.backend
         self.watchdog = watchdog if transport.world_size > 1 else None
@@ -112,13 +122,18 @@ class Dispatcher:
         return task
 
     def _note_mismatch(self, outcome: Any) -> None:
-        if isinstance(error := Future.exception(outcome), MismatchError):
+        if isinstance(error := Future.exception(outcome), Exception):
             self._differed.append((outcome, error))
 
-    def _unseen_mismatch(self) -> str | None:
+    def _unseen_failure(self, call: str) -> CommError | None:
         differed, self._differed = self._differed, []
-        unseen = (error for outcome, error in differed if not outcome.was_asked_for)
-        return next((f"an async call failed, and nothing waited for it. {error}" for error in unseen), None)
+        error = next((error for outcome, error in differed if not outcome.was_asked_for), None)
+        kind = type(error) if isinstance(error, CommError) else CommError
+        return (
+            None
+            if error is None
+            else kind(f"{call} on rank {self.watched.rank}: an async call failed, and nothing waited for it. {error}")
+        )
 
     def block(self, signature: Signature, nbytes: int, step: Callable[..., T], *arguments: Any) -> T:
         """Run a collective on this thread, after all earlier ones."""
@@ -130,8 +145,8 @@ class Dispatcher:
     def barrier(self) -> None:
         """The ranks meet by exchanging their digests, which costs what an empty barrier would."""
         self.block(("barrier",), 0, self._compare_digests)
-        if mismatch := self._unseen_mismatch():
-            raise MismatchError(f"barrier on rank {self.watched.rank}: {mismatch}")
+        if error := self._unseen_failure("barrier"):
+            raise error
 
     def message(self, signature: Signature, nbytes: int, peer: int, step: Callable[..., T], *arguments: Any) -> T:
         """Run a send or a receive now."""
@@ -154,6 +169,8 @@ class Dispatcher:
         try:
             with self.watched.waiting(signature, number, ranks):
                 return step(*arguments)
+        except LaunchError:  # A subgroup could not be made, and all its members know. This group is unharmed.
+            raise
         except BaseException as error:
             self.fail(signature, error, number, ranks)
 
@@ -193,6 +210,12 @@ class Dispatcher:
             self.fail(signature, error, log.count)
         raise error from None
 
+    def disown(self) -> None:
+        """Refuse all calls in a forked child, which shares its parent's connections."""
+        self._refusal = ConfigError, "this is a forked process, and the communicator belongs to its parent."
+        self.queue.latest = None
+        self.on_refusal()
+
     @property
     def failed(self) -> bool:
         return self._refusal is not None
@@ -200,9 +223,10 @@ class Dispatcher:
     def require_open(self, call: str) -> None:
         if self._refusal is not None:
             kind, reason = self._refusal
+            self._differed.clear()  # This error tells of it.
             raise kind(f"{call} on rank {self._transport.rank}: {reason}")
 
-    def close(self, *, wait: bool) -> None:
+    def close(self, *, wait: bool, report: bool) -> None:
         mismatch: object = None
         try:
             if wait and self._refusal is None:
@@ -224,8 +248,10 @@ class Dispatcher:
             else:
                 # Freeing a library's group waits for its calls, even at exit, and this one may never end.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        if mismatch := mismatch or (None if abort else self._unseen_mismatch()):
+        if mismatch:
             raise MismatchError(f"close on rank {self.watched.rank}: {mismatch}")
+        if report and (error := self._unseen_failure("close")):
+            raise error
 
     def _drain(self) -> None:
         """A task is timed on its own thread, and a call that the library carries out is timed here."""
@@ -283,8 +309,7 @@ class Dispatcher:
         if verdict is not None:
             kind, cause = type(verdict), str(verdict)
         self.watched.failed = True
-        exits.timed_out |= kind is CommTimeoutError
-        exits.lost_a_peer |= kind is PeerLostError
+        self.failure = self.failure or kind
         self._refusal = self._refusal or (kind, f"the communicator is unusable since {wait.call} failed: {cause}")
         self.on_refusal()
         if not isinstance(error, Exception):  # Such as Ctrl-C.

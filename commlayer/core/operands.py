@@ -56,9 +56,10 @@ class Operand:
     def write_from(self, flat: Tensor) -> None:
         self.tensor.copy_(flat.view(self.shape))
 
-    def identity(self) -> object:
-        """Equal for two views of the very same elements, such as tied weights in a state dict."""
-        return self.device, self.tensor.data_ptr(), self.dtype, self.shape, self.tensor.stride()
+    def span(self) -> tuple[int, int]:
+        """Give the address of the lowest element, and the address just past the highest."""
+        size = self.dtype.itemsize
+        return _span(self.tensor.data_ptr(), self.shape, [stride * size for stride in self.tensor.stride()], size)
 
     def check_writable(self) -> None:
         if self.flat is None and _overlaps_itself(self.shape, self.tensor.stride()):
@@ -100,8 +101,8 @@ class _NumpyOperand(Operand):
         else:
             self._array[...] = flat.cpu().numpy().reshape(self.shape)
 
-    def identity(self) -> object:
-        return super().identity() if self._shared else (self._array.ctypes.data, self.shape, self._array.strides)
+    def span(self) -> tuple[int, int]:
+        return _span(self._array.ctypes.data, self.shape, self._array.strides, self._array.itemsize)
 
     def check_writable(self) -> None:
         if not self._array.flags.writeable:
@@ -165,6 +166,13 @@ def operand(value: Any) -> Operand:
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether two contiguous tensors share memory."""
     return -a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes
+
+
+def _span(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return address + sum(min(r, 0) for r in reaches), address + sum(max(r, 0) for r in reaches) + itemsize
 
 
 def _bad_dtype(dtype: object) -> TypeError:

@@ -59,11 +59,11 @@ def gather(transport: Transport, x: Operand, dst: int) -> Operand | None:
 
 def all_to_all(transport: Transport, x: Operand, sent: list[int], expected: list[int] | None = None) -> Operand:
     """Exchange the counts, then the rows. Counts that the caller ``expected`` are checked on all ranks."""
-    mine = torch.tensor([_header(x, rows) for rows in sent], device=transport.device)
+    mine = torch.tensor([header(x, rows) for rows in sent], device=transport.device)
     theirs = torch.empty_like(mine)
     sizes = [mine.shape[1]] * len(sent)
     transport.run("all_to_all", operand(theirs), operand(mine), (sizes, sizes))
-    arriving = _rows_in(theirs.tolist(), "all_to_all")
+    arriving = rows_in(theirs.tolist(), "all_to_all")
     if expected is not None:
         for rank, counts in enumerate(transport.all_gather_integers(expected + arriving)):
             if counts[: len(sent)] != counts[len(sent) :]:
@@ -77,20 +77,20 @@ def all_to_all(transport: Transport, x: Operand, sent: list[int], expected: list
 
 
 def _everyones_rows(transport: Transport, call: str, x: Operand) -> list[int]:
-    return _rows_in(transport.all_gather_integers(_header(x, x.shape[0] if x.shape else 1)), call)
+    return rows_in(transport.all_gather_integers(header(x, x.shape[0] if x.shape else 1)), call)
 
 
-def _header(x: Operand, rows: int) -> list[int]:
-    """What a row is travels with the count at no cost, and a difference would corrupt memory."""
+def header(x: Operand, rows: int) -> list[int]:
+    """The dtype and row width go with the row count, so that ranks which disagree raise and overrun no buffer."""
     return [rows, DTYPES.index(x.dtype), math.prod(x.shape[1:])]
 
 
-def _rows_in(headers: list[list[int]], call: str) -> list[int]:
-    for rank, header in enumerate(headers):
-        if header[1:] != headers[0][1:]:
-            first, other = (f"{width} x {DTYPES[dtype]}" for _, dtype, width in (headers[0], header))
+def rows_in(headers: list[list[int]], call: str) -> list[int]:
+    for rank, theirs in enumerate(headers):
+        if theirs[1:] != headers[0][1:]:
+            first, other = (f"{width} x {DTYPES[dtype]}" for _, dtype, width in (headers[0], theirs))
             raise MismatchError(
                 f"{call} differs between ranks: a row is {first} on rank 0 and {other} on rank {rank}. "
                 "Only the number of rows may differ; give a rank without rows the shape [0, ...]."
             )
-    return [header[0] for header in headers]
+    return [theirs[0] for theirs in headers]

@@ -78,7 +78,7 @@ def load_settings(
     file = Path(named).expanduser().absolute() if named else find_settings_file(Path.cwd())
     entries = {key: _default(option) for key, option in _OPTIONS.items()}
     if file is not None:
-        entries.update(_from_table(read_settings_file(file), str(file)))
+        entries.update(_from_table(read_settings_file(file, [*_OPTIONS, *registry.backend_names()]), str(file)))
     entries.update(_from_variables(env))
     entries.update(_from_table(arguments, "argument"))
     return Settings(entries, file)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +36,12 @@ def _has_our_table(project: Path) -> bool:
     try:
         text = _decode(project.read_bytes())
         return "commlayer" in text and "commlayer" in tomllib.loads(text).get("tool", {})
-    except UnicodeError:
-        return False
     except tomllib.TOMLDecodeError:
         return "tool.commlayer" in text  # Then reading it reports the fault. Otherwise it is not ours to judge.
 
 
-def read_settings_file(path: Path) -> dict[Any, Any]:
-    """Give the table of settings in a TOML, YAML or JSON file."""
+def read_settings_file(path: Path, keys: Collection[str] = ()) -> dict[Any, Any]:
+    """Give the table of settings in a TOML, YAML or JSON file. ``keys`` are those of its top level."""
     readers: dict[str, Any] = {".toml": tomllib.loads, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": _read_json}
     text = ""
     try:
@@ -60,30 +59,45 @@ def read_settings_file(path: Path) -> dict[Any, Any]:
         raise ConfigError(f"Cannot parse {path}: {' '.join(str(error).split())}.{_hint(error, text)}") from None
     if table is not None and not isinstance(table, dict):
         raise ConfigError(f"{path} must hold keys with values, but holds a {type(table).__name__}.")
-    return _our_table(table or {}, path)
+    return _our_table(table or {}, path, keys)
 
 
-def _our_table(table: dict[Any, Any], path: Path) -> dict[Any, Any]:
+def _our_table(table: dict[Any, Any], path: Path, keys: Collection[str]) -> dict[Any, Any]:
     """Step into ``[tool.commlayer]`` or ``[commlayer]``, where the file has one."""
     tools = table.get("tool")
     if isinstance(tools, dict) and "commlayer" in tools:
         ours = tools["commlayer"]
     elif path.name == "pyproject.toml":
         raise ConfigError(f"{path} has no [tool.commlayer] table.")
+    elif "commlayer" in table:
+        ours = table["commlayer"]
     else:
-        ours = table.get("commlayer", table)
+        return table
     if ours is not None and not isinstance(ours, dict):
         raise ConfigError(f"{path}: 'commlayer' must be a table of settings, but is a {type(ours).__name__}.")
-    return ours or {}
+    return _with_keys_beside(ours or {}, table, path, keys)
+
+
+def _with_keys_beside(ours: dict[Any, Any], table: dict[Any, Any], path: Path, keys: Collection[str]) -> dict[Any, Any]:
+    """Settings above the table count in a file that is commlayer's alone. Otherwise they are the program's."""
+    inside = {str(key).strip().lower() for key in ours}
+    beside = {key: value for key, value in table.items() if str(key).strip().lower() in keys}
+    if path.name == "commlayer.toml" or table.keys() <= {*beside, "commlayer", "tool"}:
+        taken = {key: value for key, value in beside.items() if key.strip().lower() not in inside}
+        ignored, reason = beside.keys() - taken.keys(), "which sets it too"
+    else:
+        taken = {}
+        ignored = {key for key in beside if key.strip().lower() not in inside}
+        reason = "in a file that holds another program's settings too. If it is meant for commlayer, move it there"
+    for key in sorted(ignored):
+        warnings.warn(f"{path}: {key!r} is ignored, since it is outside the commlayer table, {reason}.", stacklevel=1)
+    return taken | ours
 
 
 def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16")
-    else:
-        # Keys and values are ASCII, so a comment in a legacy encoding can do no harm.
-        text = raw.decode("utf-8-sig", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+    """Keys and values are ASCII, so a comment in a legacy encoding can do no harm."""
+    text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
+    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _hint(error: Exception, text: str) -> str:
@@ -117,6 +131,15 @@ class _YamlLoader(yaml.SafeLoader):
         node = super().compose_mapping_node(anchor)
         _without_repeats((key.value, value) for key, value in node.value if isinstance(key, yaml.ScalarNode))
         return node
+
+
+def _integer(loader: _YamlLoader, node: yaml.ScalarNode) -> int:
+    """YAML 1.1 reads 0600 as octal, which is 384."""
+    digits = node.value.replace("_", "")
+    return int(digits) if digits.lstrip("+-").isdecimal() else loader.construct_yaml_int(node)
+
+
+_YamlLoader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
 def _read_yaml(text: str) -> Any:

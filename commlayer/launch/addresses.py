@@ -6,13 +6,13 @@ import contextlib
 import http.client
 import ipaddress
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
+from commlayer.environment import hard_deadline
 from commlayer.errors import CommTimeoutError, LaunchError
 from commlayer.launch.launchers import Launch
 
@@ -20,14 +20,6 @@ LOOPBACK = "127.0.0.1"
 
 #: Takes the address on rank 0 and None elsewhere, and gives rank 0's on every rank.
 Courier = Callable[[str | None], str]
-
-
-_TIMER = """
-import os, select, signal, sys
-if not select.select([0], [], [], float(sys.argv[1]))[0]:
-    print(sys.argv[2], file=sys.stderr, flush=True)
-    os.kill(int(sys.argv[3]), signal.SIGKILL)
-"""
 
 
 def is_loopback(address: str) -> bool:
@@ -46,7 +38,7 @@ def courier_for(launch: Launch, key: str, timeout: timedelta) -> Iterator[Courie
     if launch.launcher == "horovod" and "HOROVOD_GLOO_RENDEZVOUS_PORT" in os.environ:
         yield lambda address: _through_horovodrun(address, key, timeout)
         return
-    if launch.launcher not in ("openmpi", "mpich"):
+    if launch.launcher not in ("openmpi", "mvapich", "mpich", "pmi"):
         raise LaunchError(f"{problem} {cure}")
     with _deadline_for_mpi(launch, timeout):
         try:
@@ -79,8 +71,7 @@ def _load_mpi() -> Any:
     return MPI
 
 
-@contextlib.contextmanager
-def _deadline_for_mpi(launch: Launch, timeout: timedelta) -> Iterator[None]:
+def _deadline_for_mpi(launch: Launch, timeout: timedelta) -> contextlib.AbstractContextManager[None]:
     """MPI_Init waits for every rank and holds the GIL meanwhile, so only another process can time it."""
     seconds = timeout.total_seconds()
     report = (
@@ -88,12 +79,7 @@ def _deadline_for_mpi(launch: Launch, timeout: timedelta) -> Iterator[None]:
         "never arrived, and MPI does not say which. With MASTER_ADDR and MASTER_PORT set, or under commlayer run, "
         "this report names it."
     )
-    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(seconds), report, str(os.getpid())]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as timer:
-        try:
-            yield
-        finally:
-            timer.kill()
+    return hard_deadline(seconds, report)
 
 
 def _through_horovodrun(address: str | None, key: str, timeout: timedelta) -> str:

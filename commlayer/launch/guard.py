@@ -20,8 +20,10 @@ from typing import IO, NoReturn
 
 from commlayer.launch.launchers import LAUNCHERS, detect
 
-#: The signals that the job sends to a rank's whole group.
-FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+#: Schedulers warn of preemption with these. The ranks get them, and the job goes on.
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+#: The signals that the job passes on to its ranks.
+FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, *WARNINGS)
 
 
 def shell_status(returncode: int) -> int:
@@ -68,7 +70,7 @@ def main(folder: Path) -> NoReturn:
     except FileNotFoundError:
         sys.exit(1)
     rank = subprocess.Popen(command, env=env, close_fds=False)  # MPI reaches mpiexec through an inherited descriptor.
-    _write(folder / f"{launch.rank}.pid", os.getpid())
+    _write(folder / f"{launch.rank}.pid", rank.pid)
     while rank.returncode is None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             rank.wait(0.25)

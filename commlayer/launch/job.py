@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,6 +119,7 @@ class Job:
         for local_rank in range(self.nprocs):
             place = (node_rank * self.nprocs + local_rank, nnodes * self.nprocs, local_rank, self.nprocs)
             envs[local_rank] = env | dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
+            envs[local_rank]["TORCHELASTIC_RUN_ID"] = "commlayer"  # An mpiexec around this job did not start the ranks.
         logs = self.folder / "logs"
         logs.mkdir()
         with signal_handlers_restored():  # torch installs its own, and never removes them.
@@ -126,9 +127,7 @@ class Job:
         self._processes = [handler.proc for handler in context.subprocess_handlers.values()]
 
     def _start_through_mpiexec(self, command: list[str], env: dict[str, str]) -> None:
-        outer_job = {name for names in LAUNCHERS.values() for name in names}
-        inherited = {name: value for name, value in os.environ.items() if name not in outer_job}
-        env = mpiexec.DEFAULT_VARIABLES | mpiexec.on_loopback() | inherited | env
+        env = mpiexec.on_loopback() | mpiexec.environment() | env
         self._processes = [subprocess.Popen(command, env=env, start_new_session=True)]
 
     def running(self) -> bool:
@@ -162,16 +161,25 @@ class Job:
         signalled: set[int] = set()
 
         def signal_all() -> object:
-            ended = self._recorded("status")
-            for rank, pid in self._recorded("pid").items():  # Again at each poll: a rank may still be starting.
-                if rank not in signalled and rank not in ended:
-                    signalled.add(rank)
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(pid, signum)
-                        os.killpg(pid, signal.SIGCONT)
+            signalled.update(self.send_signal(signum, but=signalled))  # At each poll: a rank may still be starting.
             return impatient()
 
         self._wait_until(signal_all, GRACE_SECONDS.get(signum, GRACE_SECONDS[signal.SIGTERM]))
+
+    def send_signal(self, signum: signal.Signals, but: Collection[int] = ()) -> list[int]:
+        """Signal the ranks that run, and name them.
+
+        Ctrl-C reaches a rank's whole process group, as in a terminal. Other signals reach the rank alone: they would
+        kill its data loader's workers, and the loader would raise before the rank has saved.
+        """
+        skipped = {*but, *self._recorded("status")}
+        pids = {rank: pid for rank, pid in self._recorded("pid").items() if rank not in skipped}
+        for pid in pids.values():
+            with contextlib.suppress(ProcessLookupError):
+                group = os.getpgid(pid)
+                os.kill(-group if signum is signal.SIGINT else pid, signum)
+                os.killpg(group, signal.SIGCONT)
+        return list(pids)
 
     def close(self) -> None:
         """Kill what still runs, and remove the job's folder."""

@@ -16,7 +16,8 @@ from commlayer.errors import LaunchError
 class Launch:
     """A process's place in its job. What the launcher does not say is None."""
 
-    #: One of none, torchrun (anything that sets RANK and WORLD_SIZE), horovod, openmpi, mpich and slurm.
+    #: One of none, torchrun (anything that sets RANK and WORLD_SIZE), horovod, openmpi, mvapich, mpich, slurm and pmi
+    #: (an MPI launcher that gives the rank alone).
     launcher: str = "none"
     rank: int = 0
     world_size: int = 1
@@ -40,8 +41,11 @@ LAUNCHERS = {
     "torchrun": Variables("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "horovod": Variables("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     "openmpi": Variables(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    "mvapich": Variables(*(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
     "mpich": Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 }
+#: Set by launchers that tell only MPI itself how many ranks there are: PMIx, Cray's PALS, and Hydra's -pmi-port.
+RANK_ALONE = ("PMIX_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK")
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here.
 
@@ -49,7 +53,9 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interact
 def detect(env: Mapping[str, str] | None = None) -> Launch:
     """Give the place in the job that ``env`` describes. With no launcher the world has one rank."""
     env = {name: value.strip() for name, value in (os.environ if env is None else env).items() if value.strip()}
-    launch = _from_launcher(env) or _from_slurm(env) or Launch()
+    launch = _from_launcher(env) or _from_slurm(env) or _from_rank_alone(env) or Launch()
+    if launch.launcher == "torchrun":
+        _refuse_if_inherited(launch, env)
     port = _number(env, "MASTER_PORT")
     if port is not None and not 0 < port < 65536:
         raise LaunchError(f"MASTER_PORT is {port}, but a port lies between 1 and 65535.")
@@ -92,6 +98,56 @@ def _from_launcher(env: Mapping[str, str]) -> Launch | None:
     return None
 
 
+def _refuse_if_inherited(launch: Launch, env: Mapping[str, str]) -> None:
+    """A container may set RANK and WORLD_SIZE once for itself, and then run a launcher of more ranks inside."""
+    if "TORCHELASTIC_RESTART_COUNT" in env:  # torchrun or commlayer run has set them for this very process.
+        return
+    sizes = [names.world_size for names in LAUNCHERS.values() if names.rank in env] + ["SLURM_STEP_NUM_TASKS"]
+    larger = [name for name in sizes if (_number(env, name) or 0) > launch.world_size]
+    larger += [name for name in RANK_ALONE if (_number(env, name) or 0) >= launch.world_size]
+    if larger and not (larger[0].startswith("SLURM") and _is_interactive(env)):
+        raise LaunchError(
+            f"WORLD_SIZE is {launch.world_size}, but the launcher started more ranks: {larger[0]} is {env[larger[0]]}. "
+            "RANK and WORLD_SIZE are probably inherited, so unset both before the launcher. For processes that are to "
+            "run apart, pass rank and world_size to init()."
+        )
+
+
+def _from_rank_alone(env: Mapping[str, str]) -> Launch | None:
+    name = next((name for name in (*RANK_ALONE, "PMI_PORT") if name in env), None)
+    if name is None or env.get("SLURM_STEP_NUM_TASKS", env.get("PMI_SIZE")) == "1" or _is_interactive(env):
+        return None
+    if (world_size := _number(env, "WORLD_SIZE")) is None or name == "PMI_PORT":
+        raise LaunchError(
+            f"The launcher sets {name}, but does not say how many ranks it started, so each would run alone. Set "
+            + ("RANK and WORLD_SIZE." if name == "PMI_PORT" else "WORLD_SIZE to their number.")
+        )
+    on_pals = "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"
+    names = Variables(name, "WORLD_SIZE", *(on_pals if on_pals[0] in env else LAUNCHERS["mpich"][2:]))
+    local = (0, 1) if world_size == 1 else (_number(env, names.local_rank), _number(env, names.local_world_size))
+    return _checked(Launch("pmi", _number(env, name) or 0, world_size, *local), names)
+
+
+def _is_interactive(env: Mapping[str, str]) -> bool:
+    """Whether this process runs in the shell of ``srun --pty`` or ``salloc``, which is task 0 of its step.
+
+    The tasks of a later srun inherit that shell's variables, but not its terminal.
+    """
+    if (_number(env, "SLURM_STEP_ID") or 0) >= _FIRST_SPECIAL_STEP:
+        return True
+    if "SLURM_PTY_PORT" not in env or _number(env, "SLURM_PROCID") or _number(env, "SLURM_TASK_PID") == os.getpid():
+        return False
+    return _has_terminal()
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
 def _from_slurm(env: Mapping[str, str]) -> Launch | None:
     def name_of(*names: str) -> str:
         return next((name for name in names if name in env), names[-1])
@@ -107,7 +163,7 @@ def _from_slurm(env: Mapping[str, str]) -> Launch | None:
             f"This Slurm job has {world_size} tasks, but its script started only this process. "
             "Start the program with srun, or with commlayer run."
         )
-    if "SLURM_PTY_PORT" in env:
+    if _is_interactive(env):
         warnings.warn(f"Running as one rank: an srun --pty shell is only one of its {world_size} tasks.", stacklevel=3)
         return None
     tasks_name = name_of("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from commlayer.environment import loopback_interface
 from commlayer.errors import LaunchError
+from commlayer.launch.launchers import LAUNCHERS
 
 #: Open MPI 4 and 5 otherwise refuse root and more ranks than cores, and pin each rank's threads to a single core.
 #: Other libraries ignore these. The user's own values win.
@@ -24,6 +25,12 @@ DEFAULT_VARIABLES = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+
+
+def environment() -> dict[str, str]:
+    """Give mpiexec's: this process's, without the variables in which an outer job gave it a rank."""
+    outer_job = {"TORCHELASTIC_RUN_ID", *(name for names in LAUNCHERS.values() for name in names)}
+    return DEFAULT_VARIABLES | {name: value for name, value in os.environ.items() if name not in outer_job}
 
 
 def on_loopback() -> dict[str, str]:

@@ -60,21 +60,20 @@ def closing_key(rank: int) -> str:
     return f"commlayer/closed/{rank}"
 
 
-def meet(rank: int | None, world_size: int | None, init_method: str | None, timeout: timedelta) -> Meeting:
-    """Find the other ranks. The arguments are those of ``init()``, and override the launcher's variables."""
-    launch = _place(rank, world_size, init_method)
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+def meet(launch: Launch, init_method: str | None, timeout: timedelta, settings: str = "") -> Meeting:
+    """Find the other ranks, which must all pass the same ``settings``."""
     if launch.world_size == 1:
         return Meeting(0, 1, dist.HashStore())
-    prefix = f"commlayer/{restarts}/{next(_meetings)}"
+    prefix = f"commlayer/{next(_meetings)}"
     deadline = time.monotonic() + timeout.total_seconds()
     open_store = stores.store_opener(launch, init_method, timeout, deadline)
 
     def attend() -> Meeting:
         root, address = open_store()
         root.set_timeout(timeout)
-        store = dist.PrefixStore(prefix, root)
-        roll = roll_call.call(launch, store, deadline, timeout.total_seconds())
+        store, roll = roll_call.call(
+            launch, dist.PrefixStore(prefix, root), settings, deadline, timeout.total_seconds()
+        )
         if dist.is_initialized():
             address = _host_of_torchs_store(launch, roll)
         attendance = _attend(store, launch, address, timeout)
@@ -84,17 +83,17 @@ def meet(rank: int | None, world_size: int | None, init_method: str | None, time
     return _by_deadline(attend, launch, deadline)
 
 
-def meet_at(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Meeting:
+def meet_at(launch: Launch, root: dist.Store, timeout: timedelta, settings: str) -> Meeting:
     """Find the other ranks at a store where torch has already brought them together."""
-    if world_size == 1:
+    if launch.world_size == 1:
         return Meeting(0, 1, dist.HashStore())
-    store, launch = dist.PrefixStore(f"commlayer/{next(_meetings)}", store), _given_place(rank, world_size)
+    shared = dist.PrefixStore(f"commlayer/{next(_meetings)}", root)
     deadline = time.monotonic() + timeout.total_seconds()
 
     def attend() -> Meeting:
-        roll = roll_call.call(launch, store, deadline, timeout.total_seconds())
+        store, roll = roll_call.call(launch, shared, settings, deadline, timeout.total_seconds())
         attendance = _attend(store, launch, _host_of_torchs_store(launch, roll), timeout)
-        return Meeting(rank, world_size, store, roll, None, attendance)
+        return Meeting(launch.rank, launch.world_size, store, roll, None, attendance)
 
     return _by_deadline(attend, launch, deadline)
 
@@ -131,7 +130,8 @@ def _by_deadline(attend: Callable[[], Meeting], launch: Launch, deadline: float)
         errands.close()
 
 
-def _place(rank: int | None, world_size: int | None, init_method: str | None) -> Launch:
+def place(rank: int | None, world_size: int | None, init_method: str | None) -> Launch:
+    """Give this process's place. The arguments are those of ``init()``, and override the launcher's variables."""
     if dist.is_initialized():
         if rank not in (None, dist.get_rank()) or world_size not in (None, dist.get_world_size()):
             raise ConfigError(
@@ -139,7 +139,7 @@ def _place(rank: int | None, world_size: int | None, init_method: str | None) ->
                 f"rank {dist.get_rank()} of {dist.get_world_size()}. Leave both arguments out."
             )
         rank, world_size = dist.get_rank(), dist.get_world_size()
-    launch = detect() if rank is None and world_size is None else _given_place(rank, world_size)
+    launch = detect() if rank is None and world_size is None else given_place(rank, world_size)
     if init_method is not None and init_method.startswith("tcp://"):
         try:
             url = urlsplit(init_method)
@@ -153,7 +153,7 @@ def _place(rank: int | None, world_size: int | None, init_method: str | None) ->
     return launch
 
 
-def _given_place(rank: int | None, world_size: int | None) -> Launch:
+def given_place(rank: int | None, world_size: int | None) -> Launch:
     try:
         launch = detect()
     except LaunchError:

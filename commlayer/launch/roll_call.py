@@ -9,13 +9,14 @@ import secrets
 import socket
 import struct
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from commlayer.compat import first_value
 from commlayer.environment import loopback_interface
-from commlayer.errors import CommTimeoutError
+from commlayer.errors import CommTimeoutError, ConfigError, LaunchError
 from commlayer.launch import presence
 from commlayer.launch.addresses import LOOPBACK, is_loopback
 from commlayer.launch.launchers import Launch
@@ -36,10 +37,14 @@ class Roll(NamedTuple):
     interface: str | None
 
 
-def call(launch: Launch, store: dist.Store, deadline: float, seconds: float) -> Roll:
+def call(launch: Launch, shared: dist.Store, settings: str, deadline: float, seconds: float) -> tuple[dist.Store, Roll]:
+    """Give a part of the store that is new to these processes, and what they have found out there."""
     rank, size = launch.rank, launch.world_size
+    attempt = _Attempt(launch, shared)
+    store = dist.PrefixStore(str(attempt.join(deadline, seconds)), shared)
     store.set(f"host/{rank}", socket.gethostname())
-    _wait_for_all(store, "arrived", launch, deadline, seconds)
+    store.set(f"settings/{rank}", settings)
+    _wait_for_all(store, "arrived", launch, deadline, seconds, attempt.admit)
     hosts = store.multi_get([f"host/{each}" for each in range(size)])
     local_rank = hosts[:rank].count(hosts[rank]) if launch.local_rank is None else launch.local_rank
     local_size = launch.local_world_size or hosts.count(hosts[rank])
@@ -55,6 +60,7 @@ def call(launch: Launch, store: dist.Store, deadline: float, seconds: float) -> 
         _wait_for_all(store, "listening", launch, deadline, seconds)
         listed = map(json.loads, store.multi_get([f"answers-at/{each}" for each in range(size)]))
         addresses = [(host or centre, port) for host, port in listed]
+        _require_equal(store, launch)
         undo.pop_all()
     if local_size < size:  # Another host's loopback is not this one's.
         addresses = [
@@ -65,7 +71,48 @@ def call(launch: Launch, store: dist.Store, deadline: float, seconds: float) -> 
     on_one_host = far is None and all(host for host, _ in addresses)
     address = mine or (LOOPBACK if far is None else _address_towards(far))
     interface = loopback_interface() if on_one_host else None if _name_leads_out() else _interface_of(address)
-    return Roll(local_rank, local_size, Directory(listener, addresses, token), address, interface)
+    return store, Roll(local_rank, local_size, Directory(listener, addresses, token), address, interface)
+
+
+class _Attempt:
+    """Tells this start of the job from earlier ones, whose keys may still be in a file or in torchrun's store.
+
+    Each process draws a rising ticket. Rank 0 keeps posting its own with the highest that it has seen. A post that
+    covers a rank's ticket was written after that rank came, so it is from the living rank 0.
+    """
+
+    def __init__(self, launch: Launch, store: dist.Store) -> None:
+        self._launch, self._store = launch, store
+        self._ticket = store.add("tickets", 1)
+
+    def admit(self) -> None:
+        if self._launch.rank == 0:
+            self._store.set("admitted", str(self._store.add("tickets", 0) << 32 | self._ticket))
+
+    def join(self, deadline: float, seconds: float) -> int:
+        """Give rank 0's ticket."""
+        self.admit()
+        start = time.monotonic()
+        while (post := self._store.add("admitted", 0)) >> 32 < self._ticket:
+            if time.monotonic() > deadline:
+                raise never_arrived(self._launch, [0], seconds)
+            _pause(start)
+        return post % 2**32
+
+
+def _require_equal(store: dist.Store, launch: Launch) -> None:
+    settings = store.multi_get([f"settings/{rank}" for rank in range(launch.world_size)])
+    for rank, theirs in enumerate(settings):
+        if theirs != settings[0]:
+            time.sleep(1)  # The others read them too, before this process takes the store with it.
+            raise ConfigError(
+                f"init: rank 0 has {settings[0].decode()}, but rank {rank} has {theirs.decode()}. Give all ranks the "
+                "same settings. commlayer doctor shows where a host's come from."
+            )
+
+
+def _pause(start: float) -> None:
+    time.sleep(min((time.monotonic() - start) / 10 + 0.001, 0.2))
 
 
 def never_arrived(launch: Launch, ranks: list[int], seconds: float) -> CommTimeoutError:
@@ -75,12 +122,24 @@ def never_arrived(launch: Launch, ranks: list[int], seconds: float) -> CommTimeo
     )
 
 
-def _wait_for_all(store: dist.Store, stage: str, launch: Launch, deadline: float, seconds: float) -> None:
+def _wait_for_all(
+    store: dist.Store,
+    stage: str,
+    launch: Launch,
+    deadline: float,
+    seconds: float,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
     """The store's own wait cannot say who is missing, and prints warnings."""
-    store.add(f"{stage}/{launch.rank}", 1)
+    if store.add(f"{stage}/{launch.rank}", 1) > 1:
+        raise LaunchError(
+            f"init: two processes claim to be rank {launch.rank} of {launch.world_size}. Give each its own RANK, and "
+            "unset one that a launcher's ranks inherit."
+        )
     count, start = store.add(stage, 1), time.monotonic()
     while count < launch.world_size and time.monotonic() < deadline:
-        time.sleep(min((time.monotonic() - start) / 10 + 0.001, 0.2))
+        _pause(start)
+        meanwhile()
         count = store.add(stage, 0)
     if count < launch.world_size:
         missing = [rank for rank in range(launch.world_size) if not store.add(f"{stage}/{rank}", 0)]

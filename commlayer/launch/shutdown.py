@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
 import time
+from typing import Any
 
 from commlayer.core import world
-from commlayer.errors import CommError, PeerLostError
+from commlayer.errors import CommError, CommTimeoutError, PeerLostError
 from commlayer.launch import presence
 from commlayer.watch import exits
 
@@ -17,32 +19,46 @@ from commlayer.watch import exits
 @functools.cache
 def handle_exit() -> None:
     atexit.register(_at_exit, os.getpid())
+    os.register_at_fork(after_in_child=exits.follow_sys_exit)
 
 
 def _at_exit(pid: int) -> None:
-    if os.getpid() != pid:  # A forked child shares the connections, and must leave them alone.
+    status, latest = exits.failure_status(), world.latest()
+    if os.getpid() != pid:
+        if world.is_open() or _running_mpi() is not None:
+            _exit_now(status)  # A forked child would wait for threads that it lacks, and end its parent's MPI.
         return
-    status = exits.failure_status()
-    if status and (exits.lost_a_peer or isinstance(getattr(sys, "last_value", None), PeerLostError)):
+    failure = None if latest is None else latest._failure()
+    if status and (failure is PeerLostError or isinstance(getattr(sys, "last_value", None), PeerLostError)):
         time.sleep(1)  # Launchers report the first rank to end, which should be the one that was lost.
-    if status or exits.timed_out:
-        _abort_mpi_at_exit(status or 1)
     try:
         while world.is_open():
             world.current()._close(wait=not status)
     except CommError as error:
         # Python would print an exception from here, and still exit with status 0.
-        print(f"commlayer: {error}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-        os._exit(1)
-    if not status and not exits.timed_out:
+        print(f"commlayer: {error}", file=sys.stderr)
+        _exit_now(1)
+    if status or failure is CommTimeoutError:  # An orderly exit would wait for the same ranks again.
+        _abort_mpi_at_exit(status or 1)
+    else:
         presence.wait_for_peers()
+
+
+def _exit_now(status: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(status)
+
+
+def _running_mpi() -> Any:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
 def _abort_mpi_at_exit(status: int) -> None:
     """Else MPI_Finalize would wait for ranks that wait for this one, and the job would hang."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
+    if (mpi := _running_mpi()) is not None and mpi.COMM_WORLD.Get_size() > 1:
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)

@@ -62,7 +62,7 @@ def run_ranks(fn: Callable[..., object], args: Iterable[Any] = (), nprocs: int =
 
 
 def _as_launched_rank(fn: Callable[..., object], args: tuple[Any, ...]) -> None:
-    meeting = rendezvous.meet(None, None, None, timedelta(seconds=load_settings({})["timeout"]))
+    meeting = rendezvous.meet(rendezvous.place(None, None, None), None, timedelta(seconds=load_settings({})["timeout"]))
     store, is_parent = meeting.store, meeting.local_rank == 0
     host = "one" if meeting.roll is None else meeting.roll.address
     if meeting.roll is not None:

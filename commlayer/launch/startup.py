@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -18,11 +19,12 @@ from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
-from commlayer.environment import loopback_interface
+from commlayer.environment import loopback_interface, unlink_mpich_segments
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
 from commlayer.launch import rendezvous, shutdown, torch_backend
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
+from commlayer.launch.launchers import Launch
 from commlayer.watch import exits
 from commlayer.watch.watchdog import Watchdog
 from commlayer.watch.watched import Watched
@@ -46,7 +48,8 @@ def init(
     if world.is_open() and not world.belongs_to_torch():
         raise ConfigError(f"init() was called while {world.current()} is open. Use commlayer.current(), or close it.")
     chosen = load_settings({"backend": backend, **settings}, config)
-    comm = _open(chosen, functools.partial(rendezvous.meet, rank, world_size, init_method), for_torch=False)
+    launch = rendezvous.place(rank, world_size, init_method)
+    comm = _open(chosen, launch, functools.partial(rendezvous.meet, launch, init_method), for_torch=False)
     with contextlib.ExitStack() as undo:
         undo.push(comm)
         if not dist.is_initialized():
@@ -59,19 +62,23 @@ def init(
 def open_for_torch(request: Any) -> Communicator:
     """Open the world that ``init_process_group("commlayer")`` asks for, with the usual settings."""
     timeout = None if request.timeout == dist.default_pg_timeout else request.timeout
-    return _open(
-        load_settings({"timeout": timeout}),
-        functools.partial(rendezvous.meet_at, request.store, request.group_rank, request.group_size),
-        for_torch=True,
-    )
+    launch = rendezvous.given_place(request.group_rank, request.group_size)
+    meet = functools.partial(rendezvous.meet_at, launch, request.store)
+    return _open(load_settings({"timeout": timeout}), launch, meet, for_torch=True)
 
 
-def _open(settings: Settings, meet: Callable[[timedelta], rendezvous.Meeting], *, for_torch: bool) -> Communicator:
+def _open(
+    settings: Settings, launch: Launch, meet: Callable[[timedelta, str], rendezvous.Meeting], *, for_torch: bool
+) -> Communicator:
     name, adapter, device_type = choose_backend(settings)
     timeout = timedelta(seconds=settings["timeout"])
     torch_backend.register()
     shutdown.handle_exit()
-    meeting = meet(timeout)
+    if device_type == "cuda" and launch.local_rank is not None:
+        # Meeting may start MPI, and a CUDA-aware MPI binds to the GPU that is current at that moment.
+        torch.cuda.set_device(choose_gpu(launch.local_rank, settings))
+    # These two choose which library calls a rank makes, and each host may have a settings file of its own.
+    meeting = meet(timeout, f'backend = "{name}", check = {json.dumps(settings["check"])}')
     if meeting.world_size > 1:
         exits.follow_sys_exit()
         _write_whole_lines()
@@ -96,6 +103,7 @@ def _open(settings: Settings, meet: Callable[[timedelta], rendezvous.Meeting], *
         )
         comm = Communicator(_connect(adapter, name, group, watchdog), name, check=settings["check"], watchdog=watchdog)
         comm._cleanup.enter_context(undo.pop_all())
+    unlink_mpich_segments()
     comm._on_closing = meeting.report_closing
     comm._cleanup.callback(world.set_current, None, for_torch=for_torch)
     world.set_current(comm, for_torch=for_torch)

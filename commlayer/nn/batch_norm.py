@@ -114,14 +114,17 @@ class SyncBatchNorm(_BatchNorm):
         if ranks is None or ranks.world_size == 1:
             return super().forward(input)
         self._check_input_dim(input)
+        needs_grad = input.requires_grad and torch.is_grad_enabled()
         with torch.no_grad():
-            count, mean, variance = _joined_statistics(input, ranks)
+            count, mean, variance, any_needs_grad = _joined_statistics(input, needs_grad, ranks)
             # Reading the count waits for the GPU, and only a rank with next to no values has to.
             few = int(count) if input.numel() <= self.num_features else None
             if few == 1:
                 raise ValueError("SyncBatchNorm: the ranks hold 1 value for each channel together; training needs 2.")
             if self.track_running_stats:
                 self._track(None if few == 0 else (mean, variance * (count / (count - 1))))
+        if torch.is_grad_enabled() and not needs_grad and any_needs_grad:
+            input = input.detach().requires_grad_()  # A placeholder's rank has to join the backward pass's collective.
         output: Tensor = _Normalise.apply(input, self.weight, self.bias, count, mean, variance, self.eps, ranks)  # type: ignore[no-untyped-call]
         return output
 
@@ -138,16 +141,24 @@ def _precise(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _joined_statistics(x: Tensor, ranks: Communicator | _TorchGroup) -> tuple[Tensor, Tensor, Tensor]:
-    """Give the count, and each channel's mean and variance. Sums of squares would cancel where the mean is large."""
+def _joined_statistics(
+    x: Tensor, needs_grad: bool, ranks: Communicator | _TorchGroup
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Give the count, each channel's mean and variance, and whether any rank's input needs a gradient.
+
+    Sums of squares would cancel where the mean is large, so means and variances travel. They do so in float64, since
+    an empty placeholder need not have the dtype of the other ranks' inputs.
+    """
     x, channels = _precise(x), x.shape[1]
     mine = torch.batch_norm_update_stats(x, None, None, 0.0) if x.numel() else (x.new_zeros(2 * channels),)
-    row = torch.cat([x.new_full((1,), x.numel() // channels), *mine])
-    counts, means, variances = ranks.all_gather(row[None]).split([1, channels, channels], dim=1)
+    header = (x.new_full((1,), value, dtype=torch.float64) for value in (x.numel() // channels, needs_grad))
+    rows = ranks.all_gather(torch.cat([*header, *mine])[None])
+    counts, flags, means, variances = rows.split([1, 1, channels, channels], dim=1)
     count = counts.sum()
     shares = counts / count.clamp(min=1)
     mean = (shares * means).sum(0)
-    return count, mean, (shares * (variances + (means - mean).square())).sum(0)
+    variance = (shares * (variances + (means - mean).square())).sum(0)
+    return count.to(x.dtype), mean.to(x.dtype), variance.to(x.dtype), flags.any()
 
 
 class _Normalise(torch.autograd.Function):
@@ -179,7 +190,7 @@ class _Normalise(torch.autograd.Function):
         grad, centred = _precise(grad), _precise(x) - mean.view(by_channel)
         grad_weight, grad_bias, grad_x = (grad * centred).sum(others) * inverse, grad.sum(others), None
         if ctx.needs_input_grad[0]:
-            along, level = ctx.ranks.all_reduce(torch.stack([grad_weight, grad_bias])) / count
+            along, level = ctx.ranks.all_reduce(torch.stack([grad_weight, grad_bias]).double()).to(grad.dtype) / count
             scale = inverse if weight is None else inverse * weight
             grad_x = centred.mul_((-along * inverse).view(by_channel)).add_(grad).sub_(level.view(by_channel))
             grad_x = grad_x.mul_(scale.view(by_channel))

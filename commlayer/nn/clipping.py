@@ -10,48 +10,67 @@ from torch import Tensor
 
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
-from commlayer.nn.partial_fc import sharing_ranks
+from commlayer.nn import shards
 from commlayer.optim.rows import summed
 
 
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, *, comm: Communicator | None = None
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    comm: Communicator | None = None,
 ) -> Tensor:
     """Scale the gradients down to a joint norm of ``max_norm`` at most, and give their norm before that.
 
     This is a collective. The norm counts every rank's shard of a `PartialFC`, and each other parameter once, so all
-    ranks scale by the same factor. Gradients may be sparse.
+    ranks scale by the same factor. Gradients may be sparse. ``foreach`` is torch's argument, and changes nothing.
     """
-    comm, max_norm, norm_type = comm or current(), float(max_norm), float(norm_type)
+    max_norm, norm_type = float(max_norm), float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
         raise ValueError(f"clip_grad_norm_: max_norm {max_norm} must be 0 or more, and norm_type {norm_type} above 0.")
-    gradients, dtype, members = [], torch.float32, frozenset(comm._adapter.group.ranks)
-    shards, replicas = ([torch.zeros((), dtype=torch.float64, device=comm.device)] for _ in range(2))
+    gradients = []
     for parameter in dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters):
-        if (gradient := parameter.grad) is None:
-            continue
-        if (ranks := sharing_ranks(parameter)) not in (None, members):
+        if parameter.grad is not None:
+            if parameter.grad.is_sparse:
+                parameter.grad = summed(parameter.grad)
+            gradients.append(parameter.grad)
+    total = total_norm(gradients, norm_type, error_if_nonfinite, comm or current())
+    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    for gradient in gradients:
+        (gradient.values() if gradient.is_sparse else gradient).mul_(factor.to(gradient.device))
+    return total
+
+
+def total_norm(gradients: list[Tensor], order: float, error_if_nonfinite: bool, comm: Communicator) -> Tensor:
+    """Give the norm of all ranks' gradients, in which a shard counts on each rank and a replica once."""
+    heads = {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
+    dtype, members = torch.float32, set(comm._adapter.group.ranks)
+    of_shards, of_replicas = ([torch.zeros((), dtype=torch.float64, device=comm.device)] for _ in range(2))
+    for gradient in gradients:
+        if gradient in heads and set(heads[gradient].comm._adapter.group.ranks) != members:
             raise ValueError(
                 f"clip_grad_norm_ on rank {comm.rank}: a head is divided among other ranks than those of comm. "
                 "Pass comm=head.comm."
             )
-        if gradient.is_sparse:
-            parameter.grad = summed(gradient)
-            gradient = parameter.grad.values()
-        gradients.append(gradient)
-        dtype = torch.promote_types(dtype, gradient.real.dtype)
-        if gradient.numel():
-            (shards if ranks else replicas).append(_norm(gradient, norm_type).to(comm.device))
+        values = summed(gradient).values() if gradient.is_sparse else gradient
+        dtype = torch.promote_types(dtype, values.real.dtype)
+        if values.numel():
+            (of_shards if gradient in heads else of_replicas).append(_norm(values, order).to(comm.device))
 
-    own, shared = (torch.linalg.vector_norm(torch.stack(norms), norm_type) for norms in (shards, replicas))
-    if norm_type == math.inf:
+    own, shared = (torch.linalg.vector_norm(torch.stack(norms), order) for norms in (of_shards, of_replicas))
+    if order == math.inf:
         total: Tensor = comm.all_reduce(torch.maximum(own, shared), "max")
     else:
-        total = comm.all_reduce(own**norm_type + shared**norm_type / comm.world_size) ** (1 / norm_type)
-    factor = (max_norm / (total + 1e-6)).clamp(max=1)
-    for gradient in gradients:
-        gradient.mul_(factor.to(gradient.device))
+        total = comm.all_reduce(own**order + shared**order / comm.world_size) ** (1 / order)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"clip_grad_norm_ on rank {comm.rank}: the gradients' norm over all ranks is non-finite ({total.item()}), "
+            "so they were not clipped. Skip this step, or pass error_if_nonfinite=False."
+        )
     return total.to(dtype)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from commlayer import compat
 from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
-from commlayer.errors import MismatchError
+from commlayer.errors import MismatchError, UnsupportedError
 from commlayer.nn.replicas import require_alike
 from commlayer.watch.watched import Watched
 
@@ -20,6 +20,16 @@ from commlayer.watch.watched import Watched
 _HONOURED = frozenset(
     {"device_ids", "output_device", "dim", "broadcast_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
 )
+
+
+class NoEngine:
+    """Stands in where no replicated parameter trains, as with a frozen backbone. torch's DDP refuses such a model."""
+
+    def __init__(self, _replica: Replica) -> None: ...
+    def listen(self, on: bool) -> None: ...
+    def start_step(self) -> None: ...
+    def last_gradient_is_ready(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class EngineRunner:
@@ -35,6 +45,7 @@ class EngineRunner:
         options: dict[str, Any],
         algorithm: Any,
         optimizers: Sequence[torch.optim.Optimizer],
+        start: Callable[[Replica], Engine],
     ) -> None:
         self._module, self._comm = module, comm
         self._excluded = compat.excluded_from_ddp(module)
@@ -47,15 +58,19 @@ class EngineRunner:
 
         bucket_bytes = int((options.get("bucket_cap_mb") or 25) * 2**20)
         optimizers = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else optimizers
-        replica = Replica(
-            list(trained.values()), algorithm, optimizers, bucket_bytes, _obstacle(module, trained, options)
-        )
-        self.engine = comm._adapter.data_parallel(replica)
+        replica = Replica(list(trained.values()), algorithm, optimizers, bucket_bytes, _obstacle(module, options))
+        self.engine = start(replica)
+        self._all_frozen = {} if trained else replicated
         self._gradients = _Gradients(trained, self.engine, comm._dispatcher.watched)
         self._last_forward_synchronised = True
         weakref.finalize(self, self._gradients.close).atexit = False
 
     def forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], *, synchronise: bool) -> Any:
+        if thawed := [name for name, parameter in self._all_frozen.items() if parameter.requires_grad]:
+            raise UnsupportedError(
+                f"DistributedDataParallel: {thawed[0]} was frozen when the model was wrapped, so its gradient would "
+                "not be averaged. Wrap .module again after unfreezing."
+            )
         if missing := self._gradients.missing():
             raise MismatchError(
                 f"DistributedDataParallel on rank {self._comm.rank}: {', '.join(missing[:5])} got no gradient in the "
@@ -133,9 +148,9 @@ class _Gradients:
         self._engine.close()
 
 
-def _obstacle(module: torch.nn.Module, trained: dict[str, torch.nn.Parameter], options: dict[str, Any]) -> str | None:
+def _obstacle(module: torch.nn.Module, options: dict[str, Any]) -> str | None:
     if unsupported := sorted(options.keys() - _HONOURED):
         return f"it has no {unsupported[0]}"
     if any(isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and part.sparse for part in module.modules()):
         return "it takes no sparse gradients"
-    return None if trained else "there is no parameter to train"
+    return None

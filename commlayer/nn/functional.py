@@ -2,7 +2,8 @@
 
 Each leaves its input unchanged, and gives the gradient of the sum of all ranks' losses. Data parallelism averages,
 so together they give the gradient of the mean. The backward pass is a collective too: a result must lead to the loss
-on every rank or on none. Every backward pass is made of these same functions, so higher derivatives are right.
+on every rank or on none. It requires a gradient if any rank's input does, so a rank may pass a plain placeholder.
+Every backward pass is such a collective too, so higher derivatives are right.
 """
 
 from __future__ import annotations
@@ -14,28 +15,62 @@ import torch
 from torch import Tensor
 
 from commlayer.backend import ReduceOp
+from commlayer.core import rows as row_counts
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
 
 
+_LINEAR_OPS = (ReduceOp.SUM, ReduceOp.AVG)
+
+Map = Callable[[Tensor], Tensor]
+
+
 class _Linear(torch.autograd.Function):
-    """A linear map across ranks, given with its adjoint."""
+    """A linear map across ranks, given with its adjoint. The adjoint's own adjoint is the map."""
 
     @staticmethod
-    def forward(ctx: Any, t: Tensor, apply: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.adjoint = adjoint
+    def forward(ctx: Any, t: Tensor, comm: Communicator, apply: Map, adjoint: Map) -> Tensor:
+        ctx.comm, ctx.apply_map, ctx.adjoint = comm, apply, adjoint
         return apply(t)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.adjoint(grad), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        if torch.is_grad_enabled():  # create_graph=True
+            return _linear(ctx.comm, grad, ctx.adjoint, ctx.apply_map), None, None, None
+        return ctx.adjoint(grad), None, None, None
 
 
-def _linear(t: Tensor, apply: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]) -> Tensor:
-    result: Tensor = _Linear.apply(t, apply, adjoint)  # type: ignore[no-untyped-call]
+def _linear(
+    comm: Communicator,
+    t: Tensor,
+    apply: Map,
+    adjoint: Map,
+    any_needs_grad: bool | None = None,
+) -> Tensor:
+    """Apply a map. Unless the caller knows already, the ranks first find out whether any needs the backward pass."""
+    has_gradients = t.is_floating_point() or t.is_complex()
+    verdict: Any = any_needs_grad
+    if verdict is None and has_gradients:
+        verdict = comm.all_reduce(t.new_full((), _needs_grad(t), dtype=torch.uint8), "max")
+    # Reading the verdict waits for the GPU, so a rank whose own input settles the matter does not read it.
+    if has_gradients and torch.is_grad_enabled() and not t.requires_grad and verdict:
+        t = t.detach().requires_grad_()
+    result: Tensor = _Linear.apply(t, comm, apply, adjoint)  # type: ignore[no-untyped-call]
     return result
+
+
+def _needs_grad(t: Tensor) -> bool:
+    return t.requires_grad and torch.is_grad_enabled()
+
+
+def _exchange_counts(comm: Communicator, call: str, t: Tensor, sent: list[int]) -> tuple[list[int], bool]:
+    """Tell rank ``r`` of ``sent[r]`` rows. Give the counts that arrive, and whether any rank needs a gradient."""
+    x = comm._checks[call].tensor(t)
+    mine = torch.tensor([[*row_counts.header(x, count), _needs_grad(t)] for count in sent], device="cpu")
+    theirs = comm.all_to_all(mine, recv_splits=[1] * comm.world_size)
+    return row_counts.rows_in(theirs[:, :-1].tolist(), call), bool(theirs[:, -1].any())
 
 
 def _on(comm: Communicator | None, call: str, t: Tensor) -> Communicator:
@@ -48,7 +83,7 @@ def _on(comm: Communicator | None, call: str, t: Tensor) -> Communicator:
 def _differentiable_op(comm: Communicator, call: str, op: Any, t: Tensor) -> ReduceOp:
     check = comm._checks[call]
     chosen = check.op(op, t.dtype)
-    if chosen not in (ReduceOp.SUM, ReduceOp.AVG) and t.requires_grad and torch.is_grad_enabled():
+    if chosen not in _LINEAR_OPS and _needs_grad(t):
         raise check.wrong_value(
             f"op {chosen} has no gradient here; sum and avg do. Detach t, or all_gather it and reduce locally."
         )
@@ -63,7 +98,11 @@ def all_reduce(t: Tensor, op: Any = "sum", *, comm: Communicator | None = None) 
     """Give the reduction of ``t`` over all ranks. Only ``sum`` and ``avg`` take a ``t`` that requires a gradient."""
     on = _on(comm, "all_reduce", t)
     op = _differentiable_op(on, "all_reduce", op, t)
-    return _linear(t, lambda x: on.all_reduce(_copy(x), op), lambda grad: all_reduce(grad, op, comm=on))
+
+    def reduce(x: Tensor) -> Tensor:
+        return on.all_reduce(_copy(x), op)
+
+    return _linear(on, t, reduce, reduce, None if op in _LINEAR_OPS else False)
 
 
 def all_gather(
@@ -71,15 +110,17 @@ def all_gather(
 ) -> Tensor:
     """Join the ranks' tensors on dim 0. Row counts may differ with ``splits`` or ``uneven``."""
     on = _on(comm, "all_gather", t)
-    shape = t.shape
+    shape, any_needs_grad = t.shape, None
     if splits is not None:
         splits = on._checks["all_gather"].counts(splits, "splits")
     elif uneven:
-        splits = on.all_gather(torch.tensor(shape[0] if shape else 1, device="cpu")).tolist()
+        splits, any_needs_grad = _exchange_counts(on, "all_gather", t, [shape[0] if shape else 1] * on.world_size)
     return _linear(
+        on,
         t,
         lambda x: on.all_gather(x, splits=splits),
-        lambda grad: reduce_scatter(grad, splits=splits, comm=on).reshape(shape),
+        lambda grad: on.reduce_scatter(grad, splits=splits).reshape(shape),
+        any_needs_grad,
     )
 
 
@@ -93,25 +134,23 @@ def reduce_scatter(
     rows = check.splits(splits, check.tensor(t))
 
     def adjoint(grad: Tensor) -> Tensor:
-        return all_gather(grad / on.world_size if op is ReduceOp.AVG else grad, splits=rows, comm=on)
+        return on.all_gather(grad / on.world_size if op is ReduceOp.AVG else grad, splits=rows)
 
-    return _linear(t, lambda x: on.reduce_scatter(x, op, splits=rows), adjoint)
+    return _linear(
+        on, t, lambda x: on.reduce_scatter(x, op, splits=rows), adjoint, None if op in _LINEAR_OPS else False
+    )
 
 
 def broadcast(t: Tensor, src: int = 0, *, comm: Communicator | None = None) -> Tensor:
     """Give rank ``src``'s ``t``. The others pass a placeholder of its shape and dtype, whose gradient is zero."""
     on = _on(comm, "broadcast", t)
-    if torch.is_grad_enabled() and (t.is_floating_point() or t.is_complex()):
-        # A placeholder seldom requires a gradient, yet its rank has to join the backward pass if any other does.
-        needed = on.all_reduce(torch.tensor(t.requires_grad, device="cpu"), "max")
-        if needed and not t.requires_grad:
-            t = t.detach().requires_grad_()
+    src = on._checks["broadcast"].root(src, "src")
 
     def adjoint(grad: Tensor) -> Tensor:
-        total = all_reduce(grad, comm=on)
-        return total.where(total.new_full((), on.rank == src, dtype=torch.bool), 0)
+        total = on.reduce(_copy(grad), src)
+        return total if on.rank == src else total.zero_()
 
-    return _linear(t, lambda x: on.broadcast(_copy(x), src), adjoint)
+    return _linear(on, t, lambda x: on.broadcast(_copy(x), src), adjoint)
 
 
 def all_to_all(
@@ -124,13 +163,15 @@ def all_to_all(
     """Send ``splits[r]`` rows to rank ``r``, and give the rows that arrived, in rank order."""
     on = _on(comm, "all_to_all", t)
     check = on._checks["all_to_all"]
-    sent = check.splits(splits, check.tensor(t))
+    sent, any_needs_grad = check.splits(splits, check.tensor(t)), None
     if recv_splits is None:
-        arriving = on.all_to_all(torch.tensor(sent, device="cpu"), recv_splits=[1] * on.world_size).tolist()
+        arriving, any_needs_grad = _exchange_counts(on, "all_to_all", t, sent)
     else:
         arriving = check.counts(recv_splits, "recv_splits")
     return _linear(
+        on,
         t,
         lambda x: on.all_to_all(x, sent, recv_splits=arriving),
-        lambda grad: all_to_all(grad, arriving, recv_splits=sent, comm=on),
+        lambda grad: on.all_to_all(grad, arriving, recv_splits=sent),
+        any_needs_grad,
     )

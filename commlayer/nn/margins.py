@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -67,6 +68,22 @@ class CombinedMargin(Margin):
 
     def __call__(self, cosine: Tensor) -> Tensor:
         return torch.cos(self.m1 * _angle(cosine) + self.m2) - self.m3
+
+
+def described(margin: Margin) -> str:
+    """Give text that is equal on two ranks if their margins are. A ``repr`` may show an address or a GPU's index."""
+
+    def shown(value: object) -> str:
+        if isinstance(value, Tensor) and not value.is_meta:
+            value = value.tolist()
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(shown, value))}]"
+        if isinstance(value, bool | str | None):
+            return repr(value)
+        return f"{float(value):.15g}" if isinstance(value, Real) else type(value).__name__
+
+    values = ", ".join(f"{name} = {shown(value)}" for name, value in vars(margin).items())
+    return f"{type(margin).__name__}({values})"
 
 
 def _angle(cosine: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from commlayer import bridge, compat
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.errors import UnsupportedError
-from commlayer.nn.engine import EngineRunner
+from commlayer.nn.engine import EngineRunner, NoEngine
 from commlayer.nn.partial_fc import PartialFC
 
 
@@ -63,7 +63,9 @@ class DistributedDataParallel(TorchDDP):
 
     def __getstate__(self) -> Any:
         if self._runner is not None:
-            raise TypeError("A backend's own engine cannot be copied. Deep-copy .module, or save the state_dict().")
+            raise TypeError(
+                "This DistributedDataParallel cannot be copied. Deep-copy .module, or save the state_dict()."
+            )
         return super().__getstate__()  # type: ignore[no-untyped-call]
 
     def __getattr__(self, name: str) -> Any:
@@ -74,8 +76,8 @@ class DistributedDataParallel(TorchDDP):
                 raise
             if name in ("reducer", "logger", "process_group"):  # What torch's comm hooks and join() reach for.
                 raise UnsupportedError(
-                    f"This DistributedDataParallel runs the backend's own engine, which has no {name}. For comm hooks "
-                    "and join(), pass process_group=torch.distributed.group.WORLD to get torch's."
+                    f"This DistributedDataParallel has no {name}: it runs the backend's own engine, or has nothing to "
+                    "average. For comm hooks and join(), pass process_group=torch.distributed.group.WORLD."
                 ) from None
             return getattr(self._runner.engine, name)
 
@@ -103,15 +105,19 @@ def _start_engine(
     optimizers: Sequence[torch.optim.Optimizer],
 ) -> EngineRunner | None:
     """Give None where torch's DDP has to do the work."""
-    if not comm._adapter.defines("data_parallel"):
-        if algorithm is not None:
-            raise UnsupportedError(
-                f"DistributedDataParallel: backend {comm.backend!r} has no algorithms to choose from. Leave "
-                "algorithm= out, or make the choice in that backend's settings, which other backends ignore."
-            )
+    has_engine = comm._adapter.defines("data_parallel")
+    if algorithm is not None and not has_engine:
+        raise UnsupportedError(
+            f"DistributedDataParallel: backend {comm.backend!r} has no algorithms to choose from. Leave "
+            "algorithm= out, or make the choice in that backend's settings, which other backends ignore."
+        )
+    excluded = compat.excluded_from_ddp(module)
+    if excluded and not any(p.requires_grad for name, p in module.named_parameters() if name not in excluded):
+        return EngineRunner(module, comm, options, algorithm, optimizers, NoEngine)
+    if not has_engine:
         return None
     try:
-        return EngineRunner(module, comm, options, algorithm, optimizers)
+        return EngineRunner(module, comm, options, algorithm, optimizers, comm._adapter.data_parallel)
     except UnsupportedError as reason:
         if comm.rank == 0:
             _log_once(f"The {comm.backend} engine cannot run this model: {reason}. torch's DDP averages the gradients.")

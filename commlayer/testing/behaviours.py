@@ -219,6 +219,13 @@ def many_tensors_equal_one_by_one(comm: Communicator) -> None:
         tied = torch.ones(count, device=comm.device)
         comm.all_reduce_many([tied, tied, tied.detach()])
         assert tied.eq(comm.world_size).all(), "a tensor that is listed twice was summed twice"
+        square = torch.ones(int(count**0.5) + 1, int(count**0.5) + 1, device=comm.device)
+        comm.all_reduce_many([square[0], square.T, square if comm.rank else square.clone(), square.view(-1)[1:]])
+        assert square.eq(comm.world_size).all(), "memory that several tensors share was summed twice"
+    plain = torch.empty(0, 3, dtype=torch.int32, device=comm.device)
+    turned = torch.empty(3, 0, dtype=torch.int32, device=comm.device).T if comm.rank else plain
+    mixed = comm.all_reduce_many([plain.new_ones(2), plain, torch.ones(2, device=comm.device), turned])
+    assert all(t.eq(comm.world_size).all() for t in mixed), "an empty tensor's strides changed the buckets"
 
 
 def objects_arrive_whole(comm: Communicator) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,13 @@ def check_cases(comm: Communicator, cases: Iterable[Case]) -> None:
 
 
 def check_case(comm: Communicator, case: Case) -> None:
+    result = start_case(comm, case)()
+    if case.call == "all_reduce" and result is not None:
+        assert all(torch.equal(result, other) for other in comm.all_gather(result[None])), "the ranks' results differ"
+
+
+def start_case(comm: Communicator, case: Case) -> Callable[[], Tensor | None]:
+    """Make the call. The function that comes back waits for it if need be, checks it, and gives its result."""
     inputs = [values(case, rank, _input_shape(case, rank, comm.world_size)) for rank in range(comm.world_size)]
     expected = _expected(case, inputs, comm.rank)
     given = Placed(inputs[comm.rank], case.layouts[comm.rank % len(case.layouts)], case.kind, comm.device)
@@ -85,6 +92,18 @@ def check_case(comm: Communicator, case: Case) -> None:
         arguments["out"] = out.array
 
     result = getattr(comm, case.call)(given.array, **arguments, async_op=case.async_op)
+    return lambda: _checked(comm, case, result, given, out, inputs[comm.rank], expected)
+
+
+def _checked(
+    comm: Communicator,
+    case: Case,
+    result: Any,
+    given: Placed,
+    out: Placed | None,
+    mine: Tensor,
+    expected: Tensor | None,
+) -> Tensor | None:
     if case.async_op:
         work, result = result, result.wait()
         assert work.wait() is result or case.kind == "cupy", "a second wait() gave another result"
@@ -92,17 +111,18 @@ def check_case(comm: Communicator, case: Case) -> None:
     if case.call in ("broadcast", "all_reduce", "reduce"):
         assert result is given.array, "an in-place call must return its argument"
     else:
-        assert same_bits(on_host(given.array), inputs[comm.rank]), "the input changed"
+        assert same_bits(on_host(given.array), mine), "the input changed"
     assert given.surroundings_intact(), "memory outside the input's view changed"
     if out is not None:
         assert result is out.array, "the call must return out"
         assert out.surroundings_intact(), "memory outside the view of out changed"
     if expected is None:
         assert result is None, "only dst gets a result"
-        return
+        return None
     assert type(result) is type(given.array), f"a {type(given.array)} went in, and a {type(result)} came out"
     assert getattr(result, "device", None) == getattr(given.array, "device", None), "the result is on another device"
-    _compare(case, on_host(result), expected, comm)
+    _compare(case, actual := on_host(result), expected, comm)
+    return actual
 
 
 def _compare(case: Case, actual: Tensor, expected: Tensor, comm: Communicator) -> None:
@@ -113,8 +133,6 @@ def _compare(case: Case, actual: Tensor, expected: Tensor, comm: Communicator) -
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     else:
         assert same_bits(actual, expected), f"got {actual}, expected {expected}"
-    if case.call == "all_reduce":
-        assert all(torch.equal(actual, other) for other in comm.all_gather(actual[None])), "the ranks' results differ"
 
 
 def _sent(case: Case, src: int, size: int) -> list[int]:

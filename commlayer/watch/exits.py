@@ -7,10 +7,6 @@ import sys
 from typing import Any, NoReturn
 
 _status = 0
-#: Whether a call has timed out. An orderly exit of MPI would wait for the same ranks again.
-timed_out = False
-#: Whether a call has lost a peer, whose failure then came before this process's.
-lost_a_peer = False
 
 
 class _Witness:

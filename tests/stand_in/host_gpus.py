@@ -10,6 +10,7 @@ import types
 import torch
 
 GPUS = 8
+MAJOR_CAPABILITY = 8
 taken = None
 
 
@@ -46,7 +47,7 @@ def patch_torch():
     fakes = {
         "is_available": lambda: True,
         "device_count": lambda: GPUS,
-        "get_device_properties": lambda device: types.SimpleNamespace(),
+        "get_device_properties": lambda device: types.SimpleNamespace(major=MAJOR_CAPABILITY),
         "current_device": lambda: "cpu",
         "current_stream": lambda *args: Stream(),
         "stream": lambda stream: contextlib.nullcontext(),

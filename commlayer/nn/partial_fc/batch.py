@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from commlayer.backend import DTYPES
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError
 
@@ -20,16 +20,12 @@ class Outline(NamedTuple):
 
     num_classes: int
     embedding_size: int
-    dtype_index: int
-    ignore_index: int
-    scale_thousandths: int
-    #: That of ``predict``, else 0.
-    k: int = 0
+    dtype: torch.dtype
+    #: The other options that the call depends on, as text.
+    options: str
 
     def __str__(self) -> str:
-        head = f"{self.num_classes} classes of {self.embedding_size} x {DTYPES[self.dtype_index]}"
-        call = f"k = {self.k}" if self.k else f"ignore_index = {self.ignore_index}"
-        return f"{head} (scale = {self.scale_thousandths / 1000:g}, {call})"
+        return f"{self.num_classes} classes of {self.embedding_size} x {self.dtype} ({self.options})"
 
     @staticmethod
     def require_alike(outlines: list[Outline]) -> None:
@@ -73,20 +69,25 @@ class Exchange:
         self._comm = comm
         self._capacity = 0
 
-    def join(self, embeddings: Tensor, labels: Tensor, outline: Outline) -> GlobalBatch:
+    def join(self, embeddings: Tensor, labels: Tensor, outline: Outline, ignore_index: int) -> GlobalBatch:
         """This reads from the device once, and once more if the buffer has to grow."""
-        header = [len(embeddings), embeddings.requires_grad and torch.is_grad_enabled(), *outline]
-        integers, floats = self._all_gather(header, labels, embeddings.detach(), outline.ignore_index)
+        header = [
+            len(embeddings),
+            embeddings.requires_grad and torch.is_grad_enabled(),
+            zlib.crc32(str(outline).encode()),
+        ]
+        integers, floats = self._all_gather(header, labels, embeddings.detach(), ignore_index)
         headers = integers[:, : len(header)].tolist()
-        Outline.require_alike([Outline(*theirs[2:]) for theirs in headers])
+        if len({theirs[2] for theirs in headers}) > 1:
+            Outline.require_alike(self._comm.all_gather_object(outline))
         sizes = [theirs[0] for theirs in headers]
         if max(sizes) > self._capacity:
             self._capacity = max(sizes)
-            return self.join(embeddings, labels, outline)
+            return self.join(embeddings, labels, outline, ignore_index)
 
         labels = integers[:, len(header) :]
-        counted = labels != outline.ignore_index
-        _check_range(labels, counted, outline)
+        counted = labels != ignore_index
+        _check_range(labels, counted, outline.num_classes, ignore_index)
         slots = counted.flatten().nonzero()[:, 0].to(embeddings.device, non_blocking=True)
         joined = floats.reshape(-1, outline.embedding_size).index_select(0, slots)
         needs_grad = any(theirs[1] for theirs in headers)
@@ -105,11 +106,11 @@ class Exchange:
         return everyone[:, :integers].cpu(), everyone[:, integers:].view(embeddings.dtype)[:, :floats]
 
 
-def _check_range(labels: Tensor, counted: Tensor, outline: Outline) -> None:
-    wrong = counted & ((labels < 0) | (labels >= outline.num_classes))
+def _check_range(labels: Tensor, counted: Tensor, num_classes: int, ignore_index: int) -> None:
+    wrong = counted & ((labels < 0) | (labels >= num_classes))
     if wrong.any():
         rank, position = wrong.nonzero()[0].tolist()
         raise ValueError(
             f"PartialFC: rank {rank} passed the label {int(labels[rank, position])}, but classes run from 0 to "
-            f"{outline.num_classes - 1}. Correct num_classes, or mark the sample with {outline.ignore_index}."
+            f"{num_classes - 1}. Correct num_classes, or mark the sample with {ignore_index}."
         )

@@ -4,30 +4,26 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from commlayer.backend import DTYPES
+from commlayer import compat
 from commlayer.core.arguments import Arguments, even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
-from commlayer.nn.margins import ArcFace, Margin
+from commlayer.nn import torch_hooks
+from commlayer.nn.margins import ArcFace, Margin, described
 from commlayer.nn.partial_fc import centres, checkpoint
 from commlayer.nn.partial_fc.batch import Exchange, Outline
 from commlayer.nn.partial_fc.loss import Step, margin_softmax
-
-_SHARD_MARK = "_commlayer_shard"
-
-
-def sharing_ranks(parameter: Tensor) -> frozenset[int] | None:
-    """For the weight of a `PartialFC` that has run, give the ranks in the whole job that hold its shards."""
-    ranks = getattr(parameter, _SHARD_MARK, None)
-    return None if ranks is None else frozenset(ranks)
+from commlayer.nn.shard_tensor import ShardTensor
+from commlayer.nn.shards import Sharded
 
 
-class PartialFC(torch.nn.Module):
+class PartialFC(Sharded):
     """Holds this rank's share of the class centres, and gives the loss of the global batch.
 
     The loss is the mean over all ranks' labels that are not ``ignore_index``, and is equal on every rank. The gradient
@@ -53,6 +49,7 @@ class PartialFC(torch.nn.Module):
         comm: Communicator | None = None,
     ) -> None:
         super().__init__()
+        torch_hooks.install()
         self.comm = comm or current()
         self._check = Arguments("PartialFC", self.comm.rank, self.comm.world_size)
         embedding_size = self._check.integer(embedding_size, "embedding_size")
@@ -83,19 +80,28 @@ class PartialFC(torch.nn.Module):
         with torch.no_grad():
             self.weight.normal_(std=0.01, generator=self._generator())
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if compat.is_instance(value, "torch.distributed.tensor", "DTensor") and self.comm.world_size > 1:
+            raise torch_hooks.fsdp_refusal("ignored_params={head.weight} to fully_shard")
+        if name == "margin":  # Described now, before it can note anything about this rank's samples.
+            self._margin_text = described(value)
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         options = f"sample_rate={self.sample_rate}, sparse={self.sparse}, class_range={self.class_range}"
         return f"{self.embedding_size}, {self.num_classes}, {self.margin}, {options}"
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         embeddings = self._checked_embeddings(embeddings)
-        batch = self._exchange.join(embeddings, self._checked_labels(labels, len(embeddings)), self._outline())
+        rate = float(self.sample_rate if self.training else 1)
+        options = f"margin = {self._margin_text}, sample rate in this step = {rate}, sparse = {bool(self.sparse)}"
+        outline = self._outline(f"{options}, ignore_index = {self.ignore_index}")
+        labels = self._checked_labels(labels, len(embeddings))
+        batch = self._exchange.join(embeddings, labels, outline, self.ignore_index)
         if batch.needs_grad and not embeddings.requires_grad:  # Such as torch.empty(0, d): it must join the backward.
             embeddings = embeddings.detach().requires_grad_()
-        sampling = (self.sample_rate, self._generator()) if self.training and self.sample_rate < 1 else (1.0, None)
-        selection = centres.select(batch.labels, self.class_range, self.weight.device, *sampling)
-        # Marked here, since copying or loading a head can replace the parameter.
-        setattr(self.weight, _SHARD_MARK, self.comm._adapter.group.ranks)
+        generator = self._generator() if rate < 1 else None
+        selection = centres.select(batch.labels, self.class_range, self.weight.device, rate, generator)
         budget = math.inf if self.max_logits_bytes is None else self.max_logits_bytes
         return margin_softmax(embeddings, self.weight, Step(batch, selection, self.margin, self.sparse, budget))
 
@@ -107,7 +113,7 @@ class PartialFC(torch.nn.Module):
         embeddings = self._checked_embeddings(embeddings)
         # An exchange of its own, so that one large query does not pad all later training steps.
         labels = torch.full((len(embeddings),), 0, device="cpu")
-        batch = Exchange(self.comm).join(embeddings, labels, self._outline()._replace(ignore_index=-1, k=k))
+        batch = Exchange(self.comm).join(embeddings, labels, self._outline(f"k = {k}"), ignore_index=-1)
         with torch.autocast(self.weight.device.type, enabled=False):
             best, rows = centres.nearest(batch.embeddings, self.weight, k)
 
@@ -131,6 +137,8 @@ class PartialFC(torch.nn.Module):
         It reads insightface's checkpoints too. A missing or bad file leaves the head and ``optimizer`` unchanged.
         """
         checkpoint.load(self._shard(), folder, optimizer)
+        if optimizer is not None:
+            torch_hooks.mark_state_dicts(optimizer)
 
     def full_weight(self) -> Tensor:
         """Give a copy of all classes' centres, on every rank."""
@@ -142,7 +150,9 @@ class PartialFC(torch.nn.Module):
         expected = [self.num_classes, self.embedding_size]
         if list(weight.shape) != expected:
             raise ValueError(f"{self._where}: the full weight has shape {list(weight.shape)}, but needs {expected}.")
-        self.weight.copy_(torch.as_tensor(weight[self.class_range.start : self.class_range.stop]))
+        self.weight.copy_(
+            torch.as_tensor(weight[self.class_range.start : self.class_range.stop], device=self.weight.device)
+        )
 
     @property
     def _where(self) -> str:
@@ -153,12 +163,11 @@ class PartialFC(torch.nn.Module):
         seed = int(torch.randint(2**62, (), device="cpu"))
         return torch.Generator(self.weight.device).manual_seed(seed + self.comm.rank)
 
-    def _outline(self) -> Outline:
-        dtype_index, scale = DTYPES.index(self.weight.dtype), round(self.margin.scale * 1000)
-        return Outline(self.num_classes, self.embedding_size, dtype_index, self.ignore_index, scale)
+    def _outline(self, options: str) -> Outline:
+        return Outline(self.num_classes, self.embedding_size, self.weight.dtype, options)
 
     def _shard(self) -> checkpoint.Shard:
-        return checkpoint.Shard(self.weight, self.class_range, self._outline(), self.comm)
+        return checkpoint.Shard(self.weight, self.class_range, self._outline("in a checkpoint"), self.comm)
 
     def _checked_embeddings(self, embeddings: Tensor) -> Tensor:
         """Give them beside the weight, in float32 at least."""
@@ -177,23 +186,35 @@ class PartialFC(torch.nn.Module):
             raise ValueError(f"{self._where}: labels has shape {list(labels.shape)}, but needs [{count}].")
         return labels.flatten()
 
-    def _shard_record(self) -> list[int]:
-        return [self.class_range.start, self.class_range.stop, self.num_classes]
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Show ``set_state_dict`` the key ``class_range``. It is no real buffer, since DDP would broadcast that."""
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        if not recurse:
+            yield f"{prefix}.class_range".lstrip("."), self._shard_record()
+
+    def _shard_record(self) -> Tensor:
+        return torch.tensor([self.class_range.start, self.class_range.stop, self.num_classes], device="cpu")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}class_range"] = torch.tensor(self._shard_record(), device="cpu")
+        if f"{prefix}weight" in destination:  # A parametrization moves it to another key.
+            destination[f"{prefix}weight"] = ShardTensor.mark(destination[f"{prefix}weight"], self)
+        destination[f"{prefix}class_range"] = ShardTensor.at(self._shard_record(), None)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         """Refuse another rank's shard before anything is overwritten: it usually has just the right shape."""
         record = state_dict.pop(f"{prefix}class_range", None)  # torch passes its own copy of the dict.
         start, stop, total = [0, self.num_classes, self.num_classes] if record is None else record.tolist()
-        if f"{prefix}weight" in state_dict and [start, stop, total] != self._shard_record():
+        if f"{prefix}weight" in state_dict and [start, stop, total] != self._shard_record().tolist():
             held = "does not record its classes" if record is None else f"has classes {start} to {stop - 1} of {total}"
             raise ValueError(
                 f"{self._where} holds classes {self.class_range.start} to {self.class_range.stop - 1} of "
                 f"{self.num_classes}, but the state dict {held}. Load each rank's own, or use load_full_weight()."
             )
+        if isinstance(weight := state_dict.get(f"{prefix}weight"), ShardTensor):  # assign=True would keep its class.
+            state_dict[f"{prefix}weight"] = weight.as_subclass(Tensor)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

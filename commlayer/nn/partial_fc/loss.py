@@ -51,8 +51,10 @@ class _MarginSoftmax(torch.autograd.Function):
 
             centres = weight.index_select(0, selection.own_rows).to(units.dtype)
             cosines = (units.index_select(0, selection.owners) * centres * inverse_norms(centres)).sum(1)
+            # The margin gets an entry for every sample, so one that draws random numbers draws as many on all ranks.
+            cosines = torch.zeros_like(others).index_copy_(0, selection.owners, cosines)
             lowered, slopes = _with_slopes(step.margin, cosines) if differentiated else (step.margin(cosines), None)
-            own = torch.zeros_like(others).index_copy_(0, selection.owners, lowered * step.margin.scale)
+            own = (lowered * step.margin.scale).where(selection.positions >= 0, 0)
 
             shards = step.batch.comm.all_gather(torch.stack([others, own])[None])
             others, own = shards[:, 0].logsumexp(0), shards[:, 1].sum(0)
@@ -87,7 +89,7 @@ class _MarginSoftmax(torch.autograd.Function):
 
             centres = weight.index_select(0, selection.own_rows).to(units.dtype)
             inverse = inverse_norms(centres)
-            pulls = -(torch.sigmoid(others - own).index_select(0, owners) * slopes)[:, None] * inverse
+            pulls = -(torch.sigmoid(others - own) * slopes).index_select(0, owners)[:, None] * inverse
             if for_rows is not None:
                 change = _across(pulls * scaled_units.index_select(0, owners), centres, inverse)
                 for_rows.index_add_(0, selection.positions.index_select(0, owners), change.to(weight.dtype))
@@ -100,7 +102,25 @@ class _MarginSoftmax(torch.autograd.Function):
 def _with_slopes(margin: Margin, cosines: Tensor) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():
         lowered = margin(cosines.requires_grad_())
+        if _learns_beside(cosines, lowered * margin.scale):
+            raise TypeError(
+                f"PartialFC: the margin {type(margin).__name__} uses a tensor that requires a gradient, which the head "
+                "does not compute. Detach that tensor, or make it a number."
+            )
         return lowered.detach(), torch.autograd.grad(lowered.sum(), cosines)[0]
+
+
+def _learns_beside(leaf: Tensor, result: Tensor) -> bool:
+    """Whether the graph of ``result`` has another leaf than this one."""
+    nodes: list[Any] = [result.grad_fn]
+    seen = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            if getattr(node, "variable", leaf) is not leaf:
+                return True
+            seen.add(node)
+            nodes += [parent for parent, _ in node.next_functions]
+    return False
 
 
 def _across(gradient: Tensor, vectors: Tensor, inverse: Tensor, work: Tensor | None = None) -> Tensor:
@@ -113,7 +133,9 @@ def _shard_gradient(values: Tensor, weight: Tensor, step: Step) -> Tensor:
     rows = step.selection.rows
     if step.sparse:
         rows = torch.arange(len(weight), device=weight.device) if rows is None else rows
-        return torch.sparse_coo_tensor(rows[None].clone(), values, weight.shape, check_invariants=False)
+        return torch.sparse_coo_tensor(
+            rows[None].clone(), values, weight.shape, device=weight.device, check_invariants=False
+        )
     return values if rows is None else fresh(weight, *weight.shape).zero_().index_copy_(0, rows, values)
 
 

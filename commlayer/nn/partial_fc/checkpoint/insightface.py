@@ -1,4 +1,4 @@
-"""insightface's two layouts: one or two ``torch.save`` files a rank, with no record of how many ranks there were."""
+"""insightface's layouts: one or two ``torch.save`` files a rank, with no record of how many ranks there were."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from commlayer import compat
 from commlayer.errors import CheckpointError
 from commlayer.nn.partial_fc.checkpoint.contents import WEIGHT, Contents, OptimizerState, Part, Scalar, reading
 
-_CURRENT, _OLDER = "checkpoint_gpu_{}.pt", "rank_{}_softmax_weight.pt"
+_WHOLE_RUN, _STATE_DICT = "checkpoint_gpu_{}.pt", "softmax_fc_gpu_{}.pt"
+#: The newest first. The last two hold a bare tensor, and have the momentum in a file beside it.
+_LAYOUTS = (_WHOLE_RUN, _STATE_DICT, "rank_{}_softmax_weight.pt", "rank:{}_softmax_weight.pt")
 
 
 class _Saved(NamedTuple):
@@ -24,17 +26,18 @@ class _Saved(NamedTuple):
 
 
 def layout_in(folder: Path) -> str | None:
-    return next((layout for layout in (_CURRENT, _OLDER) if _ranks(folder, layout)), None)
+    return next((layout for layout in _LAYOUTS if _ranks(folder, layout)), None)
 
 
 def survey(folder: Path, layout: str, num_classes: int, *, with_state: bool) -> Contents:
     """The files are mapped, so this reads their headers only."""
-    first = _read(folder / layout.format(0), with_state=with_state)
+    with_state = with_state and layout != _STATE_DICT
+    first = _read(folder / layout.format(0), layout, with_state=with_state)
     parts: list[Part] = []
     for rank in range(max(_ranks(folder, layout)) + 1):
         path, start = folder / layout.format(rank), parts[-1].stop if parts else 0
-        saved = _read(path, with_state=with_state) if rank else first
-        # Both layouts split as torch.tensor_split does: no shard is larger than the first, or two rows smaller.
+        saved = _read(path, layout, with_state=with_state) if rank else first
+        # All layouts split as torch.tensor_split does: no shard is larger than the first, or two rows smaller.
         fits = 0 <= len(first.weight) - len(saved.weight) <= 1 and saved.weight.shape[1] == first.weight.shape[1]
         if not fits or (saved.moment, _outline(saved)) != (first.moment, _outline(first)):
             raise CheckpointError(f"{path} was not saved together with {layout.format(0)}. Is it from another run?")
@@ -53,7 +56,7 @@ def survey(folder: Path, layout: str, num_classes: int, *, with_state: bool) -> 
 
 
 def open_part(folder: Path, contents: Contents, part: Part, _stack: contextlib.ExitStack) -> dict[str, Any]:
-    saved = _read(folder / part.file, with_state=contents.optimizer is not None)
+    saved = _read(folder / part.file, contents.id, with_state=contents.optimizer is not None)
     if saved.weight.shape != (part.stop - part.start, contents.embedding_size):
         raise CheckpointError(f"{folder / part.file} is not the file that rank 0 finds under that name.")
     return {WEIGHT: saved.weight, **{key: saved.state[key] for key in _outline(saved).rows}}
@@ -64,11 +67,12 @@ def _ranks(folder: Path, layout: str) -> list[int]:
     return [int(found[1]) for path in folder.iterdir() if (found := pattern.fullmatch(path.name))]
 
 
-def _read(path: Path, *, with_state: bool) -> _Saved:
+def _read(path: Path, layout: str, *, with_state: bool) -> _Saved:
     with reading(path):
         content, state = compat.load_data(path), {}
-        is_current = path.name.startswith(_CURRENT.partition("{}")[0])
-        weight = content["state_dict_softmax_fc"]["weight"] if is_current else content
+        is_current = layout == _WHOLE_RUN
+        weight = content["state_dict_softmax_fc"] if is_current else content
+        weight = weight["weight"] if layout in (_WHOLE_RUN, _STATE_DICT) else weight
         if not isinstance(weight, Tensor) or weight.dim() != 2 or not weight.is_floating_point():
             raise ValueError("it holds no matrix of centres")
         if is_current and with_state:

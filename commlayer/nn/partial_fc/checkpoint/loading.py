@@ -45,7 +45,7 @@ def load(shard: Shard, folder: str | os.PathLike[str], optimizer: torch.optim.Op
                 problem = f"{path / part.file} broke off ({first_line(error)})"
                 raise CheckpointError(f"{problem}, so the head is partly overwritten. Load again.") from error
 
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, torch.device("cpu"):  # safetensors reads onto the default device.
         shard.on_all("load", open_parts)
         shard.on_all("load", copy_rows)
     if optimizer is not None:

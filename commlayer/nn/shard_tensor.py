@@ -1,0 +1,78 @@
+"""State-dict entries that tell torch.distributed.checkpoint which rows they are.
+
+It takes a plain tensor for a replica, and stores one rank's only. From torch 2.4 it asks a tensor that has the three
+methods below for its place in the whole, and then also loads it on another number of ranks.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commlayer.nn.shards import Sharded
+
+# What users and torch's checkpointing copy a state dict with. All other operations give plain tensors.
+_COPIES = frozenset({"to", "cpu", "clone", "detach", "contiguous", "new_empty", "__deepcopy__"})
+
+
+class ShardTensor(Tensor):
+    """A plain tensor to all other code, and when pickled."""
+
+    #: The first row and the number of rows in the whole. None for a value that a load must leave as it is.
+    place: tuple[int, int] | None
+
+    @classmethod
+    def mark(cls, value: Any, module: Sharded) -> Any:
+        """Mark a tensor that has a row for each of the module's, and give any other value as it is."""
+        if type(value) is not Tensor or value.is_sparse or value.shape != module.weight.shape:
+            return value
+        return cls.at(value, (module.class_range.start, module.num_classes))
+
+    @classmethod
+    def at(cls, t: Tensor, place: tuple[int, int] | None) -> ShardTensor:
+        marked = t.as_subclass(cls)
+        marked.place = place
+        return marked
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = getattr(function, "__name__", "") in _COPIES and isinstance(args[0], cls)
+        with torch._C.DisableTorchFunctionSubclass():
+            if not is_copy:
+                return function(*args, **kwargs or {})
+            return cls.at(function(args[0].as_subclass(Tensor), *args[1:], **kwargs or {}), args[0].place)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def size(self, *dim: Any, **named: Any) -> Any:
+        """The load planner compares ``size()`` with that of the stored whole, and has no other way to ask for it."""
+        if sys._getframe(1).f_globals.get("__name__") == "torch.distributed.checkpoint.default_planner":
+            return self._whole_shape()
+        return super().size(*dim, **named)
+
+    def _whole_shape(self) -> torch.Size:
+        return self.shape if self.place is None else torch.Size([self.place[1], *self.shape[1:]])
+
+    def _chunk(self) -> Any:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        start = 0 if self.place is None else self.place[0]
+        return ChunkStorageMetadata(torch.Size([start, *[0] * (self.dim() - 1)]), self.shape)
+
+    def __create_write_items__(self, name: str, _value: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        chunk = self._chunk()
+        data = TensorWriteData(chunk, TensorProperties.create_from_tensor(self), self._whole_shape())
+        return [WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)] * bool(len(self))
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return [] if self.place is None or not len(self) else [self._chunk()]
+
+    def __get_tensor_shard__(self, _index: object) -> Tensor:
+        return self.as_subclass(Tensor)

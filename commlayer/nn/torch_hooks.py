@@ -1,0 +1,104 @@
+"""Keeps torch's own tools from treating a shard as a replica. Frameworks apply them without asking the user.
+
+The hooks are process-wide, so they are installed only once a head exists, and they leave other models alone.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from commlayer import compat
+from commlayer.errors import UnsupportedError
+from commlayer.nn import clipping, shards
+from commlayer.nn.shard_tensor import ShardTensor
+
+
+@functools.cache
+def install() -> None:
+    register_module_module_registration_hook(_on_wrapping)
+    register_optimizer_step_pre_hook(_before_step)
+    compat.wrap_gradient_norm(_gradient_norm)
+
+
+def fsdp_refusal(cure: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"FSDP takes a PartialFC's weight for a replica, and would mix up the ranks' classes. Pass {cure}, or keep the "
+        "head outside the module that FSDP shards."
+    )
+
+
+def _on_wrapping(wrapper: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+    """DDP stores its module before it broadcasts the parameters or builds its buckets."""
+    if module is None:
+        return
+    # With an engine, commlayer's subclass does not run torch's constructor.
+    if isinstance(wrapper, DistributedDataParallel) and name == "module" and "process_group" in vars(wrapper):
+        _exclude_shards(wrapper, module)
+    elif compat.is_instance(wrapper, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        heads = [part for part in module.modules() if isinstance(part, shards.Sharded) and part.comm.world_size > 1]
+        if any(getattr(head, "weight", None) not in compat.ignored_by_fsdp(wrapper) for head in heads):
+            raise fsdp_refusal("ignored_modules=[head]")
+
+
+def _exclude_shards(ddp: DistributedDataParallel, module: torch.nn.Module) -> None:
+    divided = shards.divided()
+    names = [name for name, parameter in module.named_parameters(remove_duplicate=False) if parameter in divided]
+    if names and not any(parameter.requires_grad for parameter in compat.exclude_from_running_ddp(ddp, module, names)):
+        raise UnsupportedError(
+            "torch's DistributedDataParallel has nothing to average: only a PartialFC trains, and that is sharded. "
+            "Leave the module unwrapped, or wrap it in commlayer.nn.DistributedDataParallel with no process_group."
+        )
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if compat.is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        if not shards.divided().keys().isdisjoint(_parameters(optimizer)):
+            raise UnsupportedError(
+                "ZeroRedundancyOptimizer would overwrite every rank's shard of the PartialFC with one rank's. Give the "
+                "head an optimizer of its own: its state is divided among the ranks already."
+            )
+    else:
+        mark_state_dicts(optimizer)
+
+
+def mark_state_dicts(optimizer: torch.optim.Optimizer) -> None:
+    """This comes before a step or a load, since an optimizer has no state until then."""
+    if not compat.has_state_dict_hook(optimizer, _mark_rows):
+        optimizer.register_state_dict_post_hook(_mark_rows)
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _mark_rows(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """The optimizer's state for a shard, such as its momentum, is divided among the ranks as the shard is."""
+    divided, state = shards.divided(), saved["state"]
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    for key, parameter in zip(keys, _parameters(optimizer), strict=False):
+        if parameter in divided and key in state:
+            state[key] = {name: ShardTensor.mark(value, divided[parameter]) for name, value in state[key].items()}
+
+
+def _gradient_norm(
+    original: Callable[..., Tensor],
+    gradients: Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Give torch's ``clip_grad_norm_`` the norm over all shards. Each rank's own would let the replicas drift apart."""
+    gradients = list(gradients)
+    heads = {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
+    comm = next((heads[each].comm for each in gradients if each in heads), None)
+    if comm is None or (comm.world_size == 1 and not any(each.is_sparse for each in gradients)):
+        return original(gradients, norm_type, error_if_nonfinite, foreach)
+    return clipping.total_norm(gradients, float(norm_type), error_if_nonfinite, comm)
