@@ -5,12 +5,13 @@ BAGUA_ENV ?= .venv-bagua
 BAGUA_TORCH ?= pytorch=2.1.2=cpu*
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 CONSTRAINTS ?= constraints.txt
+DEVICE ?= cuda
 SPECIAL := gpu or install or bagua or large
 SLOW := slow or matrix or root
 CORE := setup.py $(wildcard backends/commlayer_shm/native/*)
 PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-slow test-newest test-oldest test-oldest-slow test-bagua test-gpu test-install test-large lint cupy horovod bagua openmpi
+.PHONY: demo test test-slow test-newest test-oldest test-oldest-slow test-bagua test-gpu gpu-report test-install test-large lint cupy horovod bagua openmpi
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
@@ -41,6 +42,10 @@ test-gpu: $(VENV)/.ready
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
 	$(BIN)/python -c "import cupy" 2>/dev/null || $(MAKE) cupy
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+# It sets nothing up, since a lent machine may have no network.
+gpu-report:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_report.py --device $(DEVICE) $(ARGS)
 
 test-install: $(VENV)/.ready
 	$(BIN)/python -m pytest -m install $(ARGS)

@@ -120,6 +120,7 @@ def main():
     parser.add_argument("--peer", type=checkout, metavar="DIR", help="a checkout of insightface, whose code is run")
     parser.add_argument("--rounds", type=int, default=11, help="timed steps, of which the median counts (%(default)s)")
     parser.add_argument("--ranks", type=int, default=2, help="processes, or GPUs (%(default)s)")
+    parser.add_argument("--cases", type=int, default=4, help="how many to run, from the smallest (%(default)s)")
     args = parser.parse_args()
     if min(args.rounds, args.ranks) < 1:
         parser.error("--rounds and --ranks must be 1 or more")
@@ -128,7 +129,7 @@ def main():
         f"{'classes':>11}{'size':>6}{'batch':>7}{'rate':>6}{'step, ms':>10}{'over floor':>12}{'MiB':>7}{'loss':>16}"
     )
     print(columns + (f"{'peer, ms':>10}{'speed-up':>10}{'peer, MiB':>11}{'memory':>8}" if args.peer else ""))
-    for case in (*COMPARED, LARGEST):
+    for case in (*COMPARED, LARGEST)[: args.cases]:
         own = commlayer.spawn(measure, args.ranks, (case, None, args.rounds))[0]
         line = f"{case.classes:11,}{case.size:6}{case.batch:7}{case.rate:6}{own.seconds * 1e3:10.1f}"
         line += f"{own.seconds / own.floor_seconds:12.2f}{own.peak_bytes / 2**20:7.0f}"

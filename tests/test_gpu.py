@@ -1,4 +1,7 @@
-"""The contract and the training on real GPUs. One is enough: the ranks then share it."""
+"""The contract and the training on real GPUs. One is enough: the ranks then share it.
+
+GPU_TESTS_DEVICE=cpu rehearses those tests that need no GPU.
+"""
 
 import importlib.util
 import os
@@ -14,13 +17,15 @@ from tests.backends import pool
 from tests.programs import ROOT, launcher, succeeds
 from tests.test_example import EXAMPLE
 from tests.test_partial_fc import assert_all_equal, dense_step, problem, rows_drawn, step
+from tests.test_random_programs import run_program
 from tests.test_training import UNEVEN, assert_equals_one_process
 
 pytestmark = pytest.mark.gpu
 
+DEVICE = os.environ.get("GPU_TESTS_DEVICE", "cuda")
 GPUS = max(1, torch.cuda.device_count())
-KINDS = ("torch", "numpy", *(["cupy"] if importlib.util.find_spec("cupy") else []))
-SETTINGS = {"device": "cuda", "devices": [rank % GPUS for rank in range(3)]}
+KINDS = ("torch", "numpy", *(["cupy"] if DEVICE == "cuda" and importlib.util.find_spec("cupy") else []))
+SETTINGS = {"device": DEVICE, "devices": [rank % GPUS for rank in range(3)]}
 NCCL_SIZES = (1, 2, 3)
 JOBS = [("gloo", 2), ("mpi", 2), ("shm", 2), *(("nccl", size) for size in NCCL_SIZES)]
 
@@ -54,6 +59,11 @@ class TestHorovod(Conformance):
     backend, settings, kinds, world_sizes = "horovod", SETTINGS, KINDS, NCCL_SIZES
 
 
+@pytest.mark.skipif(importlib.util.find_spec("bagua") is None, reason="Bagua is not installed")
+class TestBagua(Conformance):
+    backend, settings, kinds, world_sizes = "bagua", SETTINGS, KINDS, NCCL_SIZES
+
+
 @pytest.fixture(params=JOBS, ids=str)
 def on_gpus(request):
     return pool(request.param[1], request.param[0], **SETTINGS)
@@ -77,12 +87,18 @@ def reduce_behind_a_slow_kernel(comm, kind, async_op):
         return float((result.wait() if async_op else result).sum()) / 1000
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="the CPU has no streams")
 @pytest.mark.parametrize("async_op", [False, True])
 @pytest.mark.parametrize("kind", ["torch", "cupy"])
 def test_calls_wait_for_the_producing_stream(on_gpus, kind, async_op):
     if kind not in KINDS:
         pytest.skip("CuPy is not installed: pip install '.[cupy-cuda12]' or '.[cupy-cuda13]'")
     assert on_gpus.run(reduce_behind_a_slow_kernel, kind, async_op) == [on_gpus.nprocs] * on_gpus.nprocs
+
+
+def test_random_programs(on_gpus):
+    for seed in range(10):
+        on_gpus.run(run_program, seed)
 
 
 def test_training_equals_one_process(on_gpus):
@@ -109,7 +125,7 @@ def waits_in_a_step(comm):
 
 
 @pytest.mark.parametrize("nprocs", NCCL_SIZES)
-def test_a_full_softmax_step_waits_for_the_host_once(nprocs):
+def test_on_nccl_a_full_softmax_step_waits_for_the_host_once(nprocs):
     assert pool(nprocs, "nccl", **SETTINGS).run(waits_in_a_step) == [1] * nprocs
 
 
@@ -128,5 +144,5 @@ def test_a_sampled_sparse_step_is_exact(on_gpus):
 def test_the_example(backend, nprocs):
     devices = ",".join(map(str, SETTINGS["devices"]))
     command = [*launcher("run", nprocs), "--backend", backend, "--devices", devices, EXAMPLE]
-    last_line = succeeds(*command, env={"COMMLAYER_DEVICE": "cuda"}).stdout.splitlines()[-1]
+    last_line = succeeds(*command, env={"COMMLAYER_DEVICE": DEVICE}).stdout.splitlines()[-1]
     assert float(last_line.split()[2].rstrip("%")) >= 95
