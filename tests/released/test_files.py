@@ -10,10 +10,16 @@ import torch
 
 import commlayer
 from commlayer import cli, nn
-from tests.backends import pool
+from commlayer.testing import RankPool
 
 FILES = Path(__file__).with_name("files")
 WEIGHT = torch.arange(44.0).view(11, 4) / 8
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3])
+def pool(request):
+    with RankPool(request.param, backend="gloo", device="cpu") as ranks:
+        yield ranks
 
 
 def loaded(comm, folder, kind):
@@ -24,7 +30,6 @@ def loaded(comm, folder, kind):
     return head.full_weight(), {key: comm.all_gather(t, uneven=True) if t.dim() else t for key, t in sorted(state)}
 
 
-@pytest.mark.parametrize("nprocs", [1, 2, 3])
 @pytest.mark.parametrize(
     ("folder", "kind", "state"),
     [
@@ -33,9 +38,9 @@ def loaded(comm, folder, kind):
         ("head-adamw", "AdamW", {"exp_avg": WEIGHT + 1, "exp_avg_sq": WEIGHT + 2, "step": torch.tensor(7.0)}),
     ],
 )
-def test_a_head_checkpoint_of_version_1(nprocs, folder, kind, state):
-    results = pool(nprocs, "gloo").run(loaded, folder, kind)
-    torch.testing.assert_close(results, [(WEIGHT, state)] * nprocs, rtol=0, atol=0)
+def test_a_head_checkpoint_of_version_1(pool, folder, kind, state):
+    results = pool.run(loaded, folder, kind)
+    torch.testing.assert_close(results, [(WEIGHT, state)] * pool.nprocs, rtol=0, atol=0)
 
 
 def from_a_state_dict(comm):
@@ -44,8 +49,9 @@ def from_a_state_dict(comm):
     return head.full_weight()
 
 
-def test_a_heads_state_dicts():
-    torch.testing.assert_close(pool(2, "gloo").run(from_a_state_dict), [WEIGHT] * 2, rtol=0, atol=0)
+@pytest.mark.parametrize("pool", [2], indirect=True)
+def test_a_heads_state_dicts(pool):
+    torch.testing.assert_close(pool.run(from_a_state_dict), [WEIGHT] * 2, rtol=0, atol=0)
 
 
 @pytest.fixture
