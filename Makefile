@@ -35,7 +35,7 @@ test-oldest-slow: $(BAGUA_ENV)/.ready
 
 test-bagua: $(BAGUA_ENV)/.ready
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
-		PYTHONPATH="$(CURDIR)/tests/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
+		PYTHONPATH="$(CURDIR)/tests/support/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
 		$(BAGUA_ENV)/bin/python -m pytest -m bagua $(ARGS)
 
 test-gpu: $(VENV)/.ready
@@ -77,13 +77,13 @@ openmpi: .venv-openmpi/.ready
 bagua: $(BAGUA_ENV)/.ready
 
 # conda-forge has Python 3.10 and a CPU build of torch 2.1. The stand-in for CUDA needs x86-64 Linux.
-$(BAGUA_ENV)/.ready: pyproject.toml constraints-bagua.txt tests/stand_in/nccl.c $(CORE)
+$(BAGUA_ENV)/.ready: pyproject.toml constraints-bagua.txt tests/support/stand_in/nccl.c $(CORE)
 	@test -n "$(CONDA)" || { echo "make bagua needs micromamba, mamba or conda on PATH."; exit 2; }
 	test -x $(BAGUA_ENV)/bin/python || "$(CONDA)" create --quiet --yes --prefix "$(abspath $(BAGUA_ENV))" \
 		--override-channels --channel conda-forge python=3.10 "$(BAGUA_TORCH)" "numpy<2" pip
 	$(BAGUA_ENV)/bin/python -m pip install --quiet --constraint constraints-bagua.txt \
 		--editable ".[bagua,mpi,plot,examples,testing]" mpich psutil pytest-timeout
-	$(CC) -shared -fPIC -Wl,-soname,libnccl.so.2 tests/stand_in/nccl.c -o $(BAGUA_ENV)/lib/nccl_stand_in.so
+	$(CC) -shared -fPIC -Wl,-soname,libnccl.so.2 tests/support/stand_in/nccl.c -o $(BAGUA_ENV)/lib/nccl_stand_in.so
 	touch $@
 
 $(VENV)/.ready: pyproject.toml $(CONSTRAINTS) $(CORE)

@@ -73,7 +73,18 @@ def steps_for(doctor, device):
     backends = [name for name, backend in doctor["backends"].items() if backend["usable"]]
     backends = sorted(backends, key=lambda name: name != "nccl")
     gpus = max(doctor["gpus"], 1) if device == "cuda" else 2
-    pytest = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-p", "no:cacheprovider", "tests/test_gpu.py", "-k"]
+    pytest = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-m",
+        "gpu",
+        "-p",
+        "no:cacheprovider",
+        "tests/adapters/test_gpu.py",
+        "-k",
+    ]
     benchmarks, tests = [], []
     for name in backends:
         if device == "cpu" and name in ("nccl", "bagua"):

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends import BACKENDS, close_busy_pools, device_of, pool
+from tests.support.backends import BACKENDS, close_busy_pools, device_of, pool
 
-pytest_plugins = ["tests.turns"]
+pytest_plugins = ["tests.support.turns"]
+
+PLUGINS = Path(__file__).parent / "support" / "plugin"
 
 # Puts the test plug-ins' entry points in sight of this process and of the ranks that it spawns.
-sys.path.append(str(Path(__file__).with_name("plugin")))
+sys.path.append(str(PLUGINS))
 for variable in [name for name in os.environ if name.startswith("COMMLAYER_")]:
     del os.environ[variable]
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -84,7 +86,7 @@ def faulty(tmp_path):
     names = ("Wrong", "Crashes", "Hangs", "Incomplete", "Forgetful")
     points = (f"{name.lower()} = faulty_adapters:{name}" for name in names)
     (info / "entry_points.txt").write_text("\n".join(["[commlayer.backends]", *points]))
-    return {"PYTHONPATH": f"{tmp_path}:{Path(__file__).with_name('plugin')}"}
+    return {"PYTHONPATH": f"{tmp_path}:{PLUGINS}"}
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import torch
 import commlayer
 from commlayer import nn
 from commlayer.core.settings import load_settings
-from tests import clusters
-from tests.backends import pool
-from tests.programs import COMMLAYER, ROOT, finished, launcher, run, started, succeeds
+from tests.support import clusters
+from tests.support.backends import pool
+from tests.support.programs import COMMLAYER, ROOT, finished, launcher, run, started, succeeds
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

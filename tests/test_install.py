@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.programs import ROOT, succeeds
+from tests.support.programs import ROOT, succeeds
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 

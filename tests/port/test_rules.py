@@ -1,0 +1,371 @@
+"""What each rewrite makes of a snippet. Every case is also ported twice."""
+
+import textwrap
+
+import pytest
+
+from tests.port.porting import DDP, HEAD, INIT, after, ported
+
+LOCAL = 'local = int(os.environ["LOCAL_RANK"])\nprint(local)\n'
+DEVICE = "commlayer.get_device()"
+
+
+LINES = {
+    "x.cuda()": f"x.to({DEVICE})",
+    "x.cuda(local, True)": f"x.to({DEVICE}, non_blocking=True)",
+    "x.cuda(non_blocking=True, device=local)": f"x.to({DEVICE}, non_blocking=True)",
+    "x.to(local, torch.half)": f"x.to({DEVICE}, torch.half)",
+    "x.to(dist.get_rank() % torch.cuda.device_count())": f"x.to({DEVICE})",
+    "x.new_zeros(3, device='cuda')": f"x.new_zeros(3, device={DEVICE})",
+    "torch.ones(1, device='cuda:%d' % local)": f"torch.ones(1, device={DEVICE})",
+    "f('cuda:{}'.format(local), 'cuda:' + str(local))": f"f(str({DEVICE}), str({DEVICE}))",
+    "f(torch.device(type='cuda', index=local))": f"f({DEVICE})",
+    "f('cuda' if torch.cuda.is_available() else 'cpu')": f"f({DEVICE}.type)",
+    "f(torch.device(f'cuda:{local}' if gpu else 'cpu'))": f"f(torch.device(str({DEVICE}) if gpu else 'cpu'))",
+    "torch.load(p, {'cuda:0': f'cuda:{local}'})": f"torch.load(p, {{'cuda:0': str({DEVICE})}})",
+    "torch.load(p, map_location=lambda s, _: s.cuda(local))": f"torch.load(p, map_location={DEVICE})",
+    "with torch.cuda.device(local): f()": f"with torch.cuda.device({DEVICE}.index): f()",
+    "pipeline(device=local)": f"pipeline(device={DEVICE})",
+    "torch.cuda.set_device(local); f()": "f()",
+    "f(); torch.cuda.set_device(local)": "f()",
+    "torch.cuda.synchronize()": f'if {DEVICE}.type == "cuda":\n    torch.cuda.synchronize()',
+    "dist.barrier(device_ids=[local])": "dist.barrier()",
+    "dist.new_group([0, 1], backend='nccl')": "dist.new_group([0, 1])",
+    "dist.destroy_process_group()": "commlayer.current().close()",
+    "torch.nn.parallel.DistributedDataParallel(m, [local], local, 1)": f"{DDP}(m, [{DEVICE}], None, 1)",
+    "f(**{'device_ids': [local]})": f"f(**{{'device_ids': [{DEVICE}]}})",
+    "isinstance(m, torch.nn.SyncBatchNorm)": "isinstance(m, commlayer.nn.SyncBatchNorm)",
+    "f(os.environ['SLURM_PROCID'])": "f(str(commlayer.get_rank()))",
+    "f(int(os.getenv('WORLD_SIZE', '1')))": "f(commlayer.get_world_size())",
+    "f(int(os.getenv('RANK') or os.getenv('PMI_RANK') or 0))": "f(commlayer.get_rank())",
+    "f(int(os.environ.get('RANK', os.environ.get('SLURM_PROCID', 0))))": "f(commlayer.get_rank())",
+    "f(1 + int(os.getenv('RANK', -1)))": "f(1 + (commlayer.get_rank() if commlayer.is_launched() else -1))",
+    "f(int(os.environ.get('RANK', -1)) != -1)": "f(commlayer.is_launched())",
+    "f(os.getenv('RANK', 0) == 0)": "f((str(commlayer.get_rank()) if commlayer.is_launched() else 0) == 0)",
+    "f('RANK' not in os.environ.keys())": "f(not commlayer.is_launched())",
+}
+UNTOUCHED = [
+    "x.to(torch.float16), x.to('cpu'), x.to(y), x.cpu()",
+    "torch.autocast('cuda'), torch.amp.GradScaler(device='cuda')",
+    "f(x.device == torch.device('cuda'), local + 1)",
+    "isinstance(m, torch.nn.parallel.DistributedDataParallel)",
+    "dist.all_reduce(x), dist.get_rank(), dist.new_group(backend='gloo'), dist.destroy_process_group(group)",
+    "f(os.getenv('SLURM_JOB_ID'), os.environ['HOME'], torch.cuda.device_count())",
+    "os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'",
+    "def f(dist, torch):\n    dist.init_process_group('nccl')\n    torch.cuda.set_device(local)",
+]
+
+
+@pytest.mark.parametrize(("line", "expected"), [*LINES.items(), *((line, line) for line in UNTOUCHED)])
+def test_one_line(tmp_path, line, expected):
+    text, _ = after(tmp_path, f"{INIT}{LOCAL}{line}\n")
+    assert text == f"commlayer.init()\nlocal = commlayer.get_local_rank()\nprint(local)\n{expected}"
+
+
+@pytest.mark.parametrize(
+    ("imports", "init", "wrap"),
+    [
+        ("import torch as T", "T.distributed.init_process_group", "T.nn.parallel.DistributedDataParallel"),
+        ("from torch import distributed as d, nn", "d.init_process_group", "nn.parallel.DistributedDataParallel"),
+        (
+            "from torch.distributed import *\nfrom torch.nn.parallel import *",
+            "init_process_group",
+            "DistributedDataParallel",
+        ),
+        (
+            "from torch.distributed.distributed_c10d import init_process_group as go\n"
+            "import torch.nn.parallel.distributed as p",
+            "go",
+            "p.DistributedDataParallel",
+        ),
+        (
+            "import torch\ngo = torch.distributed.init_process_group\nW = torch.nn.parallel.DistributedDataParallel",
+            "go",
+            "W",
+        ),
+        ("from lib.aliases import dist, DDP", "dist.init_process_group", "DDP"),
+        ("import lib.aliases", "lib.aliases.dist.init_process_group", "lib.aliases.DDP"),
+        ("from lib.aliases import *", "dist.init_process_group", "DDP"),
+    ],
+)
+def test_every_spelling(tmp_path, imports, init, wrap):
+    aliases = "import torch.distributed as dist\nfrom torch.nn.parallel import DistributedDataParallel as DDP\n"
+    texts, _ = ported(tmp_path, {"a.py": f"{imports}\n{init}('nccl')\nm = {wrap}(m)\n", "lib/aliases.py": aliases})
+    assert texts["a.py"] == f"commlayer.init()\nm = {DDP}(m)"
+    assert "import commlayer\n" in (tmp_path / "a.py").read_text()
+    assert (tmp_path / "lib/aliases.py").read_text() == aliases
+
+
+BLOCKS = {
+    "launchers that return": (
+        """
+        def place():
+            if "SLURM_PROCID" in os.environ:
+                return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+            if "RANK" in os.environ:
+                return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            return 0, 1
+        rank, size = place()
+        dist.init_process_group("nccl", rank=rank, world_size=size, timeout=LONG)
+        """,
+        """
+        def place():
+            if commlayer.is_launched():
+                return commlayer.get_rank(), commlayer.get_world_size()
+            return 0, 1
+        rank, size = place()
+        commlayer.init(timeout=LONG)
+        """,
+    ),
+    "slurm translated into torchrun's variables": (
+        """
+        if "SLURM_PROCID" in os.environ:
+            host = os.environ["SLURM_NODELIST"].split(",")[0]
+            os.environ.update(MASTER_ADDR=host, RANK=os.environ["SLURM_PROCID"])
+        dist.init_process_group("nccl")
+        """,
+        "commlayer.init()",
+    ),
+    "a loop over variables": (
+        """
+        def rank():
+            for name in ("RANK", "SLURM_PROCID"):
+                if name in os.environ:
+                    return int(os.environ[name])
+            return 0
+        dist.init_process_group("nccl", rank=rank())
+        """,
+        """
+        def rank():
+            if commlayer.is_launched():
+                return commlayer.get_rank()
+            return 0
+        commlayer.init()
+        """,
+    ),
+    "a helper that reads variables": (
+        """
+        def first(*keys, default=0):
+            return next((int(os.environ[key]) for key in keys if key in os.environ), default)
+        x.to(first("LOCAL_RANK", "SLURM_LOCALID")), f(first("WORLD_SIZE", "PMI_SIZE", default=1))
+        dist.init_process_group("nccl")
+        """,
+        f"""
+        def first(*keys, default=0):
+            return next((int(os.environ[key]) for key in keys if key in os.environ), default)
+        x.to({DEVICE}), f(commlayer.get_world_size())
+        commlayer.init()
+        """,
+    ),
+    "a fallback for one rank": (
+        """
+        try:
+            rank = int(os.environ["RANK"])
+            dist.init_process_group("nccl")
+        except KeyError:
+            rank = 0
+            dist.init_process_group("nccl", "tcp://127.0.0.1:1", rank=0, world_size=1)
+        f(rank)
+        """,
+        "rank = commlayer.get_rank()\ncommlayer.init()\nf(rank)",
+    ),
+    "horovod before torch's set-up": (
+        """
+        if "OMPI_COMM_WORLD_SIZE" in os.environ and f():
+            import horovod.torch as hvd
+            hvd.init()
+            g(hvd.local_size())
+        dist.init_process_group("nccl")
+        """,
+        """
+        if "OMPI_COMM_WORLD_SIZE" in os.environ and f():
+            g(commlayer.get_local_world_size())
+        commlayer.init()
+        """,
+    ),
+    "a horovod switch": (
+        """
+        try:
+            import horovod.torch as hvd
+        except ImportError:
+            hvd = None
+        if args.horovod: hvd.init()
+        if args.distributed and not args.horovod:
+            dist.init_process_group("nccl")
+        f(hvd.size() if args.horovod else 1)
+        """,
+        "if args.distributed:\n    commlayer.init()\nf(1)",
+    ),
+    "an index that is only a device": (
+        """
+        def main():
+            dist.init_process_group("nccl")
+            device = dist.get_rank() % torch.cuda.device_count()
+            torch.cuda.set_device(device)
+            x.to(device), y.cuda(device)
+        """,
+        f"""
+        def main():
+            commlayer.init()
+            device = {DEVICE}
+            x.to(device), y.to(device)
+        """,
+    ),
+    "-1 for no launcher": (
+        """
+        parser.add_argument("--local_rank", type=int, default=-1)
+        if args.local_rank != -1:
+            dist.init_process_group("nccl")
+        """,
+        """
+        parser.add_argument("--local_rank", type=int, default=commlayer.get_local_rank() if commlayer.is_launched() else -1)
+        if args.local_rank != -1:
+            commlayer.init()
+        """,  # noqa: E501
+    ),
+    "a rank worked out from flags": (
+        """
+        def work(gpu, args):
+            args.rank = args.node * args.gpus + gpu
+            dist.init_process_group("nccl", rank=args.rank)
+            f(args.rank)
+        torch.multiprocessing.spawn(work, (args,), torch.cuda.device_count())
+        """,
+        """
+        def work(gpu, args):
+            args.rank = args.node * args.gpus + gpu
+            commlayer.init()
+            args.rank = commlayer.get_rank()
+            f(args.rank)
+        commlayer.run_ranks(work, (args,), commlayer.device_count())
+        """,
+    ),
+    "a worker that is passed on": (
+        """
+        def work(rank):
+            os.environ["MASTER_PORT"] = "1"
+            dist.init_process_group("nccl", rank=rank)
+        def start(fn):
+            torch.multiprocessing.spawn(fn)
+        start(work)
+        """,
+        "def work(rank):\n    commlayer.init()\ndef start(fn):\n    commlayer.run_ranks(fn)\nstart(work)",
+    ),
+    "ranks from mpi4py": (
+        """
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        rank, size = world.Get_rank(), torch.cuda.device_count()
+        dist.init_process_group("nccl", rank=rank, world_size=size)
+        """,
+        "rank, size = commlayer.get_rank(), commlayer.device_count()\ncommlayer.init()",
+    ),
+    "tests of the backend flag": (
+        """
+        parser.add_argument("--backend", default="nccl")
+        if args.backend in ("nccl", "gloo"):
+            dist.init_process_group(args.backend)
+        f(args.backend != "gloo")
+        """,
+        f"""
+        parser.add_argument("--backend", action=commlayer.setting_flag("backend"))
+        commlayer.init()
+        f({DEVICE}.type != "cpu")
+        """,
+    ),
+    "a test that acts": (
+        f"{INIT}if prepare():\n    torch.cuda.set_device(0)\n",
+        "commlayer.init()\nif prepare():\n    pass",
+    ),
+    "a test that only asks": (
+        f"{INIT}if torch.cuda.is_available():\n    torch.cuda.set_device(0)\n",
+        "commlayer.init()",
+    ),
+    "a call after a horovod switch": (
+        f"{INIT}if args.horovod and f():\n    import horovod.torch as hvd\n    hvd.init()\n",
+        "commlayer.init()",
+    ),
+    "a question before a horovod switch": (
+        f"{INIT}if dist.is_available() and args.horovod:\n    import horovod.torch as hvd\n    hvd.init()\n",
+        "commlayer.init()",
+    ),
+    "a horovod switch that gives the value": (
+        f"import horovod.torch as hvd\n{INIT}if args.horovod: hvd.init()\ng(name and not args.horovod)\n",
+        "commlayer.init()\ng(name and True)",
+    ),
+    "comments on arguments": (
+        f"{INIT}torch.nn.parallel.DistributedDataParallel(\n    m,  # One.\n    output_device=0,  # Two.\n)\n",
+        f"commlayer.init()\n# Two.\n{DDP}(\n    m,  # One.\n)",
+    ),
+    "a comm hook": (
+        f"{INIT}m = torch.nn.parallel.DistributedDataParallel(m)\nm.register_comm_hook(None, h)\n",
+        f"commlayer.init()\nm = {DDP}(m, process_group=torch.distributed.group.WORLD)\nm.register_comm_hook(None, h)",
+    ),
+    "comments in what goes": (
+        """
+        def start():
+            # One.
+            os.environ["MASTER_PORT"] = "1"  # Two.
+            dist.init_process_group(
+                "nccl",  # Three.
+            )  # Four.
+            if gpu:
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # Five.
+        """,
+        """
+        def start():
+            # One.
+            # Two.
+            # Three.
+            commlayer.init()  # Four.
+            # Five.
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BLOCKS)
+def test_blocks(tmp_path, case):
+    assert after(tmp_path, BLOCKS[case][0])[0] == textwrap.dedent(BLOCKS[case][1]).strip()
+
+
+def test_a_loop_with_an_inner_break_still_compiles(tmp_path):
+    loop = """
+        for k in ('RANK','SLURM_PROCID'):
+            if k in os.environ:
+                x = int(os.environ[k])
+                if x: break
+                g()
+        """
+    text, _ = after(tmp_path, INIT + textwrap.dedent(loop))
+    assert "commlayer.get_rank()" in text
+    compile(text, "a.py", "exec")
+
+
+def test_ranks_are_followed_across_files_and_other_scripts_stay(tmp_path):
+    files = {
+        "train.py": "from lib import net, start\nlocal, rank = start.go()\nnet.Net(where=local)\n",
+        "lib/start.py": f"{HEAD}def go():\n    {INIT}    return int(os.environ['LOCAL_RANK']), dist.get_rank()\n",
+        "lib/net.py": "class Net:\n  def __init__(s, where): s.n = where\n  def f(s, x): x.to(s.n).cuda()\n",
+        "demo.py": "from lib import net\nnet.x.cuda()\n",
+    }
+    texts, _ = ported(tmp_path, files)
+    assert texts["lib/net.py"].endswith(f"x.to({DEVICE}).to({DEVICE})")
+    assert (tmp_path / "demo.py").read_text() == files["demo.py"]
+
+
+@pytest.mark.parametrize("exports", ["from .start import *", "from .missing import *\nfrom .start import *"])
+@pytest.mark.parametrize("function", ["begin", "start"])
+def test_a_call_is_followed_through_a_packages_star_imports(tmp_path, exports, function):
+    files = {
+        "pkg/__init__.py": f"{exports}\n",
+        "pkg/start.py": f"{HEAD}def {function}():\n    {INIT}",
+        "a.py": f"import pkg\npkg.{function}()\npkg.other()\nx.cuda()\n",
+    }
+    assert ported(tmp_path, files)[0]["a.py"].endswith(f"x.to({DEVICE})")
+
+
+def test_modules_may_all_import_everything_from_each_other(tmp_path):
+    stars = "".join(f"from m{number} import *\n" for number in range(15))
+    files = {f"m{number}.py": stars for number in range(15)} | {"a.py": f"{HEAD}{stars}{INIT}x.cuda()\n"}
+    assert ported(tmp_path, files)[0]["a.py"].endswith(f"x.to({DEVICE})")

@@ -1,0 +1,140 @@
+"""What the port cannot be sure of stays, and is reported."""
+
+import re
+import textwrap
+
+import pytest
+
+from tests.port.porting import DDP, HEAD, INIT, after, ported
+
+LEFT = {
+    "dist.init_process_group('nccl', store=s, rank=0, world_size=1)": "has store=",
+    f"{INIT}x.cuda(0)": "every rank takes this same GPU",
+    f"{INIT}x.to('cuda:1')": "every rank takes this same GPU",
+    f"{INIT}d = torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')": "every rank takes this same GPU",
+    f"{INIT}d = 'cpu' if not torch.cuda.is_available() else 'cuda:0'": "every rank takes this same GPU",
+    f"{INIT}x.to(2 * dist.get_rank() + 1)": "several GPUs",
+    f"{INIT}dist.monitored_barrier()": "gloo only",
+    f"{INIT}torch.cuda.Stream()": "needs a GPU",
+    f"{INIT}f(os.environ['SLURM_NODELIST'])": "not every launcher sets SLURM_NODELIST",
+    f"{INIT}f(os.environ['HOROVOD_HOSTNAME'])": "not every launcher sets HOROVOD_HOSTNAME",
+    f"{INIT}f(dist.get_backend() == 'gloo')": "need not be the backend",
+    f"{INIT}c = torch.multiprocessing.spawn(f, join=False)": "spawn stays",
+    f"{INIT}q = torch.multiprocessing.Queue()\ntorch.multiprocessing.spawn(f, (q,))": "share a queue",
+    f"{INIT}t = torch.zeros(2)\ntorch.multiprocessing.spawn(f, (t,))": "a tensor that they share",
+    f"{INIT}x.type(torch.cuda.LongTensor)": "torch.cuda.LongTensor needs a GPU",
+    f"{INIT}f([os.environ[k] for k in ('SLURM_PROCID', 'SLURM_NTASKS')])": "one launcher's only",
+    f"{INIT}assert 'MASTER_ADDR' in os.environ": "not every launcher sets MASTER_ADDR",
+    f"{INIT}from mpi4py import MPI\nMPI.COMM_WORLD.bcast(x)": "needs mpiexec",
+    f"{INIT}import apex\napex.parallel.DistributedDataParallel(m)": f"Write {DDP}",
+    "import horovod.torch as hvd\ntorch.cuda.set_device(hvd.local_rank())\nhvd.init()": "Write commlayer.init()",
+    "torch.nn.parallel.DistributedDataParallel(m)": "none of the given files calls init_process_group",
+}
+
+
+@pytest.mark.parametrize("snippet", LEFT)
+def test_what_is_not_safe_is_left_and_reported_at_its_new_line(tmp_path, snippet):
+    _, report = after(tmp_path, snippet + "\n")
+    lines = (tmp_path / "a.py").read_text().splitlines()
+    assert lines[-1] == snippet.splitlines()[-1]
+    assert re.search(rf"(?m)^a\.py:{len(lines)}: .*{re.escape(LEFT[snippet])}", report), report
+
+
+def test_a_wrapper_that_cpu_ranks_would_miss_is_reported(tmp_path):
+    wrap = "    m = torch.nn.parallel.DistributedDataParallel(m)\n"
+    assert "would train apart" in after(tmp_path, f"{INIT}if torch.cuda.is_available():\n{wrap}")[1]
+    assert "would train apart" not in after(tmp_path, f"{INIT}if torch.cuda.is_available():\n{wrap}else:\n{wrap}")[1]
+
+
+def test_a_start_that_depends_on_a_flag_is_reported(tmp_path):
+    flag = "p = argparse.ArgumentParser()\np.add_argument('--ddp', action='store_true')\nargs = p.parse_args()\n"
+    assert "each will train alone" in after(tmp_path, f"{flag}if args.ddp:\n    {INIT}")[1]
+    assert "each will train alone" not in after(tmp_path, f"{flag}if 'RANK' in os.environ:\n    {INIT}")[1]
+
+
+def test_a_world_size_of_unknown_origin_is_reported_if_it_is_read_again(tmp_path):
+    start = "dist.init_process_group('nccl', world_size=cfg.size)\n"
+    assert "add cfg.size = commlayer.get_world_size()" in after(tmp_path, f"{start}f(1 / cfg.size)\n")[1]
+    assert "cfg.size" not in after(tmp_path, start)[1]
+
+
+def test_horovod_that_other_code_started_is_ended_by_horovod(tmp_path):
+    texts, report = ported(tmp_path, {"a.py": HEAD + INIT, "b.py": "import horovod.torch as hvd\nhvd.shutdown()\n"})
+    assert texts["b.py"] == "hvd.shutdown()"
+    assert "b.py:2: hvd.shutdown needs Horovod" in report
+
+
+def test_processes_that_the_script_numbers_keep_their_ranks(tmp_path):
+    kept = """
+        def work(rank, size):
+            os.environ["MASTER_PORT"] = "1"
+            dist.init_process_group("gloo", rank=rank, world_size=size)
+        for r in range(2):
+            torch.multiprocessing.Process(target=work, args=(r, 2)).start()
+        """
+    text, report = after(tmp_path, kept)
+    assert text == textwrap.dedent(kept).strip().replace('dist.init_process_group("gloo", ', "commlayer.init(")
+    assert "numbers its own ranks" in report
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_reported"),
+    [
+        ("m, None, None, 0, True, group", True),
+        ("m, None, None, 0, True, True, group", True),
+        ("m, *rest", True),
+        ("m, **options", True),
+        ("m, process_group=group, **options", False),
+        ("m, device_mesh=mesh", False),
+    ],
+)
+def test_a_wrapper_with_a_hook_gets_no_second_group(tmp_path, arguments, is_reported):
+    hook = "m.register_comm_hook(None, h)"
+    text, report = after(tmp_path, f"{INIT}m = torch.nn.parallel.DistributedDataParallel({arguments})\n{hook}\n")
+    assert text == f"commlayer.init()\nm = {DDP}({arguments})\n{hook}"
+    assert ("may name a process group" in report) == is_reported
+
+
+@pytest.mark.parametrize(
+    ("test", "expected"),
+    [
+        ("f() and args.horovod", "f() and False"),
+        ("f() or not args.horovod", "f() or True"),
+        ("(y := x) and args.horovod and g()", "(y := x) and False and g()"),
+        ("f() and args.backend == 'horovod'", "f() and False"),
+    ],
+)
+def test_what_runs_before_a_horovod_switch_stays(tmp_path, test, expected):
+    start = f"import horovod.torch as hvd\nif args.horovod: hvd.init()\n{INIT}"
+    text, report = after(tmp_path, f"{start}if {test}:\n    h(1 if {test} else 2)\n")
+    assert text == f"commlayer.init()\nif {expected}:\n    h(1 if {expected} else 2)"
+    assert "has to run" in report
+
+
+def test_merging_the_launchers_branches_keeps_a_test_that_acts(tmp_path):
+    branches = f"""
+        import horovod.torch as hvd
+        if f() and args.horovod:
+            hvd.init()
+            rank = hvd.rank()
+        else:
+            rank = int(os.environ["RANK"])
+            {INIT}
+        g(rank)
+        """
+    assert "if f() and False:" in after(tmp_path, branches)[0]
+
+
+@pytest.mark.parametrize("shared", ["", "import util\n"])
+def test_a_group_that_other_code_started_is_ended_by_torch(tmp_path, shared):
+    end = "dist.destroy_process_group()"
+    files = {"a.py": f"{HEAD}{shared}{INIT}{end}\n", "b.py": f"{HEAD}{shared}start()\n{end}\n", "util.py": ""}
+    texts, report = ported(tmp_path, files)
+    assert texts["a.py"].endswith("commlayer.current().close()")
+    assert (tmp_path / "b.py").read_text() == files["b.py"]
+    assert re.search(r"(?m)^b\.py:\d+: destroy_process_group stays", report), report
+
+
+def test_a_group_is_followed_from_one_imported_file_to_another(tmp_path):
+    files = {"a.py": "import up, down\n", "up.py": HEAD + INIT, "down.py": f"{HEAD}dist.destroy_process_group()\n"}
+    assert ported(tmp_path, files)[0]["down.py"] == "commlayer.current().close()"

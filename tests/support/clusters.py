@@ -1,0 +1,124 @@
+"""Real launchers and hosts on this machine: Open MPI, a one-node Slurm cluster, and two network namespaces."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from commlayer.launch.mpiexec import DEFAULT_VARIABLES
+from tests.support.programs import ROOT, eventually, free_port, run, started
+
+OPEN_MPI = ROOT / ".venv-openmpi"
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+ReturnToService=2
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
+PartitionName=all Nodes=localhost Default=YES State=UP
+"""
+
+
+def require_root(*tools, packages):
+    if os.geteuid() != 0:
+        pytest.skip(f"{tools[0]} needs root here")
+    if not all(map(shutil.which, tools)):
+        pytest.skip(f"{tools[0]} is not installed. To add it: apt-get install {packages}")
+
+
+def open_mpi(nprocs, *, its_library=True):
+    """Give the words that go before a script. Without ``its_library``, mpi4py stays on MPICH."""
+    if not (OPEN_MPI / ".ready").exists():
+        pytest.skip("Open MPI is not set up. To add it: make openmpi")
+    variables = DEFAULT_VARIABLES | {"PRTE_MCA_if_include": "lo", "OMPI_MCA_btl": "self,sm"}
+    if its_library:
+        variables |= {"MPI4PY_LIBMPI": OPEN_MPI / "lib" / "libmpi.so.40", "LD_LIBRARY_PATH": OPEN_MPI / "lib"}
+    words = [f"{name}={value}" for name, value in variables.items()]
+    return ["env", *words, OPEN_MPI / "bin" / "mpiexec", "-n", nprocs, sys.executable]
+
+
+@contextlib.contextmanager
+def slurm():
+    """Give the variables under which Slurm's commands find the cluster. Without them they would search the DNS."""
+    require_root("slurmd", "slurmctld", "srun", packages="slurmctld slurmd slurm-client")
+    with tempfile.TemporaryDirectory() as folder:
+        env = {"SLURM_CONF": f"{folder}/slurm.conf"}
+        Path(env["SLURM_CONF"]).write_text(SLURM_CONF.format(folder=folder, ports=[free_port(), free_port()]))
+        quiet = ("sh", "-c", 'exec "$@" >/dev/null 2>&1', "sh")
+        with started(*quiet, "slurmctld", "-D", env=env), started(*quiet, "slurmd", "-D", "-N", "localhost", env=env):
+            assert eventually(lambda: run("sinfo", "-h", "-o", "%t", env=env).stdout.strip() == "idle")
+            yield env
+
+
+class Hosts:
+    """Two namespaces that reach each other and nothing else. Each has a name that resolves nowhere."""
+
+    addresses = ("10.213.0.1", "10.213.0.2")
+
+    def __init__(self, folder):
+        self.names = [f"commlayer-{os.getpid()}-{index}" for index in range(2)]
+        #: Stands in for ssh.
+        self.remote_shell = folder / "ssh"
+        self.remote_shell.write_text(
+            '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
+            f'[ "$1" = {self.addresses[0]} ] && host={self.names[0]} || host={self.names[1]}\n'
+            'shift\nexec ip netns exec $host unshare --uts --ipc sh -c "hostname $host; $*"\n'
+        )
+        self.remote_shell.chmod(0o755)
+        #: The variables under which MPICH uses that shell and the wire. The two hosts do share memory.
+        self.for_mpiexec = {
+            "HYDRA_LAUNCHER": "ssh",
+            "HYDRA_LAUNCHER_EXEC": str(self.remote_shell),
+            "HYDRA_IFACE": "wire",
+        }
+        self.for_mpiexec |= {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
+
+    def on(self, index):
+        """Give the words that go before a command."""
+        named = ("unshare", "--uts", "sh", "-c", f'hostname {self.names[index]}; exec "$@"', "sh")
+        return ["ip", "netns", "exec", self.names[index], *named]
+
+    def ip(self, index, *words):
+        subprocess.run(["ip", "-n", self.names[index], *words], check=True)
+
+    def cut(self):
+        """Packets vanish, as behind a dead switch."""
+        for index in range(2):
+            self.ip(index, "neighbour", "replace", self.addresses[1 - index], "lladdr", "02:0:0:0:0:9", "dev", "wire")
+
+
+@contextlib.contextmanager
+def two_hosts(folder):
+    require_root("ip", "unshare", packages="iproute2")
+    hosts = Hosts(folder)
+    with contextlib.ExitStack() as stack:
+        for name in hosts.names:
+            subprocess.run(["ip", "netns", "add", name], check=True)
+            stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+        hosts.ip(0, "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", hosts.names[1])
+        for index, address in enumerate(hosts.addresses):
+            hosts.ip(index, "address", "add", f"{address}/24", "dev", "wire")
+            for device in ("lo", "wire"):
+                hosts.ip(index, "link", "set", device, "up")
+        yield hosts
