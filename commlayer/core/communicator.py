@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast, overloa
 import torch
 
 from commlayer.backend import Backend
-from commlayer.core import buckets, objects, plans, rows, subgroups
+from commlayer.core import buckets, collectives, objects, rows, subgroups
 from commlayer.core.arguments import Arguments
-from commlayer.core.dispatch import Dispatcher
+from commlayer.core.call_cache import Repeats
+from commlayer.core.collectives import Plan
+from commlayer.core.executor import Dispatcher
 from commlayer.core.operands import Operand, operand
-from commlayer.core.plans import Plan
-from commlayer.core.repeats import Repeats
 from commlayer.core.transport import Transport
 from commlayer.core.work import Work
 from commlayer.watch import exits
-from commlayer.watch.calls import Listed, Signature
+from commlayer.watch.signatures import Listed, Signature
 from commlayer.watch.stats import CallStats
 from commlayer.watch.watchdog import Watchdog
 
@@ -99,7 +99,7 @@ class Communicator:
     def broadcast(self, t: T, src: int = 0, *, async_op: Async) -> Work[T]: ...
     def broadcast(self, t: Any, src: int = 0, *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with rank ``src``'s, and return it."""
-        return self._repeats.call(plans.broadcast, self._checks["broadcast"], t, None, src, async_op)
+        return self._repeats.call(collectives.broadcast, self._checks["broadcast"], t, None, src, async_op)
 
     @overload
     def all_reduce(self, t: T, op: Op = "sum", *, async_op: Blocking = False) -> T: ...
@@ -107,7 +107,7 @@ class Communicator:
     def all_reduce(self, t: T, op: Op = "sum", *, async_op: Async) -> Work[T]: ...
     def all_reduce(self, t: Any, op: Op = "sum", *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with the reduction over all ranks, and return it."""
-        return self._repeats.call(plans.all_reduce, self._checks["all_reduce"], t, None, op, async_op)
+        return self._repeats.call(collectives.all_reduce, self._checks["all_reduce"], t, None, op, async_op)
 
     allreduce = all_reduce
 
@@ -141,9 +141,9 @@ class Communicator:
         """
         check = self._checks["all_gather"]
         if splits is not None:
-            return self._dispatcher.transfer(plans.all_gather(check, t, out, splits), async_op)
+            return self._dispatcher.transfer(collectives.all_gather(check, t, out, splits), async_op)
         if not uneven:
-            return self._repeats.call(plans.all_gather, check, t, out, None, async_op)
+            return self._repeats.call(collectives.all_gather, check, t, out, None, async_op)
         x = check.tensor(t)
         given = None if out is None else check.out(out, x, (None, *x.shape[1:]))
         signature = ("all_gather", x.dtype, ("*", *x.shape[1:]))
@@ -163,8 +163,8 @@ class Communicator:
         """Give this rank's rows of the reduction, split by ``splits`` or as ``torch.tensor_split`` does."""
         check = self._checks["reduce_scatter"]
         if splits is not None:
-            return self._dispatcher.transfer(plans.reduce_scatter(check, t, out, op, splits), async_op)
-        return self._repeats.call(plans.reduce_scatter, check, t, out, op, async_op)
+            return self._dispatcher.transfer(collectives.reduce_scatter(check, t, out, op, splits), async_op)
+        return self._repeats.call(collectives.reduce_scatter, check, t, out, op, async_op)
 
     @overload
     def all_to_all(self, t: T, splits: Rows = None, *, recv_splits: Rows = None, async_op: Blocking = False) -> T: ...

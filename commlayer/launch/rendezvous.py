@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from commlayer.errors import CommError, CommTimeoutError, ConfigError, LaunchError, first_line
-from commlayer.launch import presence, roll_call, stores
+from commlayer.launch import keepalive, membership, stores
 from commlayer.launch.launchers import Launch, detect
-from commlayer.watch.errands import Errands
+from commlayer.watch.store_thread import Errands
 
 # All ranks call init() equally often, so this count keeps one call's keys from those of the last.
 _meetings = itertools.count()
@@ -32,7 +32,7 @@ class Meeting:
     world_size: int
     store: dist.Store
     #: None in a world of one.
-    roll: roll_call.Roll | None = None
+    roll: membership.Roll | None = None
     #: Where the launcher that started this rank reads when it closed.
     launcher_store: dist.Store | None = None
     attendance: socket.socket | None = None
@@ -53,7 +53,7 @@ class Meeting:
 
     def release_host(self) -> None:
         if self.attendance is not None:
-            presence.leave(self.attendance)
+            keepalive.leave(self.attendance)
 
 
 def closing_key(rank: int) -> str:
@@ -71,7 +71,7 @@ def meet(launch: Launch, init_method: str | None, timeout: timedelta, settings: 
     def attend() -> Meeting:
         root, address = open_store()
         root.set_timeout(timeout)
-        store, roll = roll_call.call(
+        store, roll = membership.call(
             launch, dist.PrefixStore(prefix, root), settings, deadline, timeout.total_seconds()
         )
         if dist.is_initialized():
@@ -91,14 +91,14 @@ def meet_at(launch: Launch, root: dist.Store, timeout: timedelta, settings: str)
     deadline = time.monotonic() + timeout.total_seconds()
 
     def attend() -> Meeting:
-        store, roll = roll_call.call(launch, shared, settings, deadline, timeout.total_seconds())
+        store, roll = membership.call(launch, shared, settings, deadline, timeout.total_seconds())
         attendance = _attend(store, launch, _host_of_torchs_store(launch, roll), timeout)
         return Meeting(launch.rank, launch.world_size, store, roll, None, attendance)
 
     return _by_deadline(attend, launch, deadline)
 
 
-def _host_of_torchs_store(launch: Launch, roll: roll_call.Roll) -> str | None:
+def _host_of_torchs_store(launch: Launch, roll: membership.Roll) -> str | None:
     """Give rank 0's address, if the store may end with that rank and every rank can reach it."""
     if stores.launcher_hosts_store(None) or not all(host for host, _ in roll.directory.addresses):
         return None
@@ -106,7 +106,7 @@ def _host_of_torchs_store(launch: Launch, roll: roll_call.Roll) -> str | None:
 
 
 def _attend(store: dist.Store, launch: Launch, address: str | None, timeout: timedelta) -> socket.socket | None:
-    return None if address is None else presence.attend(store, launch.rank, launch.world_size, address, timeout)
+    return None if address is None else keepalive.attend(store, launch.rank, launch.world_size, address, timeout)
 
 
 def _by_deadline(attend: Callable[[], Meeting], launch: Launch, deadline: float) -> Meeting:

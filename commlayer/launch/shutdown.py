@@ -12,7 +12,7 @@ from typing import Any
 
 from commlayer.core import world
 from commlayer.errors import CommError, CommTimeoutError, PeerLostError
-from commlayer.launch import presence
+from commlayer.launch import keepalive
 from commlayer.watch import exits
 
 
@@ -41,7 +41,7 @@ def _at_exit(pid: int) -> None:
     if status or failure is CommTimeoutError:  # An orderly exit would wait for the same ranks again.
         _abort_mpi_at_exit(status or 1)
     else:
-        presence.wait_for_peers()
+        keepalive.wait_for_peers()
 
 
 def _exit_now(status: int) -> None:

@@ -26,8 +26,8 @@ from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch
 from commlayer.watch import exits
+from commlayer.watch.monitor import Watched
 from commlayer.watch.watchdog import Watchdog
-from commlayer.watch.watched import Watched
 
 
 def init(

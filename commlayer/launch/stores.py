@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from commlayer import compat
 from commlayer.errors import CommTimeoutError, LaunchError
-from commlayer.launch import addresses, presence, roll_call
+from commlayer.launch import addresses, keepalive, membership
 from commlayer.launch.addresses import LOOPBACK, is_loopback
 from commlayer.launch.launchers import Launch
 
@@ -27,7 +27,7 @@ _stores: dict[tuple[object, ...], dist.Store] = {}
 def host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
     """Serve a store on ``address`` alone, where torch would listen everywhere. Port 0 takes a free one."""
     try:
-        listener = presence.listen(address, port)
+        listener = keepalive.listen(address, port)
     except OSError as error:
         raise LaunchError(
             f"Rank 0 cannot listen on port {port}: {error.strerror}. Set MASTER_PORT to a free port, or start the "
@@ -82,7 +82,7 @@ def _wait_for_port(launch: Launch, address: str, port: int, timeout: timedelta, 
             return
         except OSError as error:
             if time.monotonic() > deadline:
-                late = roll_call.never_arrived(launch, [0], timeout.total_seconds())
+                late = membership.never_arrived(launch, [0], timeout.total_seconds())
                 raise CommTimeoutError(f"{late} ({address}:{port}: {error.strerror or error})") from None
         time.sleep(0.05)
 

@@ -14,7 +14,7 @@ from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError, UnsupportedError
 from commlayer.nn.replicas import require_alike
-from commlayer.watch.watched import Watched
+from commlayer.watch.monitor import Watched
 
 # torch's options that are honoured here, or that change nothing in the result.
 _HONOURED = frozenset(

@@ -74,7 +74,7 @@ class Environ:
         return {name: value for name, value in pairs if name} if all(name for name, _ in pairs) else {}
 
     def asks_for(self, test: Node, *, present: bool = True) -> set[str]:
-        """Give the launchers' variables whose presence, or else absence, is all that a test asks about."""
+        """Give the launchers' variables whose keepalive, or else absence, is all that a test asks about."""
         if isinstance(test, cst.BooleanOperation):
             left, right = (self.asks_for(side, present=present) for side in (test.left, test.right))
             return left | right if left and right else set()

@@ -13,8 +13,8 @@ from commlayer.port import checks, files, names, rules
 from commlayer.port.diff import Diff
 from commlayer.port.edits import Edits
 from commlayer.port.finding import Finding, found
+from commlayer.port.launcher_variables import variables_left
 from commlayer.port.project import Project
-from commlayer.port.remains import variables_left
 from commlayer.port.rewriting import rewritten
 from commlayer.port.source import Source, Variable
 from commlayer.port.tidy import tidied

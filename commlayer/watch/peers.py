@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from commlayer.watch.log import State
+from commlayer.watch.flight_recorder import State
 from commlayer.watch.reports import Absence
 
 ANSWER_SECONDS = 1.5

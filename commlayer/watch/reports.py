@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from commlayer import errors
 from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
-from commlayer.watch.calls import SAME_CALLS
-from commlayer.watch.log import State
+from commlayer.watch.flight_recorder import State
+from commlayer.watch.signatures import SAME_CALLS
 
 _WHY_SILENT = "as when a process is stopped or a host is cut off"
 _SEE_ITS_OUTPUT = "Look for its error in the job's output."

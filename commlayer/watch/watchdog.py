@@ -20,11 +20,11 @@ from typing import NoReturn
 
 from commlayer.errors import CommError, MismatchError
 from commlayer.watch import reports
-from commlayer.watch.errands import Errands
-from commlayer.watch.log import CallLog, State
+from commlayer.watch.flight_recorder import CallLog, State
+from commlayer.watch.monitor import Watched
 from commlayer.watch.peers import Directory, Peers
 from commlayer.watch.reports import Absence, Answers, Wait
-from commlayer.watch.watched import Watched
+from commlayer.watch.store_thread import Errands
 
 _TICK_SECONDS = 0.2
 _ASK_EVERY_SECONDS = 2.0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from commlayer.port.edits import Edits
-from commlayer.port.rules import branches, devices, flags, horovod, leftovers, ranks, startup, wrappers
+from commlayer.port.rules import branches, devices, flags, horovod, ranks, startup, unported, wrappers
 from commlayer.port.rules.survey import Survey, Target
 from commlayer.port.source import Source
 
@@ -29,5 +29,5 @@ def edits_for(survey: Survey) -> dict[Source, Edits]:
             if survey.is_portable(target):
                 rule(target)
     for target in targets:
-        leftovers.report(target)
+        unported.report(target)
     return {target.source: target.edits for target in targets}

@@ -24,10 +24,10 @@ def listen(address: str, port: int) -> socket.socket:
 def attend(store: Store, rank: int, world_size: int, address: str, timeout: timedelta) -> socket.socket | None:
     """Connect every rank to rank 0, which is at ``address``. The others get their end, to pass to `leave`."""
     if rank != 0:
-        return socket.create_connection((address, int(store.get("presence"))), timeout.total_seconds())
+        return socket.create_connection((address, int(store.get("keepalive"))), timeout.total_seconds())
     with listen(address if address == "127.0.0.1" else "", 0) as listener:
         listener.settimeout(timeout.total_seconds())
-        store.set("presence", str(listener.getsockname()[1]))
+        store.set("keepalive", str(listener.getsockname()[1]))
         for _ in range(world_size - 1):
             peer, _ = listener.accept()
             peer.settimeout(None)

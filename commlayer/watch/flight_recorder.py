@@ -8,7 +8,7 @@ import threading
 import zlib
 from typing import TypedDict
 
-from commlayer.watch.calls import Signature, describe
+from commlayer.watch.signatures import Signature, describe
 
 #: How many calls are kept to show where ranks parted ways. The digest covers all.
 KEPT = 32

@@ -17,11 +17,11 @@ from torch import Tensor
 from commlayer.backend import Pending
 from commlayer.compat import profiler
 from commlayer.core.arguments import Arguments
-from commlayer.core.dispatch import Dispatcher
+from commlayer.core.collectives import Plan, Planner
+from commlayer.core.executor import Dispatcher
 from commlayer.core.operands import plain_alias
-from commlayer.core.plans import Plan, Planner
 from commlayer.core.transport import Transport
-from commlayer.watch.log import entry_for
+from commlayer.watch.flight_recorder import entry_for
 
 _MOST_REMEMBERED = 4096
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from commlayer.compat import first_value
 from commlayer.environment import loopback_interface
 from commlayer.errors import CommTimeoutError, ConfigError, LaunchError
-from commlayer.launch import presence
+from commlayer.launch import keepalive
 from commlayer.launch.addresses import LOOPBACK, is_loopback
 from commlayer.launch.launchers import Launch
 from commlayer.watch.peers import Directory
@@ -52,7 +52,7 @@ def call(launch: Launch, shared: dist.Store, settings: str, deadline: float, sec
     # The store's own host may know itself by loopback only. It leaves its address to the others, who reach it.
     centre = LOOPBACK if local_size == size else _store_address(store)
     mine = "" if is_loopback(centre) else _address_towards(centre)
-    listener = presence.listen(LOOPBACK if local_size == size else "", 0)
+    listener = keepalive.listen(LOOPBACK if local_size == size else "", 0)
     with contextlib.ExitStack() as undo:
         undo.callback(listener.close)
         store.set(f"answers-at/{rank}", json.dumps([mine, listener.getsockname()[1]]))

@@ -14,9 +14,9 @@ import torch
 
 from commlayer.backend import Pending
 from commlayer.compat import profiler
+from commlayer.core.collectives import Plan
 from commlayer.core.objects import all_gather_bytes
 from commlayer.core.operands import Operand
-from commlayer.core.plans import Plan
 from commlayer.core.rows import OutDoesNotFit
 from commlayer.core.transport import Transport
 from commlayer.core.work import Outcome, Task, Work, WorkQueue
@@ -29,12 +29,12 @@ from commlayer.errors import (
     PeerLostError,
     first_line,
 )
-from commlayer.watch import calls, reports
-from commlayer.watch.calls import Signature
-from commlayer.watch.log import entry_for
+from commlayer.watch import reports, signatures
+from commlayer.watch.flight_recorder import entry_for
+from commlayer.watch.monitor import Watched
+from commlayer.watch.signatures import Signature
 from commlayer.watch.stats import Counters
 from commlayer.watch.watchdog import Watchdog
-from commlayer.watch.watched import Watched
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ class Dispatcher:
         if not async_op:
             return _delivered(self.block(signature, size, step))
         self.require_open(signature[0])
-        line = calls.source_line() if self.check else ""
+        line = signatures.source_line() if self.check else ""
 
         with _profiled(signature):  # The profiler does not see the queue's thread.
             task = self.submit(lambda: self._make(signature, size, line, step), (x.device for x in operands))
@@ -140,7 +140,7 @@ class Dispatcher:
         with _profiled(signature):
             if self.queue.latest is not None:
                 self._drain()
-            return self._make(signature, nbytes, calls.source_line() if self.check else "", step, *arguments)
+            return self._make(signature, nbytes, signatures.source_line() if self.check else "", step, *arguments)
 
     def barrier(self) -> None:
         """The ranks meet by exchanging their digests, which costs what an empty barrier would."""
@@ -200,7 +200,7 @@ class Dispatcher:
         is_shared = isinstance(error, MismatchError) and error is not self.watched.verdict
         if is_shared and self._transport.backend.compares_calls and not self.check:
             try:  # So far the ranks know only that they differ.
-                self._compare(signature, "" if self.queue.is_current_thread() else calls.source_line())
+                self._compare(signature, "" if self.queue.is_current_thread() else signatures.source_line())
             except BaseException as found:
                 error, is_shared = found, isinstance(found, MismatchError) and found is not self.watched.verdict
         log.active = False
@@ -282,8 +282,8 @@ class Dispatcher:
 
     def _compare(self, signature: Signature, line: str) -> None:
         self._transport.backend.signature = 0  # This exchange is the same in every call.
-        everyone = all_gather_bytes(self._transport, f"{calls.describe(signature)}\n{line}".encode())
-        calls.compare(self.watched.log.count, [bytes(call).decode().split("\n", 1) for call in everyone])
+        everyone = all_gather_bytes(self._transport, f"{signatures.describe(signature)}\n{line}".encode())
+        signatures.compare(self.watched.log.count, [bytes(call).decode().split("\n", 1) for call in everyone])
 
     def _compare_digests(self) -> None:
         log = self.watched.log

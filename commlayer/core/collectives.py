@@ -13,7 +13,7 @@ from commlayer.backend import ReduceOp
 from commlayer.core import rows
 from commlayer.core.arguments import Arguments
 from commlayer.core.operands import Operand
-from commlayer.watch.calls import Listed, Signature
+from commlayer.watch.signatures import Listed, Signature
 
 
 class Plan(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from commlayer.backend import Backend, Group
 from commlayer.errors import CommError
-from commlayer.watch.calls import Signature, describe
-from commlayer.watch.log import CallLog, State
+from commlayer.watch.flight_recorder import CallLog, State
 from commlayer.watch.reports import Wait
+from commlayer.watch.signatures import Signature, describe
 
 _RECORDS = "last-states"
 
