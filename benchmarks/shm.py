@@ -63,11 +63,11 @@ def main():
         world = stack.enter_context(commlayer.init("gloo", device="cpu"))
 
         def adapter(name, **options):
-            group = world._adapter.group.subgroup(range(world.world_size), name)
+            group = world.context.group.subgroup(range(world.world_size), name)
             return registry.load_usable(name)(dataclasses.replace(group, options=options))
 
-        ours = stack.enter_context(world._child(adapter("shm"), "shm"))
-        libraries = {"gloo": world._adapter}
+        ours = stack.enter_context(commlayer.Communicator(adapter("shm"), "shm"))
+        libraries = {"gloo": world.context.adapter}
         if load_settings({})["backend"] == "mpi":
             libraries["mpi4py"] = stack.enter_context(contextlib.closing(adapter("mpi", cuda_aware=None)))
         say = print if world.rank == 0 else lambda *_: None

@@ -113,7 +113,7 @@ class Group:
     #: This process's place among the job's ranks on its host. A subgroup inherits both.
     local_rank: int
     local_world_size: int
-    #: Whether the whole job runs on this host.
+    #: Whether all members run on this host.
     one_host: bool
     device: torch.device
     #: Shared by the members, and private to this group.
@@ -127,6 +127,8 @@ class Group:
     address: str = "127.0.0.1"
     #: The network interface that leads to the other ranks, where the host's name would not lead a library to it.
     interface: str | None = None
+    #: A number for each member's host, if the launch has told them apart.
+    host_ids: tuple[int, ...] = ()
 
     @property
     def world_size(self) -> int:
@@ -148,8 +150,13 @@ class Group:
 
     def subgroup(self, ranks: Sequence[int], name: str) -> Group:
         """Describe the group of this one's ``ranks``, which include this process."""
+        host_ids = tuple(self.host_ids[rank] for rank in ranks) if self.host_ids else ()
+        one_host = self.one_host or len(ranks) == 1 or len(set(host_ids)) == 1
         return dataclasses.replace(
             self,
+            one_host=one_host,
+            host_ids=host_ids,
+            address="127.0.0.1" if one_host else self.address,
             rank=ranks.index(self.rank),
             ranks=tuple(self.ranks[rank] for rank in ranks),
             store=_reconnected(PrefixStore(name, self.store), self.timeout),
@@ -233,6 +240,8 @@ class Backend(ABC):
     dtypes: Collection[torch.dtype] = (torch.uint8,)
     #: The dtypes that it reduces as the contract demands, NaN and overflow included, by op.
     reductions: Mapping[ReduceOp, Collection[torch.dtype]] = {}
+    #: The primitives that `bind` takes. It may add ``all_to_all``.
+    binds: ClassVar[Collection[str]] = ("broadcast", "all_reduce", "all_gather", "reduce_scatter")
     #: While all ranks' tensors together have at most this many bytes, an all-reduce is fastest as one `all_to_all` in
     #: which each rank gets everything.
     exchange_bytes: ClassVar[int] = 0
@@ -313,7 +322,7 @@ class Backend(ABC):
     def bind(self, primitive: str, *arguments: Any) -> Callable[..., None]:
         """Give a blocking function that repeats a call on other tensors, for a library so fast that Python shows.
 
-        The call is `broadcast`, `all_reduce`, `all_gather` or `reduce_scatter` with ``arguments``. The function gets
+        The call is one of `binds` with ``arguments``, whose tensors only show their dtype and size. The function gets
         only the tensors. They are contiguous host memory of the same dtype and size, but may have any shape and
         require a gradient, so it should use nothing but their addresses.
         """

@@ -29,8 +29,18 @@ __all__ = ["tomllib"]
 
 #: Its ``_is_profiler_enabled`` is far quicker to read than ``record_function`` is to enter.
 profiler: Any = _profiler
+_UNPROFILED = contextlib.nullcontext()
 
-_recent_work: deque[dist.Work] = deque(maxlen=16 if torch.__version__ < "2.8" else 0)
+#: Before 2.8, torch frees a Python `Work` once only C++ refers to it. The last few are kept until it waits for them.
+recent_work: deque[dist.Work] | None = deque(maxlen=16) if torch.__version__ < "2.8" else None
+
+
+def is_profiling() -> bool:
+    return bool(profiler._is_profiler_enabled)
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    return profiler.record_function(f"commlayer::{name}") if profiler._is_profiler_enabled else _UNPROFILED
 
 
 def default_store() -> dist.Store:
@@ -78,15 +88,24 @@ def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
     dist.destroy_process_group(group)
 
 
-def keep_alive(work: dist.Work) -> None:
-    """Older torch drops the Python half of a handle that only its C++ holds. That waits on one within a few calls."""
-    _recent_work.append(work)
+def premultiplier(op: Any) -> Any:
+    """Give the factor of a PREMUL_SUM."""
+    return op.__getstate__()[1]
 
 
-def let_go(work: dist.Work) -> None:
-    """Undo `keep_alive` for a handle that has been waited on, so that its tensors can be freed."""
-    with contextlib.suppress(ValueError):
-        _recent_work.remove(work)
+@functools.cache
+def allow_monitored_barrier(kind: type[Any]) -> None:
+    """torch's function refuses every backend but gloo by its name. Have it pass on the call to groups of this kind."""
+    original = dist.monitored_barrier
+
+    @functools.wraps(original)
+    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> Any:
+        chosen: Any = dist.group.WORLD if group is None else group
+        if not isinstance(chosen, kind):
+            return original(group, timeout, wait_all_ranks)
+        return chosen.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+
+    dist.monitored_barrier = c10d.monitored_barrier = monitored_barrier
 
 
 def after_backward(callback: Callable[[], None]) -> None:

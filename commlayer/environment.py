@@ -6,9 +6,9 @@ import re
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 #: Each tells an MPI library how to reach its launcher.
 _MPI_LAUNCHER_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
@@ -59,6 +59,14 @@ def unlink_mpich_segments() -> None:
     with contextlib.suppress(OSError):
         for path in set(re.findall(r"(?m) (/dev/shm/mpich_\w+)$", Path("/proc/self/maps").read_text(errors="replace"))):
             Path(path).unlink(missing_ok=True)
+
+
+def register_torch_backend(factory: Callable[[Any, object], Any]) -> None:
+    """Make "commlayer" a backend of torch.distributed, unless it is one. This runs within ``import torch``."""
+    from torch.distributed import Backend
+
+    if not hasattr(Backend, "COMMLAYER"):
+        Backend.register_backend("commlayer", factory, extended_api=True, devices=["cpu", "cuda"])
 
 
 def usable_cores() -> set[int]:

@@ -25,25 +25,25 @@ class _ProcessGroup:
     def __init__(self, group: Group) -> None:
         self.ranks = list(group.ranks)
         self.stream = torch.cuda.Stream(group.device, priority=-1)
-        self._group = group
+        self.group = group
         self._communicators: dict[str, Any] = {}
         self._hosts = functools.cache(group.hosts)
 
     def _communicator(self, name: str, ranks: Sequence[int]) -> Any:
-        if self._group.rank not in ranks:
+        if self.group.rank not in ranks:
             return communication.CommMember.NON_COMM_MEMBER
         if name not in self._communicators:
-            self._communicators[name] = library.connect(self._group, ranks, f"{name}-{ranks[0]}", self.stream)
+            self._communicators[name] = library.connect(self.group, ranks, f"{name}-{ranks[0]}", self.stream)
         return self._communicators[name]
 
     def get_global_communicator(self) -> Any:
-        return self._communicator("global", range(self._group.world_size))
+        return self._communicator("global", range(self.group.world_size))
 
     def get_inter_node_communicator(self) -> Any:
         return self._communicator("inter", [members[0] for members in self._hosts()])
 
     def get_intra_node_communicator(self) -> Any:
-        return self._communicator("intra", next(members for members in self._hosts() if self._group.rank in members))
+        return self._communicator("intra", next(members for members in self._hosts() if self.group.rank in members))
 
 
 class _Parameters(torch.nn.Module):
@@ -63,14 +63,14 @@ class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
     def __init__(self, group: Group, replica: Replica, algorithm: Any) -> None:
         self._bucket_bytes = replica.bucket_bytes
         process_group = _ProcessGroup(group)
-        communication._pg_group_ranks[process_group] = {rank: index for index, rank in enumerate(group.ranks)}
+        communication._pg_group_ranks[process_group] = {rank: index for index, rank in enumerate(group.ranks)}  # noqa: SLF001
         name = f"{group.name}@{id(self)}"
         with variables({"LOCAL_RANK": group.device.index, "WORLD_SIZE": max(group.ranks) + 1, "BAGUA_AUTOTUNE": 0}):
             super().__init__(_Parameters(replica.parameters), list(replica.optimizers), algorithm, process_group, name)
 
     def _bagua_init_algorithm(self) -> None:
         if hasattr(self.bagua_algorithm, "thread_group"):  # The async algorithm makes this one from Bagua's globals.
-            group = self.process_group._group
+            group = self.process_group.group
             if not isinstance(self.bagua_algorithm.thread_group, _ProcessGroup):
                 self.bagua_algorithm.thread_group = _ProcessGroup(group.subgroup(range(group.world_size), "async"))
         with warnings.catch_warnings():
@@ -150,11 +150,11 @@ class BaguaEngine:
         self.inner.module()
         # Bagua would wait for its buckets when the backward pass of the first gradient ends. Under reentrant
         # checkpointing that is an inner pass, and too early.
-        self.inner._is_post_backward_callback_queued = True
+        self.inner._is_post_backward_callback_queued = True  # noqa: SLF001
 
     def last_gradient_is_ready(self) -> None:
-        self.inner._is_post_backward_callback_queued = False
+        self.inner._is_post_backward_callback_queued = False  # noqa: SLF001
 
     def close(self) -> None:
-        self.inner._reset_algorithm_state()
-        communication._pg_group_ranks.pop(self.inner.process_group, None)
+        self.inner._reset_algorithm_state()  # noqa: SLF001
+        communication._pg_group_ranks.pop(self.inner.process_group, None)  # noqa: SLF001

@@ -140,14 +140,14 @@ class Horovod(Backend):
 
     def all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> None:
         if out.numel() <= _MOST_ELEMENTS:
-            self._finish(self._hvd._allgather_async(t, out, next(self._names), self._everyone))
+            self._finish(self._hvd._allgather_async(t, out, next(self._names), self._everyone))  # noqa: SLF001
             return
         for rank, part in enumerate(out.split(counts)):
             if part.numel():
                 self.broadcast(part.copy_(t) if rank == self.group.rank else part, rank)
 
     def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
-        self._finish(self._hvd._reducescatter_async(t, out, next(self._names), self._ops[op], self._everyone, 1.0, 1.0))
+        self._finish(self._hvd._reducescatter_async(t, out, next(self._names), self._ops[op], self._everyone, 1.0, 1.0))  # noqa: SLF001
 
     def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
         if max(out.numel(), t.numel()) > _MOST_ELEMENTS and not all(map(_fit_in_ints, (recv_counts, send_counts))):
@@ -155,7 +155,7 @@ class Horovod(Backend):
                 "Horovod cannot exchange 2^31 elements or more. Divide the tensor among several calls"
             )
         arrived = torch.empty(len(recv_counts), dtype=torch.int32, device="cpu")
-        self._finish(self._hvd._alltoall_async(t, send_counts, out, arrived, next(self._names), self._everyone))
+        self._finish(self._hvd._alltoall_async(t, send_counts, out, arrived, next(self._names), self._everyone))  # noqa: SLF001
 
     def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:
         hvd, how = self._hvd, self._ops[op or ReduceOp.SUM]

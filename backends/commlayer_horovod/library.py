@@ -61,7 +61,7 @@ def running(hvd: Any, group: Group, patience: Callable[[], float]) -> Iterator[N
         if not hvd.is_initialized():
             _start(hvd, group, stack)
             # Its own exit handler would run before commlayer's, and cut off calls that are still pending.
-            atexit.unregister(hvd._basics.shutdown)
+            atexit.unregister(hvd._basics.shutdown)  # noqa: SLF001
             stack.callback(_shut_down, hvd, patience)
         if (hvd.rank(), hvd.size()) != (group.rank, group.world_size):
             raise LaunchError(
@@ -81,7 +81,7 @@ def _shut_down(hvd: Any, patience: Callable[[], float]) -> None:
     else:
         thread.join(patience())
     if thread.is_alive() and hasattr(libc := ctypes.CDLL(None), "on_exit"):
-        libc.on_exit(libc._exit, None)  # This runs ahead of Horovod's destructors, which would wait just the same.
+        libc.on_exit(libc._exit, None)  # This runs ahead of Horovod's destructors, which would wait just the same.  # noqa: SLF001
 
 
 def _start(hvd: Any, group: Group, stack: contextlib.ExitStack) -> None:

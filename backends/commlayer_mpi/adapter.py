@@ -34,11 +34,16 @@ def _auto_or_boolean(value: object) -> bool | None:
     return None if word(value) == "auto" else boolean(value)
 
 
+def _offsets(counts: list[int]) -> list[int]:
+    return [0, *accumulate(counts[:-1])]
+
+
 class Mpi(Backend):
     """Its calls block: MPI's nonblocking ones make no progress while the caller computes."""
 
     options = {"cuda_aware": Option(None, _auto_or_boolean)}  # noqa: RUF012
     mpiexec_only = True
+    binds = (*Backend.binds, "all_to_all")
     dtypes = DTYPES
     reductions = {  # noqa: RUF012
         ReduceOp.SUM: _SUMMED,
@@ -89,7 +94,7 @@ class Mpi(Backend):
 
     def _pieces(self, t: Tensor, counts: list[int]) -> tuple[Any, ...]:
         memory, datatype = self._buffer(t)
-        return memory, counts, [0, *accumulate(counts[:-1])], datatype
+        return memory, counts, _offsets(counts), datatype
 
     def broadcast(self, t: Tensor, src: int) -> None:
         self._comm.Bcast(self._buffer(t), src)
@@ -125,6 +130,11 @@ class Mpi(Backend):
             op = self._ops[arguments[1]]
             return lambda t: comm.Allreduce(in_place, (at(t.data_ptr(), size), kind), op)
         sent = arguments[1].nbytes
+        if primitive == "all_to_all":
+            received, sending = ((counts, _offsets(counts), kind) for counts in arguments[2:])
+            return lambda out, t: comm.Alltoallv(
+                (at(t.data_ptr(), sent), *sending), (at(out.data_ptr(), size), *received)
+            )
         if primitive == "all_gather":
             return lambda out, t: comm.Allgather((at(t.data_ptr(), sent), kind), (at(out.data_ptr(), size), kind))
         op, scatter = self._ops[arguments[2]], comm.Reduce_scatter_block

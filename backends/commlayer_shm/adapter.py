@@ -26,6 +26,7 @@ _NUMBERS = _INTEGERS + _FLOATS
 
 class Shm(Backend):
     interruptible = compares_calls = True
+    binds = (*Backend.binds, "all_to_all")
     dtypes = DTYPES
     reductions = {op: _FLOATS if op is ReduceOp.AVG else _NUMBERS for op in _OPS}  # noqa: RUF012
 
@@ -98,6 +99,17 @@ class Shm(Backend):
         if primitive == "all_gather":
             sizes = [arguments[1].nbytes] * self.group.world_size
             return lambda out, t: channel.all_gather(signature, out.data_ptr(), t.data_ptr(), sizes)
+        if primitive == "all_to_all":
+            received, sent = (_in_bytes(counts, arguments[0]) for counts in arguments[2:])
+            counts = arguments[2:]
+
+            def all_to_all(out: Tensor, t: Tensor) -> None:
+                try:
+                    channel.all_to_all(signature, out.data_ptr(), t.data_ptr(), received, sent)
+                except BufferError:
+                    raise self._misfit(*counts) from None
+
+            return all_to_all
         (dtype, op), everyone = _codes(arguments[0], arguments[-1]), self._every_rank
         if primitive == "all_reduce":
             return lambda t: channel.reduce(signature, dtype, op, size, everyone, t.data_ptr())

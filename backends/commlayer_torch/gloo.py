@@ -29,7 +29,7 @@ class Gloo(TorchBackend):
 
     torch_backend = "gloo"
     interruptible = True
-    _latest: Pending | None = None
+    latest: Pending | None = None
     interface_variable = "GLOO_SOCKET_IFNAME"
     exchange_bytes = 128 * 1024  # Its own all-reduce goes round a ring twice, however small the tensor.
     dtypes = _NUMBERS
@@ -49,12 +49,12 @@ class Gloo(TorchBackend):
     def _connect(self, store: dist.Store) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         interfaces = [name for name in os.environ.get(self.interface_variable, "").split(",") if name]
-        settings = gloo._Options()
-        settings._devices = [gloo.create_device(interface=name) for name in interfaces] or [
+        settings = gloo._Options()  # noqa: SLF001
+        settings._devices = [gloo.create_device(interface=name) for name in interfaces] or [  # noqa: SLF001
             gloo.create_default_device()
         ]
-        settings._timeout = self.group.timeout
-        settings._threads = 1  # With more, a call could overtake the one before it.
+        settings._timeout = self.group.timeout  # noqa: SLF001
+        settings._threads = 1  # With more, a call could overtake the one before it.  # noqa: SLF001
         return gloo(store, self.group.rank, self.group.world_size, settings)
 
     def all_gather(self, out: Tensor, t: Tensor) -> Pending:
@@ -73,11 +73,11 @@ class Gloo(TorchBackend):
         return options(kind, op, root, _NEVER)
 
     def _pending(self, work: Pending) -> Pending:
-        self._latest = work
+        self.latest = work
         return _Interruptible(work, self)
 
     def close(self) -> None:
-        if self._latest is not None and not self._latest.is_completed():
+        if self.latest is not None and not self.latest.is_completed():
             # Freeing the group waits for its calls, even at exit, and an interrupted one may never end.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
             self._library = None
@@ -104,6 +104,6 @@ class _Interruptible:
                     break
             if self._backend.interruption is not None:
                 raise self._backend.interruption
-        if self._backend._latest is self._work:
-            self._backend._latest = None  # It holds the call's tensors.
+        if self._backend.latest is self._work:
+            self._backend.latest = None  # It holds the call's tensors.
         return True

@@ -46,18 +46,18 @@ class Nccl(TorchBackend):
     def _connect(self, store: dist.Store) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
         settings = nccl.Options()
-        settings._timeout = self.group.timeout + timedelta(seconds=5)  # After commlayer's report, which names ranks.
+        settings._timeout = self.group.timeout + timedelta(seconds=5)  # After commlayer's report, which names ranks.  # noqa: SLF001
         return nccl(store, self.group.rank, self.group.world_size, settings)
 
     @classmethod
     def abort_together(cls, adapters: Sequence[Backend], process_groups: Sequence[Any]) -> None:
         """Aborting one communicator can wait for another's kernel, so all are aborted as one group, as in torch."""
-        ours = [adapter._library for adapter in adapters if isinstance(adapter, Nccl)]
+        ours = [adapter._library for adapter in adapters if isinstance(adapter, Nccl)]  # noqa: SLF001
         if ours and hasattr(ours[0], "abort"):
-            ours[0]._group_start()
+            ours[0]._group_start()  # noqa: SLF001
             for library in (*ours, *process_groups):
                 library.abort()
-            ours[0]._group_end()
+            ours[0]._group_end()  # noqa: SLF001
 
     def abort(self) -> None:
         if hasattr(self._library, "abort"):
@@ -77,11 +77,11 @@ class Nccl(TorchBackend):
         return work
 
     def all_gather(self, out: Tensor, t: Tensor) -> Pending:
-        work: Pending = self._library._allgather_base(out, t)
+        work: Pending = self._library._allgather_base(out, t)  # noqa: SLF001
         return work
 
     def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> Pending:
-        work: Pending = self._library._reduce_scatter_base(out, t, options(dist.ReduceScatterOptions, op))
+        work: Pending = self._library._reduce_scatter_base(out, t, options(dist.ReduceScatterOptions, op))  # noqa: SLF001
         return work
 
     def send(self, t: Tensor, dst: int) -> Pending:

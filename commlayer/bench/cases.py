@@ -68,20 +68,23 @@ COLLECTIVES = {
         reduces=True,
     ),
     "all_to_all": Collective(
-        lambda comm, out, t, op: comm.all_to_all(t, recv_splits=[len(t) // comm.world_size] * comm.world_size),
+        lambda comm, out, t, op: comm.all_to_all(t, recv_splits=[len(t) // comm.world_size] * comm.world_size, out=out),
         lambda rank, ranks: [(source, rank) for source in range(ranks)],
         _others_share,
         receives="whole",
     ),
     "gather": Collective(
-        lambda comm, out, t, op: comm.gather(t),
+        lambda comm, out, t, op: comm.gather(t, out=out),
         lambda rank, ranks: [] if rank else [(source, 0) for source in range(ranks)],
         _others_share,
         sends="share",
         receives="whole",
     ),
     "scatter": Collective(
-        lambda comm, out, t, op: comm.scatter(t), lambda rank, ranks: [(0, rank)], _others_share, receives="share"
+        lambda comm, out, t, op: comm.scatter(t, out=out),
+        lambda rank, ranks: [(0, rank)],
+        _others_share,
+        receives="share",
     ),
 }
 # nccl-tests' and torch's other names.

@@ -87,7 +87,7 @@ def buffers(comm: Communicator, case: Case) -> tuple[Tensor, Tensor]:
 
 def bare_call(comm: Communicator, case: Case, out: Tensor, t: Tensor) -> Call | None:
     """Give None where the library by itself cannot make the call, or would get it wrong."""
-    adapter = comm._adapter
+    adapter = comm.context.adapter
     declared = adapter.dtypes if case.op is None else adapter.reductions.get(case.op, ())
     return adapter.bare(case.collective, out, t, case.op) if t.dtype in declared else None
 

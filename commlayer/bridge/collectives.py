@@ -2,54 +2,68 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from commlayer import compat
+from commlayer.backend import ReduceOp
+from commlayer.core import collectives
+from commlayer.core.arguments import BitwiseOp
 from commlayer.core.communicator import Communicator
 from commlayer.core.operands import operand
 
-_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+# torch makes a new object for the op of each call. Its hash is the op's number, and far quicker to get than its name.
+_OPS = {
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, "PRODUCT" if op is ReduceOp.PROD else op.name))): op
+    for op in (*ReduceOp, *BitwiseOp)
+}
+
+
+class _PremultipliedSum(NamedTuple):
+    factor: Any
+
+
+def our_op(op: Any) -> Any:
+    """Translate one of torch's ops. The Communicator names what is none."""
+    found = _OPS.get(hash(op))
+    if found is None and getattr(op, "op", None) == dist.ReduceOp.PREMUL_SUM:
+        return _PremultipliedSum(compat.premultiplier(op))
+    return found or op
+
+
+def _premultiplied(t: Tensor, op: Any) -> tuple[Tensor, Any]:
+    if type(op) is not _PremultipliedSum:
+        return t, op
+    return t.detach().clone().mul_(op.factor.squeeze() if isinstance(op.factor, Tensor) else op.factor), ReduceOp.SUM
 
 
 def all_reduce(comm: Communicator, t: Tensor, op: Any) -> None:
-    if t.is_sparse:
-        _all_reduce_sparse(comm, t, op)
-    elif (bits := _reduced_bitwise(comm, t, op)) is not None:
-        _fill([t], bits)
+    if type(op) is _PremultipliedSum:
+        _fill([t], comm.all_reduce(*_premultiplied(t, op)).reshape(-1))
+    elif not t.is_sparse:
+        comm.context.call(collectives.all_reduce, t, None, op, False)
+    elif op is ReduceOp.SUM:
+        collectives.all_reduce_sparse(comm.context, t)
     else:
-        comm.all_reduce(t, op)
+        raise comm.context.checks["all_reduce"].wrong_value("a sparse tensor can only be summed.")
+
+
+def all_reduce_many(comm: Communicator, tensors: Sequence[Tensor], op: Any) -> None:
+    if type(op) is not _PremultipliedSum:
+        comm.all_reduce_many(tensors, op)
+        return
+    for t in tensors:
+        all_reduce(comm, t, op)
 
 
 def reduce(comm: Communicator, t: Tensor, dst: int, op: Any) -> None:
-    if (bits := _reduced_bitwise(comm, t, op)) is None:
-        comm.reduce(t, dst, op)
-    elif comm.rank == dst:
-        _fill([t], bits)
-
-
-def _all_reduce_sparse(comm: Communicator, t: Tensor, op: Any) -> None:
-    check = comm._checks["all_reduce"]
-    if check.op(op, t.dtype) != "sum":
-        raise check.wrong_value("a sparse tensor can only be summed.")
-    mine = t.detach().coalesce()
-    indices, values = (comm.all_gather(part, uneven=True) for part in (mine.indices().T, mine.values()))
-    t.detach_().copy_(
-        torch.sparse_coo_tensor(indices.T, values, t.shape, device=t.device, check_invariants=False).coalesce()
-    )
-
-
-def _reduced_bitwise(comm: Communicator, t: Tensor, op: Any) -> Tensor | None:
-    """Give None for the ops that a Communicator has."""
-    combine = _BITWISE.get(getattr(getattr(op, "op", op), "name", ""))
-    if combine is None:
-        return None
-    if t.is_floating_point() or t.is_complex():
-        raise comm._checks["all_reduce"].wrong_type(f"a bitwise op needs integers or bools, not {t.dtype}.")
-    return functools.reduce(combine, comm.all_gather(t.reshape(1, -1)).unbind())
+    scaled, op = _premultiplied(t, op)
+    if comm.reduce(scaled, dst, op) is not t and comm.rank == dst:
+        _fill([t], scaled.reshape(-1))
 
 
 def all_gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor) -> None:
@@ -59,13 +73,10 @@ def all_gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor) -> None
 def all_gather_single(comm: Communicator, output: Tensor, t: Tensor) -> None:
     """Like NCCL, it takes an output of any shape. torch's SyncBatchNorm relies on that."""
     if output.numel() != comm.world_size * t.numel():
-        raise comm._checks["all_gather"].wrong_value(
+        raise comm.context.checks["all_gather"].wrong_value(
             f"the output has {output.numel()} elements, but needs {comm.world_size} times the input's {t.numel()}."
         )
-    if output.is_contiguous():
-        comm.all_gather(_joined([t]), out=output.detach().view(-1))
-    else:
-        _fill([output], comm.all_gather(_joined([t])))
+    _into(output, lambda out: comm.all_gather(_joined([t]), out=out))
 
 
 def gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor, dst: int) -> None:
@@ -73,7 +84,9 @@ def gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor, dst: int) -
     joined = comm.gather(_joined([t]), dst)
     if joined is not None:
         if sum(_sizes(comm, "gather", outputs)) != len(joined):
-            raise comm._checks["gather"].wrong_value(f"gather_list does not fit the {len(joined)} elements that came.")
+            raise comm.context.checks["gather"].wrong_value(
+                f"gather_list does not fit the {len(joined)} elements that came."
+            )
         _fill(outputs, joined)
 
 
@@ -84,25 +97,28 @@ def scatter(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], src: i
     elif set(_sizes(comm, "scatter", inputs)) == {output.numel()}:
         whole = _joined(inputs)
     else:
-        raise comm._checks["scatter"].wrong_value(f"each tensor in scatter_list needs {output.numel()} elements.")
-    _fill([output], comm.scatter(whole, src))
+        raise comm.context.checks["scatter"].wrong_value(
+            f"each tensor in scatter_list needs {output.numel()} elements."
+        )
+    _into(output, lambda out: comm.scatter(whole, src, out=out))
 
 
 def reduce_scatter(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
     sizes = _sizes(comm, "reduce_scatter", inputs)
     if sizes[comm.rank] != output.numel():
-        raise comm._checks["reduce_scatter"].wrong_value(
+        raise comm.context.checks["reduce_scatter"].wrong_value(
             f"the output has {output.numel()} elements, but this rank's entry in the list has {sizes[comm.rank]}."
         )
-    _fill([output], comm.reduce_scatter(_joined(inputs), op, splits=sizes))
+    _fill([output], comm.reduce_scatter(*_premultiplied(_joined(inputs), op), splits=sizes))
 
 
 def reduce_scatter_single(comm: Communicator, output: Tensor, t: Tensor, op: Any) -> None:
     if t.numel() != comm.world_size * output.numel():
-        raise comm._checks["reduce_scatter"].wrong_value(
+        raise comm.context.checks["reduce_scatter"].wrong_value(
             f"the input has {t.numel()} elements, but needs {comm.world_size} times the output's {output.numel()}."
         )
-    comm.reduce_scatter(t.reshape(comm.world_size, *output.shape), op, out=output[None])
+    t, op = _premultiplied(t, op)
+    _into(output, lambda out: comm.reduce_scatter(_joined([t]), op, out=out))
 
 
 def all_to_all(comm: Communicator, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -116,25 +132,34 @@ def all_to_all_single(
     """Empty lists of row counts stand for equal shares."""
 
     def elements(x: Tensor, rows: Sequence[int]) -> list[int]:
-        check = comm._checks["all_to_all"]
+        check = comm.context.checks["all_to_all"]
         if not len(rows) and check.rows(operand(x)) % comm.world_size:
             raise check.wrong_value(f"{len(x)} rows do not divide among {comm.world_size} ranks. Pass split sizes.")
         return [count * x.shape[1:].numel() for count in check.splits(rows if len(rows) else None, operand(x))]
 
-    _fill([output], comm.all_to_all(_joined([t]), elements(t, input_rows), recv_splits=elements(output, output_rows)))
+    sent, expected = elements(t, input_rows), elements(output, output_rows)
+    _into(output, lambda out: comm.all_to_all(_joined([t]), sent, recv_splits=expected, out=out))
 
 
 def _sizes(comm: Communicator, call: str, tensors: Sequence[Tensor]) -> list[int]:
     if len(tensors) != comm.world_size:
-        raise comm._checks[call].wrong_value(
+        raise comm.context.checks[call].wrong_value(
             f"the list has {len(tensors)} tensors, but needs one for each of the {comm.world_size} ranks."
         )
     return [t.numel() for t in tensors]
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    flat = [t.detach().reshape(-1) for t in tensors]
+    flat = [t if t.dim() == 1 and len(tensors) == 1 else t.detach().reshape(-1) for t in tensors]
     return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+
+def _into(output: Tensor, collective: Callable[[Tensor | None], Tensor]) -> None:
+    """Have a collective on flat tensors write to ``output``, directly where its layout allows."""
+    if output.is_contiguous():
+        collective(_joined([output]))
+    else:
+        _fill([output], collective(None))
 
 
 def _fill(outputs: Sequence[Tensor], flat: Tensor) -> None:

@@ -5,18 +5,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from commlayer import compat
 from commlayer.bridge import collectives
+from commlayer.bridge.barrier import monitored_barrier
 from commlayer.bridge.messages import Messages
-from commlayer.bridge.work import BridgeWork, all_of
+from commlayer.bridge.work import BridgeWork
 from commlayer.core.communicator import Communicator
+from commlayer.core.work import Work as OurWork
 
 NAME = "commlayer"
 
@@ -39,19 +43,22 @@ class BridgeGroup(dist.ProcessGroup):
         self.comm = comm
         self._name = ""
         self._messages = Messages(comm)
-        self._batch: list[Future[Any]] | None = None
+        self._batch: list[OurWork[Any]] | None = None
         self._on_shutdown = on_shutdown or comm.close
-        comm._on_closing = self._messages.close
+        self._executor, self._barriers = comm.context.executor, itertools.count()
+        self._wake = self._executor.queue.wake
+        comm.context.before_close.append(self._messages.close)
+        compat.allow_monitored_barrier(BridgeGroup)
 
     # Code that holds a group may call these four with a bare tensor, a root and an op, in place of lists and options.
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None) -> Work:
         t = _only(tensors)
-        return self._start([t], opts, collectives.all_reduce, t, _op(opts) if op is None else op)
+        return self._start([t], opts, collectives.all_reduce, t, _op(opts if op is None else op))
 
     def reduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = "sum", *, root: int = 0) -> Work:
         t = _only(tensors)
-        return self._start([t], opts, collectives.reduce, t, _root(opts, root), getattr(opts, "reduceOp", op))
+        return self._start([t], opts, collectives.reduce, t, _root(opts, root), _op(getattr(opts, "reduceOp", op)))
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = None, *, root: int = 0) -> Work:
         t = _only(tensors)
@@ -62,7 +69,7 @@ class BridgeGroup(dist.ProcessGroup):
         return self._start(parts, opts, collectives.all_gather, parts, _only(inputs))
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._start(tensors, opts, Communicator.all_reduce_many, tensors, _op(opts))
+        return self._start(tensors, opts, collectives.all_reduce_many, tensors, _op(opts))
 
     def allgather_coalesced(self, outputs: Lists, inputs: Tensors, opts: Any = None) -> Work:
         results = [t for of_one_rank in outputs for t in of_one_rank]
@@ -101,13 +108,15 @@ class BridgeGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None, *_: Any, **__: Any) -> Work:
         return self._start([], opts, Communicator.barrier)
 
+    def monitored_barrier(self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False) -> None:
+        self._executor.require_open("monitored_barrier")
+        monitored_barrier(self.comm.context.group, next(self._barriers), timeout)
+
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
-        self.comm._dispatcher.require_open("send")
-        return self._handle(self._messages.send(tensors[0], dst, tag), tensors, ("send", dst))
+        return self._handle(self._messages.send(tensors[0], dst, tag), tensors)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
-        self.comm._dispatcher.require_open("recv")
-        return self._handle(self._messages.recv(tensors[0], src, tag), tensors, ("recv", src))
+        return self._handle(self._messages.recv(tensors[0], src, tag), tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -132,13 +141,13 @@ class BridgeGroup(dist.ProcessGroup):
         self._on_shutdown()
 
     def abort(self) -> None:
-        self.comm._close(wait=False)
+        self.comm.context.close(wait=False)
 
     def get_group_store(self) -> dist.Store:
-        return dist.PrefixStore("user", self.comm._adapter.group.store)
+        return dist.PrefixStore("user", self.comm.context.group.store)
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.comm._dispatcher.watched.log.count
+        return self.comm.context.monitor.log.count
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -152,25 +161,23 @@ class BridgeGroup(dist.ProcessGroup):
 
     def _end_coalescing(self, device: object) -> Work:
         batch, self._batch = self._batch or [], None
-        return BridgeWork(all_of(batch), [])
+        return BridgeWork(batch, [], self._wake)
 
     def _start(
         self, results: Tensors, opts: Any, function: Callable[..., object], *arguments: Any, reads: Tensors = ()
     ) -> Work:
-        comm, dispatcher = self.comm, self.comm._dispatcher
-        dispatcher.require_open("torch.distributed")
-        # A comm hook's callback runs on the queue's thread, which cannot wait for a task of its own.
-        if getattr(opts, "asyncOp", True) and not dispatcher.queue.is_current_thread():
-            task = dispatcher.submit(lambda: function(comm, *arguments), {t.device for t in (*results, *reads)})
-            return self._handle(task.future, results)
-        done: Future[object] = Future()
-        done.set_result(function(comm, *arguments))
-        return self._handle(done, results)
+        if not getattr(opts, "asyncOp", True):
+            function(self.comm, *arguments)
+            return BridgeWork((), results, self._wake)
+        gpus = [t.device for t in (*results, *reads) if t.is_cuda]
+        return self._handle(
+            self._executor.submit("torch.distributed", function, (self.comm, *arguments), gpus), results
+        )
 
-    def _handle(self, call: Future[Any], results: Tensors, message: tuple[str, int | None] | None = None) -> Work:
+    def _handle(self, work: OurWork[Any], results: Tensors) -> Work:
         if self._batch is not None:
-            self._batch.append(call)
-        return BridgeWork(call, list(results), None if message is None else lambda: self._messages.wait(call, *message))
+            self._batch.append(work)
+        return BridgeWork((work,), results, self._wake)
 
 
 def _only(tensors: Tensors | Tensor) -> Tensor:
@@ -182,7 +189,7 @@ def _root(opts: Any, otherwise: int) -> int:
 
 
 def _op(opts: Any) -> Any:
-    return getattr(opts, "reduceOp", "sum" if opts is None else opts)
+    return collectives.our_op(dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts))
 
 
 def _each(

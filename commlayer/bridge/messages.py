@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import threading
 import time
-from concurrent import futures
-from concurrent.futures import Future
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from commlayer.backend import DTYPES
 from commlayer.core.communicator import Communicator
 from commlayer.core.operands import operand
-from commlayer.core.work import Task, WorkQueue
+from commlayer.core.work import Work, WorkQueue
 from commlayer.errors import ConfigError, MismatchError
 
 _POLL_SECONDS = 0.001
@@ -28,7 +28,7 @@ class _Receive:
     src: int | None
     tag: int
     #: Its result is the sender's rank.
-    done: Future[int] = dataclasses.field(default_factory=Future)
+    done: Work[int]
 
     def takes(self, src: int, tag: int) -> bool:
         return self.src in (None, src) and self.tag == tag
@@ -54,7 +54,7 @@ class Messages:
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._store = comm._adapter.group.store
+        self._store = comm.context.group.store
         self._links: dict[tuple[int, int], Communicator] = {}
         self._threads: dict[tuple[int | None, int], WorkQueue] = collections.defaultdict(WorkQueue)
         self._stopped = False
@@ -64,8 +64,9 @@ class Messages:
         self._sent: collections.Counter[int] = collections.Counter()
         self._read: collections.Counter[int] = collections.Counter()
 
-    def send(self, t: Tensor, dst: int, tag: int) -> Future[None]:
-        check, rank = self._comm._checks["send"], self._comm.rank
+    def send(self, t: Tensor, dst: int, tag: int) -> Work[None]:
+        self._comm.context.executor.require_open("send")
+        check, rank = self._comm.context.checks["send"], self._comm.rank
         check.tensor(t)
         check.peer(dst, "dst")
 
@@ -77,12 +78,16 @@ class Messages:
             link.send(t, 1)
 
         with self._lock:
-            return self._threads[rank, dst].submit(write, {self._comm.device, t.device}).future
+            work = self._submit((rank, dst), write, self._comm.device, t.device)
+        work.progress = functools.partial(self._wait, "send", dst)
+        return work
 
-    def recv(self, t: Tensor, src: int | None, tag: int) -> Future[int]:
-        check = self._comm._checks["recv"]
+    def recv(self, t: Tensor, src: int | None, tag: int) -> Work[int]:
+        self._comm.context.executor.require_open("recv")
+        check = self._comm.context.checks["recv"]
         check.tensor(t, written=True)
-        receive = _Receive(t, None if src is None else check.peer(src, "src"), tag)
+        src = None if src is None else check.peer(src, "src")
+        receive = _Receive(t, src, tag, Work(functools.partial(self._wait, "recv", src)))
         _settle(t)
         with self._lock:
             index = next((i for i, early in enumerate(self._early) if receive.takes(early.src, early.tag)), None)
@@ -91,34 +96,37 @@ class Messages:
                 return receive.done
             self._waiting.append(receive)
             if src is None:
-                self._threads[None, self._comm.rank].submit(lambda: self._look_out(receive), ())
+                self._submit((None, self._comm.rank), lambda: self._look_out(receive))
             else:
                 self._start_reading(src)
         return receive.done
 
-    def wait(self, call: Future[Any], name: str, peer: int | None) -> None:
-        """Wait for a send or a receive to end, under the communicator's timeout."""
-        watched = self._comm._dispatcher.watched
-
-        def until_done() -> None:
-            while not futures.wait([call], 0.1).done:
-                if watched.verdict is not None:
-                    raise watched.verdict
-
-        if not call.done():
-            signature = (name,) if peer is None else (name, peer)
-            self._comm._dispatcher.guard(signature, until_done, ranks=None if peer is None else [peer])
-
-    def close(self) -> None:
+    def close(self, abort: bool) -> None:
         """Let messages that are on their way leave, unless the communicator has failed."""
         try:
-            for (src, dst), thread in list(self._threads.items()):
-                if src == self._comm.rank and isinstance(thread.latest, Task) and not self._comm._abandoned:
-                    self.wait(thread.latest.future, "send", dst)
+            for (src, _), thread in list(self._threads.items()):
+                if src == self._comm.rank and not abort:
+                    thread.drain()
         finally:
             self._stopped = True
             for thread in list(self._threads.values()):
                 thread.stop()
+
+    def _submit(self, way: tuple[int | None, int], function: Callable[[], None], *devices: torch.device) -> Work[None]:
+        return self._threads[way].submit(function, (), {device for device in devices if device.type == "cuda"})
+
+    def _wait(self, name: str, peer: int | None, work: Work[Any]) -> None:
+        """Wait for a send or a receive to end, under the communicator's timeout."""
+        context = self._comm.context
+
+        def until_done() -> None:
+            while not work.join(0.1):
+                if context.monitor.verdict is not None:
+                    raise context.monitor.verdict
+
+        if not work.is_completed():
+            peers = [] if peer is None else [peer]
+            context.executor.guard((name, *peers), until_done, ranks=peers or None)
 
     def _link(self, src: int, dst: int) -> Communicator:
         if (src, dst) not in self._links:
@@ -128,7 +136,7 @@ class Messages:
                 if self._stopped:
                     raise ConfigError(f"The group was closed on rank {self._comm.rank} before its peer came.")
                 time.sleep(_POLL_SECONDS)
-            self._links[src, dst] = self._comm._subgroup([src, dst], f"link-{src}-{dst}", watched=False)
+            self._links[src, dst] = Communicator.over(self._comm.context.link([src, dst], f"link-{src}-{dst}"))
         return self._links[src, dst]
 
     def _start_reading(self, src: int, at_least: int = 0) -> None:
@@ -140,7 +148,7 @@ class Messages:
                 self._fail([receive for receive in list(self._waiting) if receive.src in (None, src)], error)
 
         with self._lock:
-            self._threads[src, self._comm.rank].submit(read, {self._comm.device})
+            self._submit((src, self._comm.rank), read, self._comm.device)
 
     def _read_one(self, src: int) -> None:
         link = self._link(src, self._comm.rank)
@@ -153,7 +161,7 @@ class Messages:
             link.recv(values, 0)
         except Exception as error:
             if receive is not None:
-                receive.done.set_exception(error)
+                receive.done.finish(error=error)
             raise
         with self._lock:
             receive = receive or self._claim(src, tag)  # One may have been posted meanwhile.
@@ -176,12 +184,12 @@ class Messages:
                 f"recv on rank {self._comm.rank}: the buffer holds {target.numel()} x {target.dtype}, but rank "
                 f"{message.src} sent {values.numel()} x {values.dtype}. Give both the same size and dtype."
             )
-            receive.done.set_exception(MismatchError(problem))
+            receive.done.finish(error=MismatchError(problem))
             return
         if values is not target:
             operand(target).write_from(values)
         _settle(target)
-        receive.done.set_result(message.src)
+        receive.done.finish(message.src)
 
     def _look_out(self, receive: _Receive) -> None:
         """Have each message that a peer announces read, until one is for this receive."""
@@ -201,7 +209,7 @@ class Messages:
             for receive in receives:
                 if receive in self._waiting:
                     self._waiting.remove(receive)
-                    receive.done.set_exception(error)
+                    receive.done.finish(error=error)
 
 
 def _settle(t: Tensor) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from commlayer import compat
 from commlayer.bridge.group import NAME, BridgeGroup
 from commlayer.core import world
 from commlayer.core.communicator import Communicator
+from commlayer.core.context import Context
 
 # torch's factory cannot be passed a communicator, so the one that is being registered waits here.
 _registering: list[Communicator] = []
@@ -22,7 +24,7 @@ _default_groups = itertools.count()
 
 def start_torch_distributed(comm: Communicator) -> None:
     """Make ``comm``'s backend torch's default process group, until ``comm`` closes."""
-    group = comm._adapter.group
+    group = comm.context.group
     hook = sys.excepthook
     with _backend_for(comm) as backend:
         store = dist.PrefixStore("torch", group.store)
@@ -35,19 +37,21 @@ def start_torch_distributed(comm: Communicator) -> None:
 
 def process_group(comm: Communicator) -> dist.ProcessGroup:
     """Give a torch process group of ``comm``'s ranks. All of them must ask together the first time."""
-    comm._dispatcher.require_open("DistributedDataParallel")
-    if comm._process_group is not None:
-        return comm._process_group
-    group = comm._adapter.group
+    comm.context.executor.require_open("DistributedDataParallel")
+    if (known := comm.context.process_group) is not None:
+        return known
+    group = comm.context.group
     with _backend_for(comm) as backend:
         store = dist.PrefixStore("torch", group.store)
         return _adopt(comm, compat.new_group(backend, store, group.ranks, f"{NAME}:{group.name}", group.timeout))
 
 
 def _adopt(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
-    comm._process_group = group
-    comm._cleanup.callback(setattr, comm, "_process_group", None)
-    comm._cleanup.callback(lambda: compat.destroy_group(group, abort=comm._abandoned and comm.device.type == "cuda"))
+    context = comm.context
+    context.process_group = group
+    context.after_close.callback(setattr, context, "process_group", None)
+    on_gpu = comm.device.type == "cuda"
+    context.after_close.callback(lambda: compat.destroy_group(group, abort=on_gpu and context.monitor.gave_up))
     return group
 
 
@@ -56,7 +60,8 @@ def _backend_for(comm: Communicator) -> Iterator[str]:
     """Give the name under which torch makes a group for ``comm``."""
     _registering.append(comm)
     try:
-        yield comm._adapter.torch_backend or NAME
+        # Only the bridge compares calls, and gives them the contract's layouts.
+        yield NAME if comm.context.check else comm.context.adapter.torch_backend or NAME
     finally:
         _registering.pop()
 
@@ -65,14 +70,23 @@ def create_group(request: Any, open_world: Callable[[Any], Communicator]) -> Bri
     """Be torch's factory for the backend. ``open_world`` serves an ``init_process_group`` that no init() preceded."""
     # DDP sends a bucket as soon as this rank has it, so its calls and the user's interleave differently by rank.
     if _registering:
-        return BridgeGroup(_registering[-1]._duplicate("bridge"))
+        return _group_over(_registering[-1].context.duplicate("bridge"))
     if dist.is_initialized():  # This is dist.new_group, which only the members get through.
         default = dist.group.WORLD
         parent = default.comm if isinstance(default, BridgeGroup) else world.current()
         ranks = list(request.global_ranks_in_group) or range(parent.world_size)
-        return BridgeGroup(parent._subgroup(ranks, f"torch-{request.group_id}"))
+        return _group_over(parent.context.subgroup(ranks, f"torch-{request.group_id}", own_timeout(request)))
     name = f"bridge-{next(_default_groups)}"
     if world.is_open() and not world.belongs_to_torch():
-        return BridgeGroup(world.current()._duplicate(name))
+        return _group_over(world.current().context.duplicate(name, own_timeout(request)))
     comm = open_world(request)
-    return BridgeGroup(comm._duplicate(name), on_shutdown=comm.close)
+    return _group_over(comm.context.duplicate(name), on_shutdown=comm.close)
+
+
+def own_timeout(request: Any) -> timedelta | None:
+    """Give the timeout that the program has asked torch for. None leaves it to the setting."""
+    return None if request.timeout == dist.default_pg_timeout else request.timeout
+
+
+def _group_over(context: Context, on_shutdown: Callable[[], None] | None = None) -> BridgeGroup:
+    return BridgeGroup(Communicator.over(context), on_shutdown)

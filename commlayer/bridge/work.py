@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
@@ -11,67 +11,56 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer import compat
+from commlayer.compat import recent_work
+from commlayer.core.work import Work
 from commlayer.errors import CommTimeoutError
 
 
 class BridgeWork(dist.Work):
-    """torch can make a handle from a future too, but that one's ``wait`` swallows errors."""
+    """Stands for any number of calls. torch can make a handle from a future too, but that one swallows errors."""
 
-    def __init__(
-        self, call: futures.Future[Any], results: list[Tensor], wait: Callable[[], None] | None = None
-    ) -> None:
-        super().__init__()
-        self._call = call
-        self._results = results
-        self._wait = wait
-        compat.keep_alive(self)
+    def __init__(self, works: Sequence[Work[Any]], results: Sequence[Tensor], wake: Callable[[], None]) -> None:
+        dist.Work.__init__(self)
+        self._works, self._results, self._wake = works, results, wake
+        if recent_work is not None:
+            recent_work.append(self)
 
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        if timeout > timedelta(0) and not futures.wait([self._call], timeout.total_seconds()).done:
-            raise CommTimeoutError(f"A torch.distributed call did not end within {timeout}: a rank has yet to join it.")
-        if self._wait is not None:
-            self._wait()
-        self._call.result()
-        compat.let_go(self)
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for work in self._works:
+            if timeout and not work.join(timeout.total_seconds()):
+                raise CommTimeoutError(
+                    f"A torch.distributed call did not end within {timeout}: a rank has yet to join it."
+                )
+            work.wait()
+        if recent_work is not None and self in recent_work:
+            recent_work.remove(self)  # So that its tensors can be freed.
         return True
 
     def is_completed(self) -> bool:
-        return self._call.done()
+        return all(work.is_completed() for work in self._works)
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._results
+        return list(self._results)
 
     def source_rank(self) -> int:
         """Give the sender's rank, for a receive."""
-        return int(self._call.result())
+        return int(self._works[0].wait())
 
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        results = self._results
+        works, results, ended = self._works, list(self._results), itertools.count(1)
         outcome: Any = torch.futures.Future(devices=list({t.device for t in results if t.is_cuda}))
         # set_exception only stores the error as a value. Raised again in a callback, it reaches torch's C++ too.
         checked = outcome.then(lambda future: future.wait())
-        self._call.add_done_callback(
-            lambda call: outcome.set_exception(call.exception()) if call.exception() else outcome.set_result(results)
-        )
+
+        def note_one() -> None:
+            if next(ended) >= len(works):
+                error = next((work.error for work in works if work.error is not None), None)
+                outcome.set_result(results) if error is None else outcome.set_exception(error)
+
+        for work in works:
+            work.then(note_one)
+        self._wake() if works else note_one()  # Whoever waits for a future does not run the call.
         return checked
-
-
-def all_of(calls: Sequence[futures.Future[Any]]) -> futures.Future[None]:
-    """Give a future that ends once all of these have, or with the first error in their order."""
-    together: futures.Future[None] = futures.Future()
-    remaining = iter(calls)
-
-    def follow(ended: futures.Future[Any] | None = None) -> None:
-        if ended is not None and ended.exception() is not None:
-            together.set_exception(ended.exception())
-        elif (call := next((call for call in remaining if not call.done() or call.exception()), None)) is None:
-            together.set_result(None)
-        else:
-            call.add_done_callback(follow)
-
-    follow()
-    return together

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,21 @@ from commlayer.backend import ReduceOp
 from commlayer.core.operands import Operand, operand
 
 _OPS: dict[str, ReduceOp] = {op.value: op for op in ReduceOp} | {"product": ReduceOp.PROD}
+_INT = frozenset({int})
 _TORCH_OP = type(dist.ReduceOp.SUM)
+
+
+class BitwiseOp(str, enum.Enum):
+    """The reductions that torch has beside those of the contract. Only the bridge passes them."""
+
+    BAND = "band"
+    BOR = "bor"
+    BXOR = "bxor"
+
+    __str__ = str.__str__
+
+
+Op = ReduceOp | BitwiseOp
 
 
 def is_defined(op: ReduceOp, dtype: torch.dtype) -> bool:
@@ -44,7 +59,7 @@ class Arguments:
     def wrong_value(self, problem: str) -> ValueError:
         return ValueError(f"{self._where}: {problem}")
 
-    def tensor(self, value: Any, name: str = "t", *, written: bool = False, meta: bool = False) -> Operand:
+    def tensor(self, value: Any, name: str = "t", *, written: bool = False) -> Operand:
         try:
             x = operand(value)
             if written:
@@ -53,7 +68,7 @@ class Arguments:
             raise self.wrong_type(f"{name} {error}") from None
         except ValueError as error:
             raise self.wrong_value(f"{name} {error}") from None
-        if x.tensor.is_meta and not meta:
+        if x.tensor.is_meta:
             raise self.wrong_value(f"{name} is a meta tensor, which holds no data. Pass one on a real device.")
         return x
 
@@ -63,10 +78,10 @@ class Arguments:
             raise self.wrong_type(f"tensors is one {type(values).__name__}. Pass a list of tensors.")
         return [self.tensor(value, f"tensors[{index}]", written=True) for index, value in enumerate(values)]
 
-    def out(self, value: Any, like: Operand, shape: tuple[Any, ...]) -> Operand:
-        """Check the caller's buffer for a result, or allocate one. None rows in ``shape`` admit any number."""
+    def out(self, value: Any, like: Operand, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Check the caller's buffer for a result, if there is one, and give ``shape``. None rows admit any number."""
         if value is None:
-            return like.new(shape)
+            return shape
         out = self.tensor(value, "out", written=True)
         if out.dtype is not like.dtype:
             raise self.wrong_type(f"out has dtype {out.dtype} and t has {like.dtype}. Give both the same.")
@@ -74,14 +89,18 @@ class Arguments:
             raise self.wrong_value(
                 f"out has shape {list(out.shape)}, but the result has {list(shape)}.".replace("None", "*")
             )
-        return out
+        return shape
 
     def rows(self, x: Operand) -> int:
         if not x.shape:
             raise self.wrong_value("t is 0-d, so it has no rows to split. Pass t.reshape(1).")
         return x.shape[0]
 
-    def op(self, value: Any, dtype: torch.dtype) -> ReduceOp:
+    def op(self, value: Any, dtype: torch.dtype) -> Op:
+        if isinstance(value, BitwiseOp):
+            if dtype.is_floating_point or dtype.is_complex:
+                raise self.wrong_type(f"a bitwise op needs integers or bools, not {dtype}.")
+            return value
         op = (_OPS.get(value) if isinstance(value, str) else None) or self._unusual_op(value)
         if is_defined(op, dtype):
             return op
@@ -132,6 +151,12 @@ class Arguments:
             raise self.wrong_value(f"{name} is {counts}. Give {self.world_size} row counts, none below 0.")
         return counts
 
+    def key(self, counts: Any, name: str) -> tuple[int, ...] | None:
+        """Give row counts in a form that the call cache can look up. Plain integers are checked only on a miss."""
+        if counts is None or (type(counts) in (list, tuple) and _INT.issuperset(map(type, counts))):
+            return counts if counts is None else tuple(counts)
+        return tuple(self.counts(counts, name))
+
     def splits(self, value: Any, x: Operand) -> list[int]:
         """Check row counts that divide ``x`` among the ranks, or make even ones."""
         rows = self.rows(x)
@@ -141,3 +166,13 @@ class Arguments:
         if sum(splits) != rows:
             raise self.wrong_value(f"splits {splits} add up to {sum(splits)}, but t has {rows} rows.")
         return splits
+
+
+class Checks(dict[str, Arguments]):
+    """One rank's `Arguments`, by the name of the call."""
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self._place = rank, world_size
+
+    def __missing__(self, call: str) -> Arguments:
+        return self.setdefault(call, Arguments(call, *self._place))

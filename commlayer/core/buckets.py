@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from commlayer.backend import ReduceOp
+from commlayer.core.arguments import Op
 from commlayer.core.operands import Operand, operand
 from commlayer.core.transport import Transport
 
@@ -16,7 +16,7 @@ _ALONE_BYTES = 1 << 20
 _BUCKET_BYTES = 16 << 20
 
 
-def all_reduce(transport: Transport, operands: list[Operand], op: ReduceOp) -> list[Operand]:
+def all_reduce(transport: Transport, operands: list[Operand], op: Op) -> list[Operand]:
     # Memory that is listed twice, as tied weights are, must be reduced once. Which tensors overlap may differ between
     # ranks, so all of them travel, and the later ones are copied before anything is written.
     copies = {x: x.tensor.new_empty(x.shape.numel()) for x in _overlapping(operands)}
@@ -38,13 +38,13 @@ def _run(
     primitive: str,
     operands: Sequence[Operand],
     arguments: tuple[Any, ...] = (),
-    op: ReduceOp | None = None,
+    op: Op | None = None,
     *,
     reads: bool = True,
     writes: bool = True,
 ) -> None:
     def run(x: Operand) -> None:
-        transport.run(primitive, x if writes else None, x if reads else None, arguments, op)
+        transport.run(primitive, (x,), arguments, op, reads=reads, writes=writes)
 
     # A call without tensors must still be compared with the other ranks'.
     for bucket in _buckets(operands or [operand(torch.empty(0, dtype=torch.float32, device=transport.device))]):

@@ -1,65 +1,129 @@
-"""The four main collectives, from a caller's arguments to one primitive.
+"""What each tensor collective means: its checks, and the primitive that carries it out.
 
-A plan must follow from the argument and the tensors' dtype, shape, device and layout alone: `Repeats` keeps it
-for later calls that agree in those.
+`Context.call` caches what these functions give. So a `Call` must follow from the last argument and the tensors'
+dtype, shape, layout and device alone, and must keep no tensor of the caller's.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from commlayer.backend import ReduceOp
+from torch import Tensor
+
 from commlayer.core import rows
 from commlayer.core.arguments import Arguments
-from commlayer.core.operands import Operand
-from commlayer.watch.signatures import Listed, Signature
+from commlayer.core.call import Call, Route
+from commlayer.core.context import Context
+from commlayer.core.transport import Transport
+from commlayer.watch.signatures import Listed
+
+Counts = Sequence[int] | None
 
 
-class Plan(NamedTuple):
-    """A checked call that is one primitive. The last five fields are the arguments of `Transport.run`."""
-
-    signature: Signature
-    result: Operand
-    primitive: str
-    target: Operand | None
-    source: Operand | None
-    arguments: tuple[Any, ...] = ()
-    op: ReduceOp | None = None
-
-
-#: Takes the checks, ``t``, ``out`` and the call's one other argument.
-Planner = Callable[[Arguments, Any, Any, Any], Plan]
-
-
-def broadcast(check: Arguments, t: Any, out: None, src: Any) -> Plan:
+def broadcast(transport: Transport, check: Arguments, t: Any, _out: None, src: Any) -> Call:
     x, src = check.tensor(t, written=True), check.root(src, "src")
-    target, source = (None, x) if src == check.rank else (x, None)
-    return Plan(("broadcast", x.dtype, x.shape, src), x, "broadcast", target, source, (src,))
+    bind = transport.binder("broadcast", (src,), reads=src == check.rank, writes=src != check.rank)
+    return Call(("broadcast", x.dtype, x.shape, src), x.nbytes, bind)
 
 
-def all_reduce(check: Arguments, t: Any, out: None, op: Any) -> Plan:
+def all_reduce(transport: Transport, check: Arguments, t: Any, _out: None, op: Any) -> Call:
     x = check.tensor(t, written=True)
     op = check.op(op, x.dtype)
-    return Plan(("all_reduce", x.dtype, x.shape, op), x, "all_reduce", x, x, (), op)
+    return Call(("all_reduce", x.dtype, x.shape, op), x.nbytes, transport.binder("all_reduce", (), op))
 
 
-def all_gather(check: Arguments, t: Any, out: Any, splits: Any) -> Plan:
+def all_reduce_sparse(context: Context, t: Tensor) -> None:
+    """Sum a sparse tensor in place. The contract has none, so only the bridge and ``nn`` call this."""
+    signature = ("all_reduce", t.dtype, t.shape, "sparse")
+    context.collective(signature, lambda t: rows.all_reduce_sparse(context.transport, t), t)
+
+
+def reduce(transport: Transport, check: Arguments, t: Any, _out: None, arguments: tuple[int, Any]) -> Call:
+    x, dst = check.tensor(t, written=True), arguments[0]
+    op = check.op(arguments[1], x.dtype)
+    bind = transport.binder("reduce", (dst,), op, writes=dst == check.rank)
+    return Call(("reduce", x.dtype, x.shape, dst, op), x.nbytes, bind)
+
+
+def all_gather(transport: Transport, check: Arguments, t: Any, out: Any, splits: Counts | bool) -> Call:
+    """``splits`` is True where the ranks have to exchange them."""
     x = check.tensor(t)
     mine, *row = x.shape or (1,)
+    if splits is True:
+        check.out(out, x, (None, *row))
+        return Call(("all_gather", x.dtype, ("*", *row)), x.nbytes, rows.all_gather(transport, x), has_result=True)
     counts = [mine] * check.world_size if splits is None else check.counts(splits, "splits")
     if counts[check.rank] != mine:
         raise check.wrong_value(f"splits {counts} give this rank {counts[check.rank]} rows, but t has {mine}.")
-    target = check.out(out, x, (sum(counts), *row))
-    primitive, arguments = rows.primitive_for("all_gather", counts, x)
-    shape = (("*", *row), Listed(counts)) if arguments else ((mine, *row),)
-    return Plan(("all_gather", x.dtype, *shape), target, primitive, target, x, arguments)
+    shape = check.out(out, x, (sum(counts), *row))
+    primitive, arguments = rows.primitive_for("all_gather", counts, x.shape)
+    details = (("*", *row), Listed(counts)) if arguments else ((mine, *row),)
+    return Call(("all_gather", x.dtype, *details), x.nbytes, transport.binder(primitive, arguments), shape)
 
 
-def reduce_scatter(check: Arguments, t: Any, out: Any, op: Any, splits: Any = None) -> Plan:
+def reduce_scatter(transport: Transport, check: Arguments, t: Any, out: Any, argument: Any) -> Call:
+    """``argument`` is the op, or the op and the splits."""
+    op, splits = argument if type(argument) is WithSplits else (argument, None)
     x = check.tensor(t)
     op, counts = check.op(op, x.dtype), check.splits(splits, x)
-    target = check.out(out, x, (counts[check.rank], *x.shape[1:]))
-    primitive, arguments = rows.primitive_for("reduce_scatter", counts, x)
+    shape = check.out(out, x, (counts[check.rank], *x.shape[1:]))
+    primitive, arguments = rows.primitive_for("reduce_scatter", counts, x.shape)
     signature = ("reduce_scatter", x.dtype, x.shape, op, *([Listed(counts)] if arguments else []))
-    return Plan(signature, target, primitive, target, x, arguments, op)
+    return Call(signature, x.nbytes, transport.binder(primitive, arguments, op), shape)
+
+
+class WithSplits(tuple[Any, Counts]):
+    """An op and its splits, where a plain tuple would be a wrong op."""
+
+
+def all_to_all(transport: Transport, check: Arguments, t: Any, out: Any, counts: tuple[Counts, Counts, bool]) -> Call:
+    """``counts`` has the rows to send, those to expect, and whether to have the peers confirm the latter."""
+    x = check.tensor(t)
+    sent, row, confirm = check.splits(counts[0], x), x.shape[1:], counts[2]
+    signature = ("all_to_all", x.dtype, ("*", *row))
+    if counts[1] is None:
+        check.out(out, x, (None, *row))
+        return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent), has_result=True)
+    expected = check.counts(counts[1], "recv_splits")
+    if expected[check.rank] != sent[check.rank]:
+        raise check.wrong_value(f"splits {sent} and recv_splits {expected} disagree on what this rank keeps.")
+    shape = check.out(out, x, (sum(expected), *row))
+    if confirm:
+        return Call(
+            (*signature, "recv_splits"), x.nbytes, rows.all_to_all(transport, x, sent, expected), has_result=True
+        )
+    bind = transport.binder("all_to_all", (rows.elements(expected, x.shape), rows.elements(sent, x.shape)))
+    return Call((*signature, "recv_splits"), x.nbytes, bind, shape)
+
+
+def gather(transport: Transport, check: Arguments, t: Any, out: Any, dst: Any) -> Call:
+    x, dst = check.tensor(t), check.root(dst, "dst")
+    check.out(out, x, (None, *x.shape[1:]))
+    return Call(
+        ("gather", x.dtype, ("*", *x.shape[1:]), dst), x.nbytes, rows.gather(transport, x, dst), has_result=True
+    )
+
+
+def scatter(transport: Transport, check: Arguments, t: Any, out: Any, src: Any) -> Call:
+    x, src = check.tensor(t), check.root(src, "src")
+    counts = check.splits(None, x)
+    shape = check.out(out, x, (counts[check.rank], *x.shape[1:]))
+    elements = rows.elements(counts, x.shape)
+    sent = elements if src == check.rank else (0,) * check.world_size
+    bind = transport.binder("all_to_all", (rows.only(src, elements[check.rank], check.world_size), sent))
+    signature = ("scatter", x.dtype, x.shape, src)
+    return (
+        Call(signature, x.nbytes, bind, shape)
+        if src == check.rank
+        else Call(signature, x.nbytes, _sending_nothing(bind), shape)
+    )
+
+
+def _sending_nothing(bind: Callable[..., Route]) -> Callable[..., Route]:
+    def bind_without_input(out: Any, _t: Any) -> Route:
+        nothing = out.new_empty((0,))
+        run, launch = bind(out, nothing)
+        return Route(lambda out, _t: run(out, nothing), launch and (lambda out, _t: launch(out, nothing)))
+
+    return bind_without_input

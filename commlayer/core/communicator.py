@@ -2,53 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
-import os
+import itertools
 import pickle
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from datetime import timedelta
+from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast, overload
+from typing import Any, Literal, NoReturn, TypeVar, overload
 
 import torch
 
 from commlayer.backend import Backend
-from commlayer.core import buckets, collectives, objects, rows, subgroups
-from commlayer.core.arguments import Arguments
-from commlayer.core.call_cache import Repeats
-from commlayer.core.collectives import Plan
-from commlayer.core.executor import Dispatcher
-from commlayer.core.operands import Operand, operand
-from commlayer.core.transport import Transport
+from commlayer.core import buckets, collectives, objects
+from commlayer.core.context import Context
+from commlayer.core.operands import Operand
 from commlayer.core.work import Work
 from commlayer.watch import exits
-from commlayer.watch.signatures import Listed, Signature
+from commlayer.watch.monitor import CLOSED
+from commlayer.watch.signatures import Listed
 from commlayer.watch.stats import CallStats
 from commlayer.watch.watchdog import Watchdog
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 T = TypeVar("T")  # A torch tensor, a NumPy array or a CuPy array.
 Op = Any  # A name in any case, a commlayer.ReduceOp or one of torch's.
 Rows = Sequence[int] | None
 Blocking = Literal[False]
 Async = Literal[True]
-
-_NEVER = timedelta(days=400)
-_open: weakref.WeakSet[Communicator] = weakref.WeakSet()
-
-
-def _disown_all() -> None:
-    for comm in _open:
-        comm._closed = True
-        comm._dispatcher.disown()
-
-
-os.register_at_fork(after_in_child=_disown_all)
 
 
 class Communicator:
@@ -61,30 +39,30 @@ class Communicator:
     def __init__(
         self, adapter: Backend, backend: str, *, check: bool = False, watchdog: Watchdog | None = None
     ) -> None:
-        group = adapter.group
-        self.rank = group.rank
-        self.world_size = group.world_size
-        self.local_rank = group.local_rank
-        self.local_world_size = group.local_world_size
-        self.device = group.device
-        self.backend = backend
-        self._adapter = adapter
-        self._transport = Transport(adapter)
-        self._dispatcher = Dispatcher(self._transport, backend, watchdog, check=check)
-        self._repeats = Repeats(self._dispatcher, self._transport)
-        self._links = subgroups.Links(self._transport)
-        self._checks = {name: Arguments(name, self.rank, self.world_size) for name in vars(Communicator)}
-        self._split_count = 0
-        self._children: dict[Communicator, None] = {}
-        self._process_group: ProcessGroup | None = None
-        self._on_closing: Callable[[], None] = lambda: None  # Runs before any connection is dropped.
-        self._cleanup = contextlib.ExitStack()
-        self._closed = self._abandoned = False
-        self._failure_at_close: type[Exception] | None = None
-        _open.add(self)
+        self._attach(Context(adapter, backend, check, watchdog))
+
+    @classmethod
+    def over(cls, context: Context) -> Communicator:
+        """Give the communicator of a subgroup that `context` has made."""
+        comm = cls.__new__(cls)
+        cls._attach(comm, context)
+        return comm
+
+    def _attach(self, context: Context) -> None:
+        group = context.group
+        self.rank, self.world_size, self.device, self.backend = (
+            group.rank,
+            group.world_size,
+            group.device,
+            context.backend,
+        )
+        self.local_rank, self.local_world_size = group.local_rank, group.local_world_size
+        #: For the layers above, such as the bridge and ``nn``.
+        self.context = context
+        self._checks, self._transport, self._splits = context.checks, context.transport, itertools.count(1)
 
     def __repr__(self) -> str:
-        state = ", closed" if self._closed else ""
+        state = ", closed" if self.context.monitor.state is CLOSED else ""
         return f"<Communicator {self.backend}: rank {self.rank} of {self.world_size} on {self.device}{state}>"
 
     def __deepcopy__(self, memo: object) -> Communicator:
@@ -99,7 +77,7 @@ class Communicator:
     def broadcast(self, t: T, src: int = 0, *, async_op: Async) -> Work[T]: ...
     def broadcast(self, t: Any, src: int = 0, *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with rank ``src``'s, and return it."""
-        return self._repeats.call(collectives.broadcast, self._checks["broadcast"], t, None, src, async_op)
+        return self.context.call(collectives.broadcast, t, None, src, async_op)
 
     @overload
     def all_reduce(self, t: T, op: Op = "sum", *, async_op: Blocking = False) -> T: ...
@@ -107,7 +85,7 @@ class Communicator:
     def all_reduce(self, t: T, op: Op = "sum", *, async_op: Async) -> Work[T]: ...
     def all_reduce(self, t: Any, op: Op = "sum", *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with the reduction over all ranks, and return it."""
-        return self._repeats.call(collectives.all_reduce, self._checks["all_reduce"], t, None, op, async_op)
+        return self.context.call(collectives.all_reduce, t, None, op, async_op)
 
     allreduce = all_reduce
 
@@ -117,12 +95,7 @@ class Communicator:
     def reduce(self, t: T, dst: int = 0, op: Op = "sum", *, async_op: Async) -> Work[T]: ...
     def reduce(self, t: Any, dst: int = 0, op: Op = "sum", *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with the reduction on rank ``dst``, leave it unchanged elsewhere, and return it."""
-        check = self._checks["reduce"]
-        x, dst = check.tensor(t, written=True), check.root(dst, "dst")
-        op = check.op(op, x.dtype)
-        target = x if dst == self.rank else None
-        plan = Plan(("reduce", x.dtype, x.shape, dst, op), x, "reduce", target, x, (dst,), op)
-        return self._dispatcher.transfer(plan, async_op)
+        return self.context.call(collectives.reduce, t, None, (self._checks["reduce"].root(dst, "dst"), op), async_op)
 
     @overload
     def all_gather(
@@ -139,15 +112,8 @@ class Communicator:
 
         Row counts may differ if they are given as ``splits``, or with ``uneven``, which exchanges them first.
         """
-        check = self._checks["all_gather"]
-        if splits is not None:
-            return self._dispatcher.transfer(collectives.all_gather(check, t, out, splits), async_op)
-        if not uneven:
-            return self._repeats.call(collectives.all_gather, check, t, out, None, async_op)
-        x = check.tensor(t)
-        given = None if out is None else check.out(out, x, (None, *x.shape[1:]))
-        signature = ("all_gather", x.dtype, ("*", *x.shape[1:]))
-        return self._dispatcher.compose(signature, async_op, [x], lambda: rows.all_gather(self._transport, x, given))
+        counts = (True if uneven else None) if splits is None else self._checks["all_gather"].key(splits, "splits")
+        return self.context.call(collectives.all_gather, t, out, counts, async_op)
 
     @overload
     def reduce_scatter(
@@ -161,37 +127,28 @@ class Communicator:
         self, t: Any, op: Op = "sum", *, out: Any = None, splits: Rows = None, async_op: bool = False
     ) -> Any:
         """Give this rank's rows of the reduction, split by ``splits`` or as ``torch.tensor_split`` does."""
-        check = self._checks["reduce_scatter"]
         if splits is not None:
-            return self._dispatcher.transfer(collectives.reduce_scatter(check, t, out, op, splits), async_op)
-        return self._repeats.call(collectives.reduce_scatter, check, t, out, op, async_op)
+            op = collectives.WithSplits((op, self._checks["reduce_scatter"].key(splits, "splits")))
+        return self.context.call(collectives.reduce_scatter, t, out, op, async_op)
 
     @overload
-    def all_to_all(self, t: T, splits: Rows = None, *, recv_splits: Rows = None, async_op: Blocking = False) -> T: ...
+    def all_to_all(
+        self, t: T, splits: Rows = None, *, recv_splits: Rows = None, out: T | None = None, async_op: Blocking = False
+    ) -> T: ...
     @overload
-    def all_to_all(self, t: T, splits: Rows = None, *, recv_splits: Rows = None, async_op: Async) -> Work[T]: ...
-    def all_to_all(self, t: Any, splits: Rows = None, *, recv_splits: Rows = None, async_op: bool = False) -> Any:
+    def all_to_all(
+        self, t: T, splits: Rows = None, *, recv_splits: Rows = None, out: T | None = None, async_op: Async
+    ) -> Work[T]: ...
+    def all_to_all(
+        self, t: Any, splits: Rows = None, *, recv_splits: Rows = None, out: Any = None, async_op: bool = False
+    ) -> Any:
         """Send ``splits[r]`` rows to rank ``r``, and give the rows that arrived, in rank order.
 
         ``splits`` defaults to those of ``torch.tensor_split``. ``recv_splits`` saves exchanging the counts.
         """
         check = self._checks["all_to_all"]
-        x = check.tensor(t)
-        sent = check.splits(splits, x)
-        signature: Signature = ("all_to_all", x.dtype, ("*", *x.shape[1:]))
-        if recv_splits is None:
-            return self._dispatcher.compose(signature, async_op, [x], lambda: rows.all_to_all(self._transport, x, sent))
-        expected = check.counts(recv_splits, "recv_splits")
-        if expected[self.rank] != sent[self.rank]:
-            raise check.wrong_value(f"splits {sent} and recv_splits {expected} disagree on what this rank keeps.")
-        signature += ("recv_splits",)
-        if self._dispatcher.check:
-            return self._dispatcher.compose(
-                signature, async_op, [x], lambda: rows.all_to_all(self._transport, x, sent, expected)
-            )
-        target = x.new((sum(expected), *x.shape[1:]))
-        counts = rows.elements(expected, x), rows.elements(sent, x)
-        return self._dispatcher.transfer(Plan(signature, target, "all_to_all", target, x, counts), async_op)
+        counts = check.key(splits, "splits"), check.key(recv_splits, "recv_splits"), self.context.check
+        return self.context.call(collectives.all_to_all, t, out, counts, async_op)
 
     @overload
     def all_reduce_many(self, tensors: Iterable[T], op: Op = "sum", *, async_op: Blocking = False) -> list[T]: ...
@@ -203,8 +160,8 @@ class Communicator:
         xs = check.tensors(tensors)
         for dtype in {x.dtype for x in xs} or {torch.float32}:
             op = check.op(op, dtype)
-        signature = ("all_reduce_many", _layout(xs), op)
-        return self._dispatcher.compose(signature, async_op, xs, lambda: buckets.all_reduce(self._transport, xs, op))
+        step = functools.partial(buckets.all_reduce, self._transport, op=op)
+        return self.context.collective(("all_reduce_many", _layout(xs), op), step, xs, _nbytes(xs), async_op)
 
     @overload
     def broadcast_many(self, tensors: Iterable[T], src: int = 0, *, async_op: Blocking = False) -> list[T]: ...
@@ -214,66 +171,57 @@ class Communicator:
         """`broadcast` each tensor, in few calls, and return them as a list."""
         check = self._checks["broadcast_many"]
         xs, src = check.tensors(tensors), check.root(src, "src")
-        signature = ("broadcast_many", _layout(xs), src)
-        return self._dispatcher.compose(signature, async_op, xs, lambda: buckets.broadcast(self._transport, xs, src))
+        step = functools.partial(buckets.broadcast, self._transport, src=src)
+        return self.context.collective(("broadcast_many", _layout(xs), src), step, xs, _nbytes(xs), async_op)
 
     @overload
-    def gather(self, t: T, dst: int = 0, *, async_op: Blocking = False) -> T | None: ...
+    def gather(self, t: T, dst: int = 0, *, out: T | None = None, async_op: Blocking = False) -> T | None: ...
     @overload
-    def gather(self, t: T, dst: int = 0, *, async_op: Async) -> Work[T | None]: ...
-    def gather(self, t: Any, dst: int = 0, *, async_op: bool = False) -> Any:
-        """Give the ranks' tensors joined on dim 0 on rank ``dst``, and None elsewhere. Row counts may differ."""
-        check = self._checks["gather"]
-        x, dst = check.tensor(t), check.root(dst, "dst")
-        signature = ("gather", x.dtype, ("*", *x.shape[1:]), dst)
-        return self._dispatcher.compose(signature, async_op, [x], lambda: rows.gather(self._transport, x, dst))
+    def gather(self, t: T, dst: int = 0, *, out: T | None = None, async_op: Async) -> Work[T | None]: ...
+    def gather(self, t: Any, dst: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
+        """Give the ranks' tensors joined on dim 0 on rank ``dst``, and None elsewhere. Row counts may differ.
+
+        The other ranks' ``out`` is ignored.
+        """
+        return self.context.call(collectives.gather, t, out if dst == self.rank else None, dst, async_op)
 
     @overload
-    def scatter(self, t: T, src: int = 0, *, async_op: Blocking = False) -> T: ...
+    def scatter(self, t: T, src: int = 0, *, out: T | None = None, async_op: Blocking = False) -> T: ...
     @overload
-    def scatter(self, t: T, src: int = 0, *, async_op: Async) -> Work[T]: ...
-    def scatter(self, t: Any, src: int = 0, *, async_op: bool = False) -> Any:
+    def scatter(self, t: T, src: int = 0, *, out: T | None = None, async_op: Async) -> Work[T]: ...
+    def scatter(self, t: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """Give this rank's rows of rank ``src``'s ``t``, split as ``torch.tensor_split`` does.
 
         The other ranks pass a tensor of the same shape and dtype. For a meta tensor the result is on `device`.
         """
-        check = self._checks["scatter"]
-        src = check.root(src, "src")
-        x = check.tensor(t, meta=src != self.rank)
-        counts = check.splits(None, x)
-        like = operand(torch.empty(0, dtype=x.dtype, device=self.device)) if x.tensor.is_meta else x
-        target = like.new((counts[self.rank], *x.shape[1:]))
-        source = x if src == self.rank else like.new((0,))
-        sent = rows.elements(counts, x) if src == self.rank else [0] * self.world_size
-        arguments = rows.only(src, target.shape.numel(), self.world_size), sent
-        signature = ("scatter", x.dtype, x.shape, src)
-        return self._dispatcher.transfer(Plan(signature, target, "all_to_all", target, source, arguments), async_op)
+        if getattr(t, "is_meta", False) and src != self.rank:
+            t = torch.empty((), dtype=t.dtype, device=self.device).expand(t.shape)
+        return self.context.call(collectives.scatter, t, out, src, async_op)
 
     def send(self, t: Any, dst: int) -> None:
         """Send ``t`` to a `recv` on rank ``dst``. This may wait for that call, but for no other."""
         check = self._checks["send"]
-        x, dst = check.tensor(t), check.peer(dst, "dst")
-        self._dispatcher.message(("send", x.dtype, x.shape, dst), x.nbytes, dst, self._links.run, "send", None, x, dst)
+        self.context.message("send", check.tensor(t), check.peer(dst, "dst"))
 
     def recv(self, t: T, src: int) -> T:
         """Overwrite ``t`` with what rank ``src`` sends next, and return it."""
         check = self._checks["recv"]
-        x, src = check.tensor(t, written=True), check.peer(src, "src")
-        self._dispatcher.message(("recv", x.dtype, x.shape, src), x.nbytes, src, self._links.run, "recv", x, None, src)
-        return cast(T, x.result())
+        self.context.message("recv", x := check.tensor(t, written=True), check.peer(src, "src"))
+        x.result()  # For CuPy, this orders its stream after the write.
+        return t
 
     def barrier(self) -> None:
         """Return once every rank has made this call. It raises `MismatchError` if their calls so far differ."""
-        self._dispatcher.barrier()
+        self.context.collective(("barrier",), self.context.executor.compare_digests, None)
+        self.context.executor.raise_unseen("barrier")
 
     def broadcast_object(self, obj: Any, src: int = 0) -> Any:
         """Give rank ``src``'s object. It travels pickled, so that rank must be trusted."""
         check = self._checks["broadcast_object"]
         src = check.root(src, "src")
         payload = objects.pickled(obj, check) if src == self.rank else b""
-        received = self._dispatcher.block(
-            ("broadcast_object", src), len(payload), objects.broadcast_bytes, self._transport, payload, src
-        )
+        step = functools.partial(objects.broadcast_bytes, self._transport, src=src)
+        received = self.context.collective(("broadcast_object", src), step, payload, len(payload))
         return obj if src == self.rank else pickle.loads(received)
 
     def all_gather_object(self, obj: T) -> list[T]:
@@ -282,8 +230,8 @@ class Communicator:
 
     def _all_gather_object(self, call: str, obj: T) -> list[T]:
         payload = objects.pickled(obj, self._checks[call])
-        received = self._dispatcher.block((call,), len(payload), objects.all_gather_bytes, self._transport, payload)
-        return [pickle.loads(item) for item in received]
+        step = functools.partial(objects.all_gather_bytes, self._transport)
+        return [pickle.loads(item) for item in self.context.collective((call,), step, payload, len(payload))]
 
     def split(self, color: int | str | None, key: int | None = None) -> Communicator | None:
         """Give a communicator of the ranks that pass the same ``color``, or None for ``color=None``.
@@ -295,73 +243,22 @@ class Communicator:
         if color is not None and not isinstance(color, str):
             color = check.integer(color, "color")
         everyone = self._all_gather_object("split", (color, self.rank if key is None else check.integer(key, "key")))
-        self._split_count += 1
+        number = next(self._splits)
         if color is None:
             return None
         members = sorted((key, rank) for rank, (other, key) in enumerate(everyone) if other == color)
-        return self._subgroup([rank for _, rank in members], f"split-{self._split_count}-{members[0][1]}")
-
-    def _subgroup(self, ranks: Sequence[int], name: str, *, watched: bool = True) -> Communicator:
-        """Connect ``ranks``. Only they call this, all with one name that is new to this communicator.
-
-        Calls on a subgroup that is not ``watched`` have no timeout.
-        """
-        connect = functools.partial(subgroups.connect, self._adapter, self.backend, ranks, name)
-        if not watched:
-            adapter, backend = connect()
-            adapter.group = dataclasses.replace(adapter.group, timeout=_NEVER)
-            return self._child(adapter, backend, watched=False)
-        adapter, backend = self._dispatcher.guard(("split",), connect, ranks=ranks)
-        return self._child(adapter, backend)
-
-    def _duplicate(self, name: str) -> Communicator:
-        """Give the same ranks an order of calls of their own. Its calls count in this communicator's `stats`."""
-        child = self._child(self._dispatcher.guard((name,), subgroups.duplicate, self._adapter, name), self.backend)
-        child._dispatcher.counters = self._dispatcher.counters
-        return child
-
-    def _child(self, adapter: Backend, backend: str, *, watched: bool = True) -> Communicator:
-        watchdog = self._dispatcher.watchdog if watched else None
-        child = Communicator(adapter, backend, check=self._dispatcher.check, watchdog=watchdog)
-        self._children[child] = None
-        child._cleanup.callback(self._children.pop, child)
-        return child
+        return self.over(self.context.subgroup([rank for _, rank in members], f"split-{number}-{members[0][1]}"))
 
     def stats(self) -> dict[str, CallStats]:
         """Give, by the name of the call, how many were made, the bytes passed to them, and the host's time in them."""
-        return self._dispatcher.counters.snapshot()
+        return self.context.counters.snapshot()
 
     def close(self) -> None:
         """Finish this rank's pending calls and free the library's resources. It does not wait for the other ranks.
 
         It raises `MismatchError` if this rank's calls differ from those of a rank that has closed already.
         """
-        self._close(wait=True)
-
-    def _close(self, *, wait: bool, report: bool | None = None) -> None:
-        if self._closed:
-            return
-        self._failure_at_close, self._closed = self._failure(), True
-        self._abandoned, report = not wait or self._failure_at_close is not None, wait if report is None else report
-        if self._abandoned:
-            family = self._family()
-            groups = [comm._process_group for comm in family if comm._process_group is not None]
-            for kind in {type(comm._adapter) for comm in family}:
-                kind.abort_together([comm._adapter for comm in family], groups)
-        with self._cleanup as last:  # It unwinds in reverse: children, pending calls, links, then what was registered.
-            last.callback(self._links.close)
-            last.callback(self._dispatcher.close, wait=not self._abandoned, report=report)
-            for child in list(self._children):
-                last.callback(child._close, wait=not self._abandoned, report=report)
-            self._on_closing()
-
-    def _family(self) -> list[Communicator]:
-        return [self, *(each for child in list(self._children) for each in child._family())]
-
-    def _failure(self) -> type[Exception] | None:
-        """An open child's failure counts, since the same peers are missing here."""
-        failures = (self._failure_at_close, *(comm._dispatcher.failure for comm in self._family()))
-        return next(filter(None, failures), None)
+        self.context.close()
 
     def __enter__(self) -> Communicator:
         return self
@@ -369,9 +266,12 @@ class Communicator:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, SystemExit):
             exits.follow(error)
-        # After an error the peers may never join this rank's pending calls.
-        self._close(wait=error is None or (isinstance(error, SystemExit) and not error.code))
+        self.context.close(wait=error is None or (isinstance(error, SystemExit) and not error.code))
 
 
 def _layout(operands: list[Operand]) -> Listed:
     return Listed(detail for x in operands for detail in (x.dtype, x.shape))
+
+
+def _nbytes(operands: list[Operand]) -> int:
+    return sum(x.nbytes for x in operands)

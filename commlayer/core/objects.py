@@ -23,9 +23,7 @@ def broadcast_bytes(transport: Transport, payload: bytes, src: int) -> memoryvie
     """Give rank ``src``'s payload."""
 
     def broadcast(array: Any) -> None:
-        x = operand(array)
-        target, source = (None, x) if transport.rank == src else (x, None)
-        transport.run("broadcast", target, source, (src,))
+        transport.run("broadcast", (operand(array),), (src,), reads=transport.rank == src, writes=transport.rank != src)
 
     size = np.array([len(payload)], np.int64)
     broadcast(size)
@@ -38,5 +36,5 @@ def all_gather_bytes(transport: Transport, payload: bytes) -> list[memoryview]:
     """Give every rank's payload."""
     sizes = [size for (size,) in transport.all_gather_integers([len(payload)])]
     joined = np.empty(sum(sizes), np.uint8)
-    transport.run("all_gather_uneven", operand(joined), operand(np.frombuffer(payload, np.uint8)), (sizes,))
+    transport.run("all_gather_uneven", (operand(joined), operand(np.frombuffer(payload, np.uint8))), (tuple(sizes),))
     return [piece.data for piece in np.split(joined, np.cumsum(sizes[:-1], dtype=np.int64))]

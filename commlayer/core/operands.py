@@ -45,7 +45,11 @@ class Operand:
         """What the caller gets back. This runs on the caller's thread, once the data is there."""
         return self.value
 
-    def new(self, shape: Sequence[int]) -> Operand:
+    def layout(self) -> object:
+        """Equal for two operands that pass the same checks and are staged alike."""
+        return type(self), self.dtype, self.shape, self.device, self.flat is None and self.tensor.stride()
+
+    def new_empty(self, shape: Sequence[int]) -> Operand:
         """Allocate a result of the same kind, dtype and device."""
         tensor = self.tensor.new_empty(shape)
         return Operand(tensor, tensor)
@@ -86,7 +90,10 @@ class _NumpyOperand(Operand):
             super().__init__(value, torch.empty((), dtype=dtype, device="cpu").expand(array.shape))
             self.flat = None
 
-    def new(self, shape: Sequence[int]) -> Operand:
+    def layout(self) -> object:
+        return self.dtype, self.shape, self._array.strides, self._array.flags.writeable, self._shared
+
+    def new_empty(self, shape: Sequence[int]) -> Operand:
         return _NumpyOperand(np.empty(shape, self._array.dtype.newbyteorder("=")))
 
     def read_into(self, flat: Tensor) -> None:
@@ -132,7 +139,7 @@ class _CupyOperand(Operand):
         array = sys.modules["cupy"].from_dlpack(self.tensor)
         return array if self.value is None else self.value
 
-    def new(self, shape: Sequence[int]) -> Operand:
+    def new_empty(self, shape: Sequence[int]) -> Operand:
         return _CupyOperand(None, self.tensor.new_empty(shape))
 
     def read_into(self, flat: Tensor) -> None:
@@ -145,6 +152,8 @@ class _CupyOperand(Operand):
 
 def operand(value: Any) -> Operand:
     """Wrap a tensor or array. An error's message continues a sentence that starts with the argument's name."""
+    if isinstance(value, Operand):
+        return value
     if isinstance(value, Tensor):
         if value.layout is not _STRIDED or value.is_nested:
             raise TypeError(f"is a {'nested' if value.is_nested else value.layout} tensor. Pass a dense one.")
@@ -163,9 +172,20 @@ def operand(value: Any) -> Operand:
     )
 
 
-def overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether two contiguous tensors share memory."""
-    return -a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes
+def overlap(a: Operand, b: Operand) -> bool:
+    """Whether two operands that would reach the library uncopied share memory."""
+    return a.flat is not None and b.flat is not None and -a.nbytes < a.flat.data_ptr() - b.flat.data_ptr() < b.nbytes
+
+
+def delivered(value: Any, *, from_another_stream: bool = False) -> Any:
+    """Turn the operands in a call's result into what the caller gets."""
+    if type(value) is list:
+        return [delivered(item) for item in value]
+    if not isinstance(value, Operand):
+        return value
+    if from_another_stream and value.tensor.is_cuda:  # That stream may have allocated it, and would reuse the memory.
+        value.tensor.record_stream(torch.cuda.current_stream(value.device))
+    return value.result()
 
 
 def _span(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
@@ -187,7 +207,7 @@ def plain_alias(tensor: Tensor) -> Tensor:
         alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
         alias = alias.conj() if tensor.is_conj() else alias
-        return torch._neg_view(alias) if tensor.is_neg() else alias
+        return torch._neg_view(alias) if tensor.is_neg() else alias  # noqa: SLF001
 
 
 def _unlocked(array: Any) -> Any:

@@ -1,7 +1,7 @@
 """Gap filling: for each primitive, dtype and op, a way through what the adapter declares.
 
 A route depends on sizes, dtype and op only, never on a tensor's device or layout. Those may differ between ranks,
-and all ranks must still make the same library calls.
+and all ranks must still make the same library calls. Its choices are made once, and give a function of flat tensors.
 """
 
 from __future__ import annotations
@@ -12,175 +12,216 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from commlayer.backend import Backend, Pending, ReduceOp
-from commlayer.core.arguments import even_splits
+from commlayer.backend import DTYPES, Backend, Pending, ReduceOp
+from commlayer.core.arguments import BitwiseOp, Op, even_splits
 
 # Up to this many bytes, one call that moves too much beats several that move just enough.
 _ONE_CALL_BYTES = 256 * 1024
 # Half types are reduced in float32. On the CPU that is done in blocks of this size, which stay in cache.
 _WIDENED_ELEMENTS = 2**17
 
+# Expanded, these show an adapter's `bind` a dtype and a size without allocating.
+_SAMPLES = {dtype: torch.empty((), dtype=dtype, device="cpu") for dtype in DTYPES}
 _HALVES = (torch.float16, torch.bfloat16)
-_ON_BOOL = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PROD: ReduceOp.MIN}
-_COMBINE: dict[ReduceOp, Callable[..., Tensor]] = {
+_ON_BOOL: dict[Op, Op] = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PROD: ReduceOp.MIN}
+_COMBINE: dict[Op | None, Callable[..., Tensor]] = {
     ReduceOp.SUM: torch.add,
     ReduceOp.AVG: torch.add,
     ReduceOp.MAX: torch.maximum,
     ReduceOp.MIN: torch.minimum,
     ReduceOp.PROD: torch.mul,
+    BitwiseOp.BAND: torch.bitwise_and,
+    BitwiseOp.BOR: torch.bitwise_or,
+    BitwiseOp.BXOR: torch.bitwise_xor,
 }
 
-
-class Route(NamedTuple):
-    """``call`` has the arguments of the adapter's primitive. If ``native``, it is a single library call."""
-
-    call: Callable[..., Pending | None]
-    native: bool
+Function = Callable[..., Any]
 
 
-class Routes(dict[tuple[str, torch.dtype, ReduceOp | None], Route]):
-    """Routes by primitive, dtype and op (None for a movement), each worked out on first use.
+class Request(NamedTuple):
+    """One of the adapter's primitives, or ``reduce_scatter_uneven(out, t, counts, op)``, without its tensors."""
 
-    The primitives are the adapter's, and ``reduce_scatter_uneven(out, t, counts, op)``.
-    """
+    primitive: str
+    dtype: torch.dtype
+    #: The number of elements in each tensor.
+    lengths: tuple[int, ...]
+    #: What follows the tensors, up to the op. Counts are tuples.
+    arguments: tuple[Any, ...]
+    op: Op | None
+    #: Whether the tensors are on the host, and the call is to be repeated. The adapter's `bind` then pays.
+    binds: bool
 
+
+class Step(NamedTuple):
+    #: Takes the flat tensors. It gives a `Pending` only if it is ``native`` on an asynchronous adapter.
+    function: Callable[..., Pending | None]
+    #: Whether it is a single library call.
+    native: bool = False
+    #: Whether it uses only its tensors' addresses, so that they need not be flat or free of autograd.
+    by_address: bool = False
+
+
+class Routes:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._rank = backend.group.rank
-        self._size = backend.group.world_size
+        self._rank, self._size = backend.group.rank, backend.group.world_size
         self._exchanged_bytes = backend.exchange_bytes // self._size if self._size > 1 else 0
 
-    def choose(self, primitive: str, dtype: torch.dtype, op: ReduceOp | None, nbytes: int) -> Route:
-        """``nbytes`` is the size of the primitive's first tensor."""
-        route = self[primitive, dtype, op]
-        if primitive == "all_reduce" and route.native and 0 < nbytes <= self._exchanged_bytes:
-            route = Route(self._all_reduce, native=False)
-            # A complex add multiplies by 1 + 0j, which spreads an infinity to the other part as NaN.
-            return _reinterpreted(route, dtype, dtype.to_real(), op) if dtype.is_complex else route
-        return route
-
-    def __missing__(self, key: tuple[str, torch.dtype, ReduceOp | None]) -> Route:
-        primitive, dtype, op = key
-        route = self[key] = self._movement(primitive, dtype) if op is None else self._reduction(primitive, dtype, op)
-        return route
-
-    def _movement(self, primitive: str, dtype: torch.dtype) -> Route:
-        if not self._backend.defines(primitive):
-            return Route(getattr(self, f"_{primitive}"), native=False)
-        if dtype in self._backend.dtypes:
-            return Route(getattr(self._backend, primitive), native=True)
-        return _reinterpreted(self[primitive, torch.uint8, None], dtype, torch.uint8, None)
-
-    def _reduction(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> Route:
-        backend = self._backend
-        if hasattr(backend, primitive) and backend.reduces(primitive, dtype, op):
-            return Route(getattr(backend, primitive), native=True)
-        if dtype is torch.bool:
-            op = _ON_BOOL.get(op, op)
-            return _reinterpreted(self[primitive, torch.uint8, op], dtype, torch.uint8, op)
-        if dtype.is_complex:
-            return _reinterpreted(self[primitive, dtype.to_real(), op], dtype, dtype.to_real(), op)
+    def choose(self, request: Request) -> Step:
+        backend, (primitive, dtype, lengths, _, op, _) = self._backend, request
+        if op is None:
+            if backend.defines(primitive):
+                return self._native(request) if dtype in backend.dtypes else self._viewed_as(request, torch.uint8)
+        elif isinstance(op, ReduceOp) and hasattr(backend, primitive) and backend.reduces(primitive, dtype, op):
+            is_faster_exchanged = primitive == "all_reduce" and 0 < lengths[0] * dtype.itemsize <= self._exchanged_bytes
+            if not is_faster_exchanged:
+                return self._native(request)
+        if op is not None and dtype is torch.bool:
+            return self._viewed_as(request._replace(op=_ON_BOOL.get(op, op)), torch.uint8)
+        if op is not None and dtype.is_complex:  # A complex add would spread an infinity to the other part, as NaN.
+            return self._viewed_as(request, dtype.to_real())
         if op is ReduceOp.AVG and dtype not in _HALVES:
-            return self._sum_then_divide(primitive)
-        return Route(getattr(self, f"_{primitive}"), native=False)
+            return Step(self._sum_then_divide(request))
+        return Step(getattr(self, f"_{primitive}")(request))
 
-    def _sum_then_divide(self, primitive: str) -> Route:
-        def average(result: Tensor, *arguments: Any) -> None:
-            self._run(primitive, result, *arguments[:-1], op=ReduceOp.SUM)
-            if primitive != "reduce" or arguments[0] == self._rank:
-                result.div_(self._size)
+    def blocking(self, step: Step) -> Function:
+        function: Function = step.function
+        if not (step.native and self._backend.asynchronous):
+            return function
+        return lambda *tensors: (pending := function(*tensors)) and pending.wait()
 
-        return Route(average, native=False)
+    def _native(self, request: Request) -> Step:
+        backend, primitive = self._backend, request.primitive
+        arguments = [list(each) if isinstance(each, tuple) else each for each in request.arguments]
+        arguments += [] if request.op is None else [request.op]
+        if request.binds and primitive in backend.binds and backend.defines("bind") and not backend.asynchronous:
+            samples = (_SAMPLES[request.dtype].expand(length) for length in request.lengths)
+            return Step(backend.bind(primitive, *samples, *arguments), native=True, by_address=True)
+        function = getattr(backend, primitive)
+        return Step(lambda *tensors: function(*tensors, *arguments), native=True)
 
-    def _run(self, primitive: str, first: Tensor, *arguments: Any, op: ReduceOp | None = None) -> None:
-        call = self.choose(primitive, first.dtype, op, first.nbytes).call
-        pending = call(first, *arguments) if op is None else call(first, *arguments, op)
-        if pending is not None:
-            pending.wait()
+    def _viewed_as(self, request: Request, carrier: torch.dtype) -> Step:
+        factor = request.dtype.itemsize // carrier.itemsize
+        lengths, *arguments = (
+            tuple(count * factor for count in each) if isinstance(each, tuple) else each
+            for each in (request.lengths, *request.arguments)
+        )
+        inner, native, _ = self.choose(request._replace(dtype=carrier, lengths=lengths, arguments=tuple(arguments)))
+        # A contiguous tensor of one element may have any stride, which view() refuses.
+        return Step(lambda *tensors: inner(*[t.as_strided(t.shape, (1,)).view(carrier) for t in tensors]), native)
+
+    def _part(
+        self, of: Request, primitive: str, lengths: tuple[int, ...], *arguments: Any, op: Op | None = None
+    ) -> Function:
+        """Give a blocking step of the route for another request."""
+        return self.blocking(self.choose(Request(primitive, of.dtype, lengths, arguments, op, of.binds)))
 
     # Primitives made from others.
 
-    def _all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> None:
+    def _sum_then_divide(self, request: Request) -> Function:
+        add = self.blocking(self.choose(request._replace(op=ReduceOp.SUM)))
+        if request.primitive == "reduce" and request.arguments[0] != self._rank:
+            return add
+
+        def average(result: Tensor, *t: Tensor) -> None:
+            add(result, *t)
+            result.div_(self._size)
+
+        return average
+
+    def _all_gather_uneven(self, request: Request) -> Function:
+        (counts,), size = request.arguments, self._size
         longest = max(counts)
-        padded_count = longest * self._size
-        if padded_count <= 2 * len(out) or padded_count * t.element_size() <= _ONE_CALL_BYTES:
-            mine, everyone = t.new_zeros(longest), t.new_empty(self._size, longest)
-            mine[: len(t)] = t
-            self._run("all_gather", everyone.view(-1), mine)
-            torch.cat([row[:count] for row, count in zip(everyone, counts, strict=True)], out=out)
-            return
-        pieces = out.split(counts)
-        pieces[self._rank].copy_(t)
-        for src, piece in enumerate(pieces):
-            if len(piece):
-                self._run("broadcast", piece, src)
+        if longest * size <= 2 * sum(counts) or longest * size * request.dtype.itemsize <= _ONE_CALL_BYTES:
+            all_gather = self._part(request, "all_gather", (longest * size, longest))
 
-    def _all_reduce(self, t: Tensor, op: ReduceOp) -> None:
-        is_small = self._size * t.nbytes <= _ONE_CALL_BYTES
-        if is_small and self._is_a_pair(op):
-            _COMBINE[op](t, self._swap(torch.empty_like(t), t), out=t)
-            return
-        if t.nbytes <= self._exchanged_bytes:
-            self._reduce_scatter(t, t.repeat(self._size), op)
-            return
-        if is_small:
-            everyone = t.new_empty(self._size, len(t))
-            self._run("all_gather", everyone.view(-1), t)
-            _fold(everyone, op, out=t)
-            return
-        counts = even_splits(len(t), self._size)
-        share = t.new_empty(counts[self._rank])
-        self._reduce_scatter_uneven(share, t, counts, op)
-        if counts[0] == counts[-1]:
-            self._run("all_gather", t, share)
-        else:
-            self._run("all_gather_uneven", t, share, counts)
+            def padded(out: Tensor, t: Tensor) -> None:
+                mine, everyone = t.new_zeros(longest), t.new_empty(size, longest)
+                mine[: len(t)] = t
+                all_gather(everyone.view(-1), mine)
+                torch.cat([row[:count] for row, count in zip(everyone, counts, strict=True)], out=out)
 
-    def _reduce(self, t: Tensor, dst: int, op: ReduceOp) -> None:
-        self._run("all_reduce", t if self._rank == dst else t.clone(), op=op)
+            return padded
+        broadcasts = {src: self._part(request, "broadcast", (count,), src) for src, count in enumerate(counts) if count}
 
-    def _reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
-        self._reduce_scatter_uneven(out, t, [len(out)] * self._size, op)
+        def in_turn(out: Tensor, t: Tensor) -> None:
+            pieces = out.split(counts)
+            pieces[self._rank].copy_(t)
+            for src, broadcast in broadcasts.items():
+                broadcast(pieces[src])
 
-    def _reduce_scatter_uneven(self, out: Tensor, t: Tensor, counts: list[int], op: ReduceOp) -> None:
+        return in_turn
+
+    def _all_reduce(self, request: Request) -> Function:
+        (length,), size, op = request.lengths, self._size, request.op
+        nbytes = length * request.dtype.itemsize
+        if size * nbytes <= _ONE_CALL_BYTES and self._is_a_pair(op):
+            swap, combine = self._swap(request, length, length), _COMBINE[op]
+
+            def with_the_peer(t: Tensor) -> None:
+                swap(theirs := torch.empty_like(t), t)
+                combine(t, theirs, out=t)
+
+            return with_the_peer
+        if nbytes <= self._exchanged_bytes:
+            exchange = self._reduce_scatter(request._replace(lengths=(length, length * size)))
+            return lambda t: exchange(t, t.repeat(size))
+        if size * nbytes <= _ONE_CALL_BYTES:
+            all_gather = self._part(request, "all_gather", (length * size, length))
+
+            def each_alone(t: Tensor) -> None:
+                all_gather(everyone := t.new_empty(size * length), t)
+                _fold(everyone.view(size, length), op, out=t)
+
+            return each_alone
+        counts = tuple(even_splits(length, size))
+        mine = counts[self._rank]
+        scatter = self._reduce_scatter_uneven(request._replace(lengths=(mine, length), arguments=(counts,)))
+        primitive, arguments = ("all_gather", ()) if counts[0] == counts[-1] else ("all_gather_uneven", (counts,))
+        gather = self._part(request, primitive, (length, mine), *arguments)
+
+        def in_shares(t: Tensor) -> None:
+            scatter(share := t.new_empty(mine), t)
+            gather(t, share)
+
+        return in_shares
+
+    def _reduce(self, request: Request) -> Function:
+        all_reduce = self._part(request, "all_reduce", request.lengths, op=request.op)
+        return all_reduce if request.arguments[0] == self._rank else lambda t: all_reduce(t.clone())
+
+    def _reduce_scatter(self, request: Request) -> Function:
+        return self._reduce_scatter_uneven(request._replace(arguments=(request.lengths[:1] * self._size,)))
+
+    def _reduce_scatter_uneven(self, request: Request) -> Function:
+        (mine, length), (counts,), size, op = request.lengths, request.arguments, self._size, request.op
         if self._is_a_pair(op):
-            pieces = t.split(counts)
-            _COMBINE[op](self._swap(out, pieces[1 - self._rank]), pieces[self._rank], out=out)
-            return
-        shares = t.new_empty(self._size, len(out))
-        self._run("all_to_all", shares.view(-1), t, [len(out)] * self._size, counts)
-        _fold(shares, op, out=out)
+            swap, combine = self._swap(request, mine, length - mine), _COMBINE[op]
 
-    def _is_a_pair(self, op: ReduceOp) -> bool:
+            def with_the_peer(out: Tensor, t: Tensor) -> None:
+                pieces = t.split_with_sizes(counts)
+                swap(out, pieces[1 - self._rank])
+                combine(out, pieces[self._rank], out=out)
+
+            return with_the_peer
+        all_to_all = self._part(request, "all_to_all", (mine * size, length), (mine,) * size, counts)
+
+        def exchange_and_fold(out: Tensor, t: Tensor) -> None:
+            all_to_all(shares := t.new_empty(size * mine), t)
+            _fold(shares.view(size, mine), op, out=out)
+
+        return exchange_and_fold
+
+    def _is_a_pair(self, op: Op | None) -> bool:
         """Two ranks need no copy of their own part, and one step rounds alike in either order, for half types too."""
         return self._size == 2 and op is not ReduceOp.AVG
 
-    def _swap(self, out: Tensor, t: Tensor) -> Tensor:
-        received, sent = ([0 if rank == self._rank else len(x) for rank in range(2)] for x in (out, t))
-        self._run("all_to_all", out, t, received, sent)
-        return out
+    def _swap(self, request: Request, received: int, sent: int) -> Function:
+        counts = ((0, count) if self._rank == 0 else (count, 0) for count in (received, sent))
+        return self._part(request, "all_to_all", (received, sent), *counts)
 
 
-def _reinterpreted(inner: Route, dtype: torch.dtype, carrier: torch.dtype, op: ReduceOp | None) -> Route:
-    """Take ``inner``, a route for ``carrier`` and ``op``, over the same memory."""
-    factor = dtype.itemsize // carrier.itemsize
-
-    def convert(argument: Any) -> Any:
-        if isinstance(argument, Tensor):
-            # A contiguous tensor of one element may have any stride, which view() refuses.
-            return argument.as_strided(argument.shape, (1,)).view(carrier)
-        if isinstance(argument, list):
-            return [count * factor for count in argument]
-        return op if isinstance(argument, ReduceOp) else argument
-
-    def call(*arguments: Any) -> Pending | None:
-        with torch.inference_mode(False):  # A library's threads could not write to a view made in that mode.
-            return inner.call(*map(convert, arguments))
-
-    return Route(call, inner.native)
-
-
-def _fold(parts: Tensor, op: ReduceOp, *, out: Tensor) -> None:
+def _fold(parts: Tensor, op: Op | None, *, out: Tensor) -> None:
     """Reduce the rows of ``parts``, which is scratch memory.
 
     Elementwise steps in a fixed order round alike on every rank. ``sum(dim=0)`` picks its order by the hardware.

@@ -1,83 +1,128 @@
-"""Collectives whose ranks hold different numbers of rows, and may have to tell each other how many."""
+"""Collectives whose ranks hold different numbers of rows, and have to tell each other how many."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from commlayer.backend import DTYPES
+from commlayer.core.call import Route
 from commlayer.core.operands import Operand, operand
 from commlayer.core.transport import Transport
 from commlayer.errors import MismatchError
+
+#: Takes the row counts that came. Gives the result's rows (None for no result), the primitive and its arguments.
+Plan = Callable[[list[int]], tuple[int | None, str, tuple[Any, ...]]]
 
 
 class OutDoesNotFit(ValueError):
     """The caller's buffer proved wrong only once the ranks had exchanged their row counts."""
 
 
-def elements(rows: Sequence[int], x: Operand) -> list[int]:
-    """Turn counts of rows like those of ``x`` into counts of elements."""
-    width = math.prod(x.shape[1:])
-    return [count * width for count in rows]
+def elements(rows: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    """Turn counts of rows like those of ``shape`` into counts of elements."""
+    width = math.prod(shape[1:])
+    return tuple(count * width for count in rows)
 
 
-def only(rank: int, count: int, world_size: int) -> list[int]:
+def only(rank: int, count: int, world_size: int) -> tuple[int, ...]:
     """Give the counts for an all_to_all with one peer alone."""
-    return [count if peer == rank else 0 for peer in range(world_size)]
+    return tuple(count if peer == rank else 0 for peer in range(world_size))
 
 
-def primitive_for(call: str, rows: list[int], x: Operand) -> tuple[str, tuple[list[int], ...]]:
+def primitive_for(call: str, rows: list[int], shape: Sequence[int]) -> tuple[str, tuple[tuple[int, ...], ...]]:
     """Choose the even or the uneven form of a primitive, and give the arguments that it takes."""
-    if rows.count(rows[0]) == len(rows):
-        return call, ()
-    return f"{call}_uneven", (elements(rows, x),)
+    return (call, ()) if rows.count(rows[0]) == len(rows) else (f"{call}_uneven", (elements(rows, shape),))
 
 
-def all_gather(transport: Transport, x: Operand, out: Operand | None) -> Operand:
-    rows = _everyones_rows(transport, "all_gather", x)
-    target = out if out is not None and out.shape[0] == sum(rows) else x.new((sum(rows), *x.shape[1:]))
-    primitive, arguments = primitive_for("all_gather", rows, x)
-    transport.run(primitive, target, x, arguments)  # Even if out does not fit: the peers are in the call.
-    if out is not None and out is not target:
-        raise OutDoesNotFit(
-            f"all_gather on rank {transport.rank}: out has {out.shape[0]} rows, but the ranks passed {rows}. "
-            "Omit out, or pass splits."
-        )
-    return target
+def all_gather(transport: Transport, x: Operand) -> Callable[..., Route]:
+    shape = x.shape
+    return _after_counts(
+        transport, "all_gather", x, None, lambda rows: (sum(rows), *primitive_for("all_gather", rows, shape))
+    )
 
 
-def gather(transport: Transport, x: Operand, dst: int) -> Operand | None:
-    rows = _everyones_rows(transport, "gather", x)
-    if transport.rank != dst:
-        rows = [0] * len(rows)
-    target = x.new((sum(rows), *x.shape[1:]))
-    transport.run("all_to_all", target, x, (elements(rows, x), only(dst, x.shape.numel(), len(rows))))
-    return target if transport.rank == dst else None
+def gather(transport: Transport, x: Operand, dst: int) -> Callable[..., Route]:
+    shape, sent = x.shape, only(dst, x.shape.numel(), transport.world_size)
+
+    def plan(rows: list[int]) -> tuple[int | None, str, tuple[Any, ...]]:
+        if transport.rank != dst:
+            return None, "all_to_all", ((0,) * len(rows), sent)
+        return sum(rows), "all_to_all", (elements(rows, shape), sent)
+
+    return _after_counts(transport, "gather", x, None, plan)
 
 
-def all_to_all(transport: Transport, x: Operand, sent: list[int], expected: list[int] | None = None) -> Operand:
-    """Exchange the counts, then the rows. Counts that the caller ``expected`` are checked on all ranks."""
-    mine = torch.tensor([header(x, rows) for rows in sent], device=transport.device)
-    theirs = torch.empty_like(mine)
-    sizes = [mine.shape[1]] * len(sent)
-    transport.run("all_to_all", operand(theirs), operand(mine), (sizes, sizes))
-    arriving = rows_in(theirs.tolist(), "all_to_all")
-    if expected is not None:
-        for rank, counts in enumerate(transport.all_gather_integers(expected + arriving)):
+def all_to_all(
+    transport: Transport, x: Operand, sent: list[int], expected: list[int] | None = None
+) -> Callable[..., Route]:
+    """Counts that the caller ``expected`` are checked on all ranks."""
+    shape = x.shape
+
+    def plan(arriving: list[int]) -> tuple[int | None, str, tuple[Any, ...]]:
+        for rank, counts in enumerate([] if expected is None else transport.all_gather_integers(expected + arriving)):
             if counts[: len(sent)] != counts[len(sent) :]:
                 raise MismatchError(
                     f"all_to_all differs between ranks: rank {rank} passed recv_splits {counts[: len(sent)]}, "
                     f"but is sent {counts[len(sent) :]} rows. Correct recv_splits, or leave it out."
                 )
-    target = x.new((sum(arriving), *x.shape[1:]))
-    transport.run("all_to_all", target, x, (elements(arriving, x), elements(sent, x)))
-    return target
+        return sum(arriving), "all_to_all", (elements(arriving, shape), elements(sent, shape))
+
+    return _after_counts(transport, "all_to_all", x, sent, plan, plan_each_time=expected is not None)
 
 
-def _everyones_rows(transport: Transport, call: str, x: Operand) -> list[int]:
-    return rows_in(transport.all_gather_integers(header(x, x.shape[0] if x.shape else 1)), call)
+def all_reduce_sparse(transport: Transport, t: Tensor) -> None:
+    """Sum a sparse tensor in place, by joining the ranks' entries."""
+    mine = t.detach().coalesce()
+    parts = operand(mine.indices().T), operand(mine.values())
+    indices, values = (all_gather(transport, part)(part).run(part).tensor for part in parts)
+    joined = torch.sparse_coo_tensor(indices.T, values, t.shape, device=t.device, check_invariants=False)
+    t.detach_().copy_(joined.coalesce())
+
+
+def _after_counts(
+    transport: Transport, name: str, x: Operand, sent: list[int] | None, plan: Plan, *, plan_each_time: bool = False
+) -> Callable[..., Route]:
+    """Exchange the counts, then the rows. Every peer is told of all of this rank's rows, or of those ``sent`` to it."""
+    headers, row = [header(x, rows) for rows in sent or [x.shape[0] if x.shape else 1]], x.shape[1:]
+    size, width = transport.world_size, len(headers[0])
+
+    def bind(*_: Any) -> Route:
+        with torch.inference_mode(False):
+            mine = torch.tensor(headers, device=transport.device).view(-1)
+            theirs = mine.new_empty(size * width)
+        counts = ((width,) * size,) * 2 if sent else ()
+        exchange = transport.binder("all_to_all" if sent else "all_gather", counts)(theirs, mine).run
+        move: Any
+        planned_for = total = shape = move = None
+
+        def run(*tensors: Any) -> Any:
+            nonlocal planned_for, total, shape, move
+            exchange(theirs, mine)
+            arrived, t, binder = theirs.tolist(), tensors[-1], None
+            if arrived != planned_for or plan_each_time:
+                total, primitive, arguments = plan(
+                    rows_in([arrived[at : at + width] for at in range(0, len(arrived), width)], name)
+                )
+                planned_for, shape, binder = arrived, (total or 0, *row), transport.binder(primitive, arguments)
+            fits = len(tensors) == 2 and tensors[0].shape == shape
+            out = tensors[0] if fits else t.new_empty(shape)  # Even if out does not fit: the peers are in the call.
+            move = move if binder is None else binder(out, t).run
+            move(out, t)
+            if len(tensors) == 2 and not fits:
+                raise OutDoesNotFit(
+                    f"{name} on rank {transport.rank}: out has {tensors[0].shape[0]} rows, but the ranks passed "
+                    f"{arrived[::width]}. Give out their sum, or leave it out."
+                )
+            return None if total is None else out
+
+        return Route(run)
+
+    return bind
 
 
 def header(x: Operand, rows: int) -> list[int]:

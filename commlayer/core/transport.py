@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from commlayer.backend import Backend, Pending, ReduceOp
-from commlayer.core.operands import Operand, overlap
-from commlayer.core.routes import Routes
+from commlayer.backend import Backend
+from commlayer.core.arguments import Op
+from commlayer.core.call import Route
+from commlayer.core.operands import Operand, operand, overlap, plain_alias
+from commlayer.core.routes import Function, Request, Routes
 
 _CPU = torch.device("cpu")
 
@@ -44,106 +46,130 @@ class PinnedBuffers:
 
 
 class Transport:
-    """Runs primitives on operands.
+    """Binds primitives to tensors.
 
-    ``target`` is written and ``source`` is read. An in-place primitive gets one operand as both, or None for the
-    role that this rank lacks. ``arguments`` follow the tensors in the primitive's signature, up to the op.
+    A primitive takes ``(t)``, which it reads and writes in place, or ``(out, t)``. They are either operands, or torch
+    tensors that are contiguous and separate. ``arguments`` are those between the tensors and the op.
     """
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.rank = backend.group.rank
-        self.world_size = backend.group.world_size
+        self.rank, self.world_size = backend.group.rank, backend.group.world_size
         self._routes = Routes(backend)
+        self._choose_once = functools.lru_cache(256)(self._routes.choose)
         self._reaches = functools.cache(backend.reaches)
         #: Where to put tensors that commlayer makes itself, and those on a device out of the library's reach.
         self.device = _CPU if backend.reaches(_CPU) else backend.group.device
         self._pinned = PinnedBuffers()
 
+    def binder(
+        self,
+        primitive: str,
+        arguments: tuple[Any, ...] = (),
+        op: Op | None = None,
+        *,
+        reads: bool = True,
+        writes: bool = True,
+    ) -> Callable[..., Route]:
+        """Give a function that takes a call's tensors, and gives the route for all tensors like them.
+
+        In place, a rank that only ``reads`` or only ``writes`` saves a copy when it stages.
+        """
+        return lambda *tensors: self._bind(primitive, tensors, arguments, op, reads, writes, is_repeated=True)
+
     def run(
         self,
         primitive: str,
-        target: Operand | None,
-        source: Operand | None,
+        tensors: tuple[Any, ...],
         arguments: tuple[Any, ...] = (),
-        op: ReduceOp | None = None,
+        op: Op | None = None,
+        *,
+        reads: bool = True,
+        writes: bool = True,
     ) -> None:
-        native = self.native_call(primitive, target, source, arguments, op)
-        if native is None:
-            self._run_indirectly(primitive, target, source, arguments, op)
-        elif (pending := native[0](*native[1:])) is not None:
-            pending.wait()
-
-    def native_call(
-        self,
-        primitive: str,
-        target: Operand | None,
-        source: Operand | None,
-        arguments: tuple[Any, ...],
-        op: ReduceOp | None,
-    ) -> tuple[Any, ...] | None:
-        """Give the one library call that does it all in the operands' own memory, then its arguments, or None."""
-        first = target or source
-        assert first is not None
-        call, native = self._routes.choose(primitive, first.dtype, op, first.nbytes)
-        if not native or first.flat is None or not self._reaches(first.device):
-            return None
-        if op is not None:
-            arguments += (op,)
-        if source is None or source is first:
-            return (call, first.flat, *arguments)
-        if source.flat is None or source.device != first.device or overlap(first.flat, source.flat):
-            return None
-        return (call, first.flat, source.flat, *arguments)
-
-    def _run_indirectly(
-        self,
-        primitive: str,
-        target: Operand | None,
-        source: Operand | None,
-        arguments: tuple[Any, ...],
-        op: ReduceOp | None,
-    ) -> None:
-        operands = [x for x in dict.fromkeys((target, source)) if x is not None]
-        # In all_to_all, a rank with nothing to send or receive cannot tell that the others have nothing either.
-        if not any(x.nbytes for x in operands) and primitive != "all_to_all" and not self.backend.compares_calls:
-            return
-        device = self.device_for(operands[-1])
-        with contextlib.ExitStack() as stack:
-            if torch.is_inference_mode_enabled():  # A library's threads could not write to scratch memory made in it.
-                stack.enter_context(torch.inference_mode(False))
-            tensors: list[Tensor] = []
-            for x in operands:
-                if x.flat is not None and x.device == device and not any(overlap(x.flat, t) for t in tensors):
-                    tensors.append(x.flat)
-                    continue
-                tensors.append(self._buffer(x, device, stack))
-                if x is source:
-                    x.read_into(tensors[-1])
-            call = self._routes.choose(primitive, operands[0].dtype, op, operands[0].nbytes).call
-            pending: Pending | None = call(*tensors, *arguments, *(() if op is None else (op,)))
-            if pending is not None:
-                pending.wait()
-            if target is not None and tensors[0] is not target.flat:
-                target.write_from(tensors[0])
-
-    def device_for(self, x: Operand) -> torch.device:
-        """Where the library gets to see this operand's data."""
-        return x.device if self._reaches(x.device) else self.device
-
-    def _buffer(self, x: Operand, device: torch.device, stack: contextlib.ExitStack) -> Tensor:
-        if x.nbytes and x.device.type == "cuda" and device == _CPU:
-            return stack.enter_context(self._pinned.lend(x.nbytes)).view(x.dtype)
-        return torch.empty(x.shape.numel(), dtype=x.dtype, device=device)
+        """Run a primitive once."""
+        self._bind(primitive, tensors, arguments, op, reads, writes, is_repeated=False).run(*tensors)
 
     def all_gather_integers(self, mine: list[int]) -> list[list[int]]:
         """Give every rank's equally long list of integers."""
         source = torch.tensor(mine, dtype=torch.int64, device=self.device)
         target = source.new_empty(self.world_size, len(mine))
-        self.run("all_gather", Operand(target, target), Operand(source, source))
+        self.run("all_gather", (target, source))
         return target.tolist()
 
     def close(self, *, abort: bool = False) -> None:
         self._pinned.clear()
-        self._routes.clear()
+        self._choose_once.cache_clear()
         self.backend.abort() if abort else self.backend.close()
+
+    def _bind(
+        self,
+        primitive: str,
+        tensors: tuple[Any, ...],
+        arguments: tuple[Any, ...],
+        op: Op | None,
+        reads: bool,
+        writes: bool,
+        is_repeated: bool,
+    ) -> Route:
+        first, last = tensors[0], tensors[-1]
+        # In all_to_all, a rank with nothing to send or receive cannot tell that the others have nothing either.
+        if not (first.nbytes or last.nbytes or primitive == "all_to_all" or self.backend.compares_calls):
+            return Route(lambda *_: None)
+        device = last.device if self._reaches(last.device) else self.device
+        lengths, binds = tuple([x.shape.numel() for x in tensors]), is_repeated and device.type == "cpu"
+        choose = self._routes.choose if binds else self._choose_once
+        step = choose(Request(primitive, first.dtype, lengths, arguments, op, binds))
+        is_there = first.device == device == last.device
+        wrap: Callable[[Function], Function]
+        if isinstance(first, Tensor) and is_there:
+            wrap, copies = _as_it_is if step.by_address else _flattening, [False]
+        else:
+            xs = [operand(x) for x in tensors]
+            copies = [x.flat is None or x.device != device for x in xs]
+            copies[-1] |= len(xs) == 2 and overlap(*xs)
+            wrap = functools.partial(self._staging, device, copies, reads, writes) if any(copies) else _flattening
+        may_launch = self.backend.asynchronous and step.native and not any(copies)
+        return Route(wrap(self._routes.blocking(step)), wrap(step.function) if may_launch else None)
+
+    def _staging(
+        self, device: torch.device, copies: list[bool], reads: bool, writes: bool, function: Function
+    ) -> Function:
+        def run(*given: Any) -> None:
+            operands = [operand(x) for x in given]
+            with contextlib.ExitStack() as stack:
+                if torch.is_inference_mode_enabled():
+                    stack.enter_context(torch.inference_mode(False))
+                flat: list[Any] = [
+                    self._buffer(x, device, stack) if copy else x.flat for x, copy in zip(operands, copies, strict=True)
+                ]
+                if reads and copies[-1]:
+                    operands[-1].read_into(flat[-1])
+                function(*flat)
+                if writes and copies[0]:
+                    operands[0].write_from(flat[0])
+
+        return run
+
+    def _buffer(self, x: Operand, device: torch.device, stack: contextlib.ExitStack) -> Any:
+        if x.nbytes and x.device.type == "cuda" and device == _CPU:
+            return stack.enter_context(self._pinned.lend(x.nbytes)).view(x.dtype)
+        return torch.empty(x.shape.numel(), dtype=x.dtype, device=device)
+
+
+def _as_it_is(function: Function) -> Function:
+    return function
+
+
+def _flattening(function: Function) -> Function:
+    """Give ``function`` flat views. A library's threads could not write to views or scratch made in inference mode."""
+
+    def run(*tensors: Any) -> Any:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return run(*tensors)
+        if isinstance(tensors[0], Operand):
+            return function(*[x.flat for x in tensors])
+        return function(*[alias if alias.dim() == 1 else alias.view(-1) for alias in map(plain_alias, tensors)])
+
+    return run

@@ -28,16 +28,20 @@ _GIVEN_UP = 1 << 40
 _SIOCGIFADDR = 0x8915
 
 
-class Roll(NamedTuple):
+class Membership(NamedTuple):
     local_rank: int
     local_world_size: int
     directory: Directory
     #: This host's address as the others see it, and its interface where a library would not find that by itself.
     address: str
     interface: str | None
+    #: A number for each rank's host. It is empty if all have one name, which containers on several hosts may have too.
+    host_ids: tuple[int, ...]
 
 
-def call(launch: Launch, shared: dist.Store, settings: str, deadline: float, seconds: float) -> tuple[dist.Store, Roll]:
+def join(
+    launch: Launch, shared: dist.Store, settings: str, deadline: float, seconds: float
+) -> tuple[dist.Store, Membership]:
     """Give a part of the store that is new to these processes, and what they have found out there."""
     rank, size = launch.rank, launch.world_size
     attempt = _Attempt(launch, shared)
@@ -71,7 +75,11 @@ def call(launch: Launch, shared: dist.Store, settings: str, deadline: float, sec
     on_one_host = far is None and all(host for host, _ in addresses)
     address = mine or (LOOPBACK if far is None else _address_towards(far))
     interface = loopback_interface() if on_one_host else None if _name_leads_out() else _interface_of(address)
-    return store, Roll(local_rank, local_size, Directory(listener, addresses, token), address, interface)
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(hosts))}
+    host_ids = tuple(numbers[name] for name in hosts) if len(numbers) > 1 else ()
+    return store, Membership(
+        local_rank, local_size, Directory(listener, addresses, token), address, interface, host_ids
+    )
 
 
 class _Attempt:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from commlayer.errors import CommError, CommTimeoutError, ConfigError, LaunchError, first_line
 from commlayer.launch import keepalive, membership, stores
 from commlayer.launch.launchers import Launch, detect
-from commlayer.watch.store_thread import Errands
+from commlayer.watch.store_thread import StoreThread
 
 # All ranks call init() equally often, so this count keeps one call's keys from those of the last.
 _meetings = itertools.count()
@@ -32,18 +32,18 @@ class Meeting:
     world_size: int
     store: dist.Store
     #: None in a world of one.
-    roll: membership.Roll | None = None
+    members: membership.Membership | None = None
     #: Where the launcher that started this rank reads when it closed.
     launcher_store: dist.Store | None = None
     attendance: socket.socket | None = None
 
     @property
     def local_rank(self) -> int:
-        return 0 if self.roll is None else self.roll.local_rank
+        return 0 if self.members is None else self.members.local_rank
 
     @property
     def local_world_size(self) -> int:
-        return 1 if self.roll is None else self.roll.local_world_size
+        return 1 if self.members is None else self.members.local_world_size
 
     def report_closing(self) -> None:
         """Tell the launcher, which blames the first of several failing ranks to close. It waits for no answer."""
@@ -71,14 +71,14 @@ def meet(launch: Launch, init_method: str | None, timeout: timedelta, settings: 
     def attend() -> Meeting:
         root, address = open_store()
         root.set_timeout(timeout)
-        store, roll = membership.call(
+        store, members = membership.join(
             launch, dist.PrefixStore(prefix, root), settings, deadline, timeout.total_seconds()
         )
         if dist.is_initialized():
-            address = _host_of_torchs_store(launch, roll)
+            address = _host_of_torchs_store(launch, members)
         attendance = _attend(store, launch, address, timeout)
         launcher_store = root if stores.launcher_hosts_store(init_method) and not dist.is_initialized() else None
-        return Meeting(launch.rank, launch.world_size, store, roll, launcher_store, attendance)
+        return Meeting(launch.rank, launch.world_size, store, members, launcher_store, attendance)
 
     return _by_deadline(attend, launch, deadline)
 
@@ -91,18 +91,18 @@ def meet_at(launch: Launch, root: dist.Store, timeout: timedelta, settings: str)
     deadline = time.monotonic() + timeout.total_seconds()
 
     def attend() -> Meeting:
-        store, roll = membership.call(launch, shared, settings, deadline, timeout.total_seconds())
-        attendance = _attend(store, launch, _host_of_torchs_store(launch, roll), timeout)
-        return Meeting(launch.rank, launch.world_size, store, roll, None, attendance)
+        store, members = membership.join(launch, shared, settings, deadline, timeout.total_seconds())
+        attendance = _attend(store, launch, _host_of_torchs_store(launch, members), timeout)
+        return Meeting(launch.rank, launch.world_size, store, members, None, attendance)
 
     return _by_deadline(attend, launch, deadline)
 
 
-def _host_of_torchs_store(launch: Launch, roll: membership.Roll) -> str | None:
+def _host_of_torchs_store(launch: Launch, members: membership.Membership) -> str | None:
     """Give rank 0's address, if the store may end with that rank and every rank can reach it."""
-    if stores.launcher_hosts_store(None) or not all(host for host, _ in roll.directory.addresses):
+    if stores.launcher_hosts_store(None) or not all(host for host, _ in members.directory.addresses):
         return None
-    return roll.address if launch.rank == 0 else roll.directory.addresses[0][0]
+    return members.address if launch.rank == 0 else members.directory.addresses[0][0]
 
 
 def _attend(store: dist.Store, launch: Launch, address: str | None, timeout: timedelta) -> socket.socket | None:
@@ -111,23 +111,23 @@ def _attend(store: dist.Store, launch: Launch, address: str | None, timeout: tim
 
 def _by_deadline(attend: Callable[[], Meeting], launch: Launch, deadline: float) -> Meeting:
     """A call to the store never returns if its host is stopped, or if another program has the port."""
-    where, errands = f"init on rank {launch.rank} of {launch.world_size}", Errands()
+    where, store_thread = f"init on rank {launch.rank} of {launch.world_size}", StoreThread()
     advice = "Check that every rank started, and can reach MASTER_ADDR and MASTER_PORT."
     try:
-        errand = errands.submit(attend)
-        if not futures.wait([errand], deadline - time.monotonic() + 3).done:
+        request = store_thread.submit(attend)
+        if not futures.wait([request], deadline - time.monotonic() + 3).done:
             raise CommTimeoutError(
                 f"{where}: the store, which rank 0 or the launcher hosts, does not answer. Its process is stopped, or "
                 f"another program has the port. {advice}"
             )
-        return errand.result()
+        return request.result()
     except CommError:
         raise
     except (RuntimeError, OSError) as error:
         kind = CommTimeoutError if "time" in first_line(error).lower() else LaunchError
         raise kind(f"{where}: the ranks did not all meet ({first_line(error)}). {advice}") from error
     finally:
-        errands.close()
+        store_thread.close()
 
 
 def place(rank: int | None, world_size: int | None, init_method: str | None) -> Launch:

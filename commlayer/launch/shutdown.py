@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
@@ -26,29 +25,22 @@ def _at_exit(pid: int) -> None:
     status, latest = exits.failure_status(), world.latest()
     if os.getpid() != pid:
         if world.is_open() or _running_mpi() is not None:
-            _exit_now(status)  # A forked child would wait for threads that it lacks, and end its parent's MPI.
+            exits.exit_now(status)  # A forked child would wait for threads that it lacks, and end its parent's MPI.
         return
-    failure = None if latest is None else latest._failure()
+    failure = None if latest is None else latest.context.failure()
     if status and (failure is PeerLostError or isinstance(getattr(sys, "last_value", None), PeerLostError)):
         time.sleep(1)  # Launchers report the first rank to end, which should be the one that was lost.
     try:
         while world.is_open():
-            world.current()._close(wait=not status)
+            world.current().context.close(wait=not status)
     except CommError as error:
         # Python would print an exception from here, and still exit with status 0.
-        print(f"commlayer: {error}", file=sys.stderr)
-        _exit_now(1)
+        exits.say(f"commlayer: {error}")
+        exits.exit_now(1)
     if status or failure is CommTimeoutError:  # An orderly exit would wait for the same ranks again.
         _abort_mpi_at_exit(status or 1)
     else:
         keepalive.wait_for_peers()
-
-
-def _exit_now(status: int) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-    os._exit(status)
 
 
 def _running_mpi() -> Any:

@@ -64,9 +64,9 @@ def run_ranks(fn: Callable[..., object], args: Iterable[Any] = (), nprocs: int =
 def _as_launched_rank(fn: Callable[..., object], args: tuple[Any, ...]) -> None:
     meeting = rendezvous.meet(rendezvous.place(None, None, None), None, timedelta(seconds=load_settings({})["timeout"]))
     store, is_parent = meeting.store, meeting.local_rank == 0
-    host = "one" if meeting.roll is None else meeting.roll.address
-    if meeting.roll is not None:
-        meeting.roll.directory.listener.close()
+    host = "one" if meeting.members is None else meeting.members.address
+    if meeting.members is not None:
+        meeting.members.directory.listener.close()
     if is_parent:
         store.set(f"args/{host}", pickle.dumps(args))  # type: ignore[arg-type]
     try:
@@ -163,5 +163,5 @@ def serve() -> None:
     except Exception as error:
         record(".error", (type(error).__name__, traceback.format_exc()))
         if comm is not None:
-            comm._close(wait=False)
+            comm.context.close(wait=False)
         sys.exit(1)

@@ -19,14 +19,14 @@ from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
-from commlayer.environment import loopback_interface, unlink_mpich_segments
+from commlayer.environment import loopback_interface, register_torch_backend, unlink_mpich_segments
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
-from commlayer.launch import rendezvous, shutdown, torch_backend
+from commlayer.launch import rendezvous, shutdown
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch
 from commlayer.watch import exits
-from commlayer.watch.monitor import Watched
+from commlayer.watch.monitor import Monitor
 from commlayer.watch.watchdog import Watchdog
 
 
@@ -53,18 +53,23 @@ def init(
     with contextlib.ExitStack() as undo:
         undo.push(comm)
         if not dist.is_initialized():
-            with comm._dispatcher.watched.waiting(("init",)):
-                bridge.start_torch_distributed(comm)
+            key = comm.context.monitor.begin(("init",))
+            bridge.start_torch_distributed(comm)
+            comm.context.monitor.end(key)
         undo.pop_all()
     return comm
 
 
-def open_for_torch(request: Any) -> Communicator:
+def create_torch_group(request: Any, _options: object) -> Any:
+    """Be torch's factory for the backend "commlayer"."""
+    return bridge.create_group(request, _open_for_torch)
+
+
+def _open_for_torch(request: Any) -> Communicator:
     """Open the world that ``init_process_group("commlayer")`` asks for, with the usual settings."""
-    timeout = None if request.timeout == dist.default_pg_timeout else request.timeout
     launch = rendezvous.given_place(request.group_rank, request.group_size)
     meet = functools.partial(rendezvous.meet_at, launch, request.store)
-    return _open(load_settings({"timeout": timeout}), launch, meet, for_torch=True)
+    return _open(load_settings({"timeout": bridge.own_timeout(request)}), launch, meet, for_torch=True)
 
 
 def _open(
@@ -72,7 +77,7 @@ def _open(
 ) -> Communicator:
     name, adapter, device_type = choose_backend(settings)
     timeout = timedelta(seconds=settings["timeout"])
-    torch_backend.register()
+    register_torch_backend(create_torch_group)
     shutdown.handle_exit()
     if device_type == "cuda" and launch.local_rank is not None:
         # Meeting may start MPI, and a CUDA-aware MPI binds to the GPU that is current at that moment.
@@ -84,9 +89,9 @@ def _open(
         _write_whole_lines()
     with contextlib.ExitStack() as undo:
         undo.callback(meeting.release_host)
-        roll, watchdog = meeting.roll, None
-        if roll is not None:
-            undo.callback((watchdog := Watchdog(roll.directory, meeting.rank)).close)
+        members, watchdog = meeting.members, None
+        if members is not None:
+            undo.callback((watchdog := Watchdog(members.directory, meeting.rank)).close)
         group = Group(
             rank=meeting.rank,
             ranks=tuple(range(meeting.world_size)),
@@ -98,14 +103,15 @@ def _open(
             timeout=timeout,
             options=settings.options_of(name),
             name="torch" if for_torch else "world",
-            address=LOOPBACK if roll is None else roll.address,
-            interface=loopback_interface() if roll is None else roll.interface,
+            address=LOOPBACK if members is None else members.address,
+            interface=loopback_interface() if members is None else members.interface,
+            host_ids=() if members is None else members.host_ids,
         )
         comm = Communicator(_connect(adapter, name, group, watchdog), name, check=settings["check"], watchdog=watchdog)
-        comm._cleanup.enter_context(undo.pop_all())
+        comm.context.after_close.enter_context(undo.pop_all())
     unlink_mpich_segments()
-    comm._on_closing = meeting.report_closing
-    comm._cleanup.callback(world.set_current, None, for_torch=for_torch)
+    comm.context.before_close.append(lambda _: meeting.report_closing())
+    comm.context.after_close.callback(world.set_current, None, for_torch=for_torch)
     world.set_current(comm, for_torch=for_torch)
     return comm
 
@@ -159,17 +165,19 @@ def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settin
 
 
 def _connect(adapter: type[Backend], name: str, group: Group, watchdog: Watchdog | None) -> Backend:
-    watched = Watched(group, name)
+    monitor = Monitor(group, name)
     if watchdog is not None:
-        watchdog.watch(watched)
+        watchdog.watch(monitor)
+    key = monitor.begin(("init",))
     try:
-        with watched.waiting(("init",)):
-            connected = adapter(group)
+        connected = adapter(group)
     except CommError:
         raise
     except Exception as error:
         problem = f"init on rank {group.rank}: backend {name!r} did not connect: {first_line(error)}."
         raise adapter.classify(error)(problem) from error
+    finally:
+        monitor.end(key)
     if not hasattr(connected, "group"):
         raise BackendUnavailableError(f"The adapter of backend {name!r} must call super().__init__(group).")
     return connected

@@ -9,17 +9,15 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from commlayer.environment import register_torch_backend
+
 
 def register() -> None:
     with contextlib.suppress(Exception):
-        from torch.distributed import Backend
-
-        if not hasattr(Backend, "COMMLAYER"):
-            Backend.register_backend("commlayer", _create, extended_api=True, devices=["cpu", "cuda"])
+        register_torch_backend(_create)
 
 
-def _create(request: Any, _options: object) -> Any:
-    from commlayer import bridge
-    from commlayer.launch.startup import open_for_torch
+def _create(request: Any, options: object) -> Any:
+    from commlayer.launch.startup import create_torch_group
 
-    return bridge.create_group(request, open_for_torch)
+    return create_torch_group(request, options)

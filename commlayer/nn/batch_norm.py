@@ -73,7 +73,7 @@ class SyncBatchNorm(_BatchNorm):
         def convert(part: torch.nn.Module) -> torch.nn.Module:
             if part not in converted:
                 converted[part] = cls._like(part, process_group, comm) if isinstance(part, _BatchNorm) else part
-                for name, child in list(part._modules.items()):
+                for name, child in list(part._modules.items()):  # noqa: SLF001
                     converted[part].add_module(name, None if child is None else convert(child))
             return converted[part]
 

@@ -48,10 +48,10 @@ def clip_grad_norm_(
 def total_norm(gradients: list[Tensor], order: float, error_if_nonfinite: bool, comm: Communicator) -> Tensor:
     """Give the norm of all ranks' gradients, in which a shard counts on each rank and a replica once."""
     heads = {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
-    dtype, members = torch.float32, set(comm._adapter.group.ranks)
+    dtype, members = torch.float32, set(comm.context.group.ranks)
     of_shards, of_replicas = ([torch.zeros((), dtype=torch.float64, device=comm.device)] for _ in range(2))
     for gradient in gradients:
-        if gradient in heads and set(heads[gradient].comm._adapter.group.ranks) != members:
+        if gradient in heads and set(heads[gradient].comm.context.group.ranks) != members:
             raise ValueError(
                 f"clip_grad_norm_ on rank {comm.rank}: a head is divided among other ranks than those of comm. "
                 "Pass comm=head.comm."

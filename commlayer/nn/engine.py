@@ -14,7 +14,7 @@ from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError, UnsupportedError
 from commlayer.nn.replicas import require_alike
-from commlayer.watch.monitor import Watched
+from commlayer.watch.monitor import Monitor
 
 # torch's options that are honoured here, or that change nothing in the result.
 _HONOURED = frozenset(
@@ -61,7 +61,7 @@ class EngineRunner:
         replica = Replica(list(trained.values()), algorithm, optimizers, bucket_bytes, _obstacle(module, options))
         self.engine = start(replica)
         self._all_frozen = {} if trained else replicated
-        self._gradients = _Gradients(trained, self.engine, comm._dispatcher.watched)
+        self._gradients = _Gradients(trained, self.engine, comm.context.monitor)
         self._last_forward_synchronised = True
         weakref.finalize(self, self._gradients.close).atexit = False
 
@@ -97,11 +97,11 @@ class _Gradients:
     The parameters' hooks keep this object alive, and not the runner.
     """
 
-    def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine, watched: Watched) -> None:
+    def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine, monitor: Monitor) -> None:
         self._expected = self._started = False
         self._names = list(parameters)
         self._arrived: set[str] = set()
-        self._engine, self._watched = engine, watched
+        self._engine, self._monitors = engine, monitor
         self._wait: object = None
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))
@@ -109,7 +109,7 @@ class _Gradients:
         ]
 
     def expect(self, *, start_now: bool) -> None:
-        self._watched.end(self._wait)  # In case the last backward pass raised.
+        self._monitors.end(self._wait)  # In case the last backward pass raised.
         self._expected = True
         self._engine.listen(True)
         if start_now:
@@ -130,19 +130,19 @@ class _Gradients:
             self._expected = self._started = False
             self._engine.last_gradient_is_ready()
             # Timed from here: handing over the last gradient can already block on a bucket that is under way.
-            self._wait = self._watched.begin(("DistributedDataParallel.backward",))
+            self._wait = self._monitors.begin(("DistributedDataParallel.backward",))
             compat.after_backward(self._end_step)
 
     def _end_step(self) -> None:
         """The engine waits for the peers in a callback that comes after this one, and before one that this queues."""
         self._engine.listen(False)
-        compat.after_backward(lambda: self._watched.end(self._wait))
+        compat.after_backward(lambda: self._monitors.end(self._wait))
 
     def missing(self) -> list[str]:
         return [name for name in self._names if name not in self._arrived] if self._arrived else []
 
     def close(self) -> None:
-        self._watched.end(self._wait)
+        self._monitors.end(self._wait)
         for hook in self._hooks:
             hook.remove()
         self._engine.close()

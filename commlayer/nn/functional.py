@@ -16,6 +16,7 @@ from torch import Tensor
 
 from commlayer.backend import ReduceOp
 from commlayer.core import rows as row_counts
+from commlayer.core.arguments import Op
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 
@@ -67,7 +68,7 @@ def _needs_grad(t: Tensor) -> bool:
 
 def _exchange_counts(comm: Communicator, call: str, t: Tensor, sent: list[int]) -> tuple[list[int], bool]:
     """Tell rank ``r`` of ``sent[r]`` rows. Give the counts that arrive, and whether any rank needs a gradient."""
-    x = comm._checks[call].tensor(t)
+    x = comm.context.checks[call].tensor(t)
     mine = torch.tensor([[*row_counts.header(x, count), _needs_grad(t)] for count in sent], device="cpu")
     theirs = comm.all_to_all(mine, recv_splits=[1] * comm.world_size)
     return row_counts.rows_in(theirs[:, :-1].tolist(), call), bool(theirs[:, -1].any())
@@ -76,12 +77,14 @@ def _exchange_counts(comm: Communicator, call: str, t: Tensor, sent: list[int]) 
 def _on(comm: Communicator | None, call: str, t: Tensor) -> Communicator:
     comm = comm or current()
     if not isinstance(t, Tensor):
-        raise comm._checks[call].wrong_type(f"t is of type {type(t).__name__}. Only torch tensors have gradients.")
+        raise comm.context.checks[call].wrong_type(
+            f"t is of type {type(t).__name__}. Only torch tensors have gradients."
+        )
     return comm
 
 
-def _differentiable_op(comm: Communicator, call: str, op: Any, t: Tensor) -> ReduceOp:
-    check = comm._checks[call]
+def _differentiable_op(comm: Communicator, call: str, op: Any, t: Tensor) -> Op:
+    check = comm.context.checks[call]
     chosen = check.op(op, t.dtype)
     if chosen not in _LINEAR_OPS and _needs_grad(t):
         raise check.wrong_value(
@@ -112,7 +115,7 @@ def all_gather(
     on = _on(comm, "all_gather", t)
     shape, any_needs_grad = t.shape, None
     if splits is not None:
-        splits = on._checks["all_gather"].counts(splits, "splits")
+        splits = on.context.checks["all_gather"].counts(splits, "splits")
     elif uneven:
         splits, any_needs_grad = _exchange_counts(on, "all_gather", t, [shape[0] if shape else 1] * on.world_size)
     return _linear(
@@ -130,7 +133,7 @@ def reduce_scatter(
     """Give this rank's rows of the reduction, split by ``splits`` or as ``torch.tensor_split`` does."""
     on = _on(comm, "reduce_scatter", t)
     op = _differentiable_op(on, "reduce_scatter", op, t)
-    check = on._checks["reduce_scatter"]
+    check = on.context.checks["reduce_scatter"]
     rows = check.splits(splits, check.tensor(t))
 
     def adjoint(grad: Tensor) -> Tensor:
@@ -144,7 +147,7 @@ def reduce_scatter(
 def broadcast(t: Tensor, src: int = 0, *, comm: Communicator | None = None) -> Tensor:
     """Give rank ``src``'s ``t``. The others pass a placeholder of its shape and dtype, whose gradient is zero."""
     on = _on(comm, "broadcast", t)
-    src = on._checks["broadcast"].root(src, "src")
+    src = on.context.checks["broadcast"].root(src, "src")
 
     def adjoint(grad: Tensor) -> Tensor:
         total = on.reduce(_copy(grad), src)
@@ -162,7 +165,7 @@ def all_to_all(
 ) -> Tensor:
     """Send ``splits[r]`` rows to rank ``r``, and give the rows that arrived, in rank order."""
     on = _on(comm, "all_to_all", t)
-    check = on._checks["all_to_all"]
+    check = on.context.checks["all_to_all"]
     sent, any_needs_grad = check.splits(splits, check.tensor(t)), None
     if recv_splits is None:
         arriving, any_needs_grad = _exchange_counts(on, "all_to_all", t, sent)

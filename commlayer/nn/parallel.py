@@ -105,7 +105,7 @@ def _start_engine(
     optimizers: Sequence[torch.optim.Optimizer],
 ) -> EngineRunner | None:
     """Give None where torch's DDP has to do the work."""
-    has_engine = comm._adapter.defines("data_parallel")
+    has_engine = comm.context.adapter.defines("data_parallel")
     if algorithm is not None and not has_engine:
         raise UnsupportedError(
             f"DistributedDataParallel: backend {comm.backend!r} has no algorithms to choose from. Leave "
@@ -117,7 +117,7 @@ def _start_engine(
     if not has_engine:
         return None
     try:
-        return EngineRunner(module, comm, options, algorithm, optimizers, comm._adapter.data_parallel)
+        return EngineRunner(module, comm, options, algorithm, optimizers, comm.context.adapter.data_parallel)
     except UnsupportedError as reason:
         if comm.rank == 0:
             _log_once(f"The {comm.backend} engine cannot run this model: {reason}. torch's DDP averages the gradients.")

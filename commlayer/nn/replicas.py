@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from commlayer import compat
-from commlayer.bridge import collectives
+from commlayer.core import collectives
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.errors import MismatchError
@@ -45,7 +45,7 @@ def average_gradients(module: torch.nn.Module, *, comm: Communicator | None = No
         if form == _DENSE:
             dense.append(grad := grad.to_dense())
         else:
-            collectives.all_reduce(comm, grad, "sum")
+            collectives.all_reduce_sparse(comm.context, grad)
             grad = grad / comm.world_size
         parameter.grad = grad
     comm.all_reduce_many(dense, "avg")

@@ -40,7 +40,7 @@ class ShardTensor(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_copy = getattr(function, "__name__", "") in _COPIES and isinstance(args[0], cls)
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             if not is_copy:
                 return function(*args, **kwargs or {})
             return cls.at(function(args[0].as_subclass(Tensor), *args[1:], **kwargs or {}), args[0].place)

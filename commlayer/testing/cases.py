@@ -87,7 +87,7 @@ def start_case(comm: Communicator, case: Case) -> Callable[[], Tensor | None]:
     given = Placed(inputs[comm.rank], case.layouts[comm.rank % len(case.layouts)], case.kind, comm.device)
     arguments = _arguments(case, comm.rank, comm.world_size)
     out = None
-    if case.out_layout is not None and case.call in ("all_gather", "reduce_scatter") and expected is not None:
+    if case.out_layout is not None and case.call not in ("broadcast", "all_reduce", "reduce") and expected is not None:
         out = Placed(torch.zeros_like(expected), case.out_layout, case.kind, comm.device)
         arguments["out"] = out.array
 

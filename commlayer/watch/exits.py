@@ -1,9 +1,12 @@
-"""Tells exit handlers whether the process is ending in failure, which Python itself does not."""
+"""Ends the process, and tells exit handlers whether it is ending in failure, which Python itself does not."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import signal
 import sys
+import threading
 from typing import Any, NoReturn
 
 _status = 0
@@ -49,3 +52,21 @@ def failure_status() -> int:
     if error is None or hasattr(sys, "ps1"):  # At a prompt, an exception does not end the process.
         return _status
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+
+
+def say(report: str) -> None:
+    """Print to standard error, past Python's own stream, which may be replaced or locked by a thread that hangs."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"{report}\n".encode())
+
+
+def exit_now(status: int) -> NoReturn:
+    """End the process without its exit handlers. A thread that hangs may hold the streams, so flushing has a limit."""
+    flusher = threading.Thread(target=lambda: [stream.flush() for stream in (sys.stdout, sys.stderr)], daemon=True)
+    try:
+        flusher.start()
+        flusher.join(0.5)
+    except RuntimeError:  # From Python 3.12, an exit handler cannot start a thread.
+        flusher.run() if threading.current_thread() is threading.main_thread() else None
+    finally:
+        os._exit(status)

@@ -14,7 +14,7 @@ from commlayer.watch.signatures import Signature, describe
 KEPT = 32
 
 
-class State(TypedDict):
+class Snapshot(TypedDict):
     """It travels as JSON."""
 
     count: int
@@ -38,17 +38,17 @@ class Entry(bytes):
     """A call's fingerprint, which is equal in all processes, as the hash of a string or a dtype is not."""
 
     signature: Signature
-    as_integer: int
+    digest: int
 
 
 @functools.lru_cache(maxsize=4096)
 def entry_for(signature: Signature) -> Entry:
     entry = Entry(hashlib.blake2b(describe(signature).encode(), digest_size=8).digest())
-    entry.signature, entry.as_integer = signature, int.from_bytes(entry, "little")
+    entry.signature, entry.digest = signature, int.from_bytes(entry, "little")
     return entry
 
 
-class CallLog:
+class FlightRecorder:
     """A call only appends to `entries`. The watchdog folds the older ones into the digest, many at a time."""
 
     __slots__ = ("_digest", "_folded", "_lock", "active", "entries")
@@ -91,10 +91,10 @@ class CallLog:
             self._folded, self._digest = count, 0
             self.entries.clear()
 
-    def state(self) -> State:
+    def snapshot(self) -> Snapshot:
         count, digest, entries = self.summary()
         calls = [describe(entry.signature)[:200] for entry in entries]
-        return State(
+        return Snapshot(
             count=count,
             digest=digest,
             calls=calls,

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from commlayer.watch.flight_recorder import State
+from commlayer.watch.flight_recorder import Snapshot
 from commlayer.watch.reports import Absence
 
 ANSWER_SECONDS = 1.5
@@ -45,7 +45,7 @@ class Directory(NamedTuple):
 
 
 class Peers:
-    def __init__(self, directory: Directory, rank: int, state_of: Callable[[str], State]) -> None:
+    def __init__(self, directory: Directory, rank: int, state_of: Callable[[str], Snapshot]) -> None:
         self._directory, self._state_of = directory, state_of
         #: Hosts that have answered. From any other, a refusal may come from a firewall.
         self._reachable = {directory.addresses[rank][0]}
@@ -59,11 +59,11 @@ class Peers:
         hosts = {self._directory.addresses[rank][0]: rank for rank in ranks}
         await self.ask([rank for host, rank in hosts.items() if host not in self._reachable], "")
 
-    async def ask(self, ranks: Sequence[int], name: str) -> dict[int, State | Absence]:
+    async def ask(self, ranks: Sequence[int], name: str) -> dict[int, Snapshot | Absence]:
         """Give each rank's state on the communicator of that name."""
         slots = asyncio.Semaphore(_AT_ONCE)
 
-        async def ask_one(rank: int) -> State | Absence:
+        async def ask_one(rank: int) -> Snapshot | Absence:
             async with slots:
                 with contextlib.suppress(asyncio.TimeoutError):
                     return await asyncio.wait_for(self._ask(rank, name), ANSWER_SECONDS)
@@ -71,7 +71,7 @@ class Peers:
 
         return dict(zip(ranks, await asyncio.gather(*map(ask_one, ranks)), strict=True))
 
-    async def _ask(self, rank: int, name: str) -> State | Absence:
+    async def _ask(self, rank: int, name: str) -> Snapshot | Absence:
         host, port = self._directory.addresses[rank]
         if not host:
             return Absence.SILENT
@@ -79,7 +79,7 @@ class Peers:
             reader, writer = await asyncio.open_connection(host, port)
             with contextlib.closing(writer):
                 writer.write(f"{self._directory.token} {name}\n".encode())
-                state: State = json.loads(await reader.readline())
+                state: Snapshot = json.loads(await reader.readline())
         except ConnectionRefusedError:
             return Absence.GONE if host in self._reachable else Absence.SILENT
         except (OSError, ValueError):

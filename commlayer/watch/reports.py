@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from commlayer import errors
 from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
-from commlayer.watch.flight_recorder import State
+from commlayer.watch.flight_recorder import Snapshot
 from commlayer.watch.signatures import SAME_CALLS
 
 _WHY_SILENT = "as when a process is stopped or a host is cut off"
@@ -24,7 +24,7 @@ class Absence(enum.Enum):
     SILENT = enum.auto()
 
 
-Answers = Mapping[int, State | Absence]
+Answers = Mapping[int, Snapshot | Absence]
 
 
 class Wait(NamedTuple):
@@ -78,7 +78,7 @@ def all_are_in_a_call(wait: Wait, answers: Answers) -> bool:
     return all(not isinstance(each, Absence) and (each["waiting"] or _arrived(wait, each)) for each in answers.values())
 
 
-def late(wait: Wait, mine: State, answers: Answers, seconds: float) -> CommTimeoutError:
+def late(wait: Wait, mine: Snapshot, answers: Answers, seconds: float) -> CommTimeoutError:
     missed: dict[str, list[int]] = {}
     for rank, answer in answers.items():
         if not isinstance(answer, Absence) and not _arrived(wait, answer):
@@ -97,7 +97,7 @@ def late(wait: Wait, mine: State, answers: Answers, seconds: float) -> CommTimeo
     )
 
 
-def difference(states: Mapping[int, State], *, final: bool = False) -> MismatchError | None:
+def difference(states: Mapping[int, Snapshot], *, final: bool = False) -> MismatchError | None:
     """Show the first call on which ranks differ. If ``final``, none has a further call to make before they compare."""
     logs = {rank: _numbered(state) for rank, state in sorted(states.items())}
     for number in sorted({number for log in logs.values() for number in log}):
@@ -124,9 +124,9 @@ def _consequence() -> str:
     return f"Its result, and those after it, may be wrong. {SAME_CALLS} Set check = true to see the source lines."
 
 
-def _arrived(wait: Wait, state: State) -> bool:
+def _arrived(wait: Wait, state: Snapshot) -> bool:
     return wait.call in state["waiting"] if wait.number is None else state["count"] >= wait.number
 
 
-def _numbered(state: State) -> dict[int, str]:
+def _numbered(state: Snapshot) -> dict[int, str]:
     return dict(enumerate(state["calls"], state["count"] - len(state["calls"]) + 1))

@@ -29,4 +29,8 @@ class Counters(dict[str, Totals]):
         return self.setdefault(name, Totals())
 
     def snapshot(self) -> dict[str, CallStats]:
-        return {name: CallStats(calls=t.calls, bytes=t.bytes, seconds=t.seconds) for name, t in list(self.items())}
+        return {
+            name: CallStats(calls=t.calls, bytes=t.bytes, seconds=t.seconds)
+            for name, t in list(self.items())
+            if t.calls
+        }

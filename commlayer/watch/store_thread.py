@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Errands:
+class StoreThread:
     """One thread, started early: from Python 3.12 an exit handler cannot start one."""
 
     def __init__(self) -> None:
@@ -30,11 +30,11 @@ class Errands:
         self._thread.join(0.25)
 
     def _serve(self) -> None:
-        while (errand := self._queue.get()) is not None:
-            function, future = errand
+        while (request := self._queue.get()) is not None:
+            function, future = request
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
-            del errand, function, future
+            del request, function, future

@@ -33,8 +33,8 @@ def with_controller(controller, **more):
 def on_a_trusting_adapter(comm, name):
     """Take Horovod at its word that it can reduce this, and give what the suite then says."""
     op, dtype, promise = TRAPS[name]
-    with comm._duplicate(name) as naive:
-        adapter = naive._adapter
+    with commlayer.Communicator.over(comm.context.duplicate(name)) as naive:
+        adapter = naive.context.adapter
         adapter._ops = {**adapter._ops, ReduceOp.AVG: adapter._hvd.Average}
         adapter.reduces = lambda *asked: asked[1:] == (dtype, op) and adapter.defines(asked[0])
         try:
@@ -192,7 +192,7 @@ def test_a_horovod_without_its_compiled_part_is_not_usable(tmp_path):
 
 
 def with_nccl_built_in(comm):
-    adapter, gpu = copy.copy(comm._adapter), torch.device("cuda", 1)
+    adapter, gpu = copy.copy(comm.context.adapter), torch.device("cuda", 1)
     adapter.group, adapter._hvd = dataclasses.replace(adapter.group, device=gpu), mock.Mock(nccl_built=lambda: 21403)
     return adapter.reaches(gpu), adapter.reaches(torch.device("cpu")), os.environ.get("NCCL_SOCKET_IFNAME")
 

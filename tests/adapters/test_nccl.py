@@ -32,7 +32,7 @@ def communicator(monkeypatch, calls, methods):
 
 def test_after_an_error_all_communicators_are_aborted_as_one_group(monkeypatch, calls):
     comm = communicator(monkeypatch, calls, ["abort", "shutdown", "_group_start", "_group_end"])
-    comm._subgroup([0], "part")
+    comm.context.subgroup([0], "part")
     with pytest.raises(KeyError), comm:
         raise KeyError
     assert calls[:4] == ["_group_start world", "abort world", "abort world/part", "_group_end world"]

@@ -57,7 +57,7 @@ def test_arguments_settings_and_variables_reach_the_script(script, tmp_path, bac
 
 
 def test_flags_become_settings(script):
-    program = script("comm = commlayer.init(); print(comm.world_size, comm.device, comm._adapter.group.timeout)")
+    program = script("comm = commlayer.init(); print(comm.world_size, comm.device, comm.context.group.timeout)")
     done = succeeds(
         *COMMLAYER,
         "run",

@@ -32,7 +32,7 @@ def operations_in_native_calls(comm):
         lambda whole, share: comm.broadcast(whole, 1),
         lambda whole, share: comm.all_gather(share, out=whole),
     ]
-    if comm._adapter.defines("reduce_scatter"):
+    if comm.context.adapter.defines("reduce_scatter"):
         calls.append(lambda whole, share: comm.reduce_scatter(whole, out=share))
     seen = []
     for kind in ("torch", "torch", "numpy"):  # A first call, a repeated one, and another kind of array.
@@ -42,7 +42,7 @@ def operations_in_native_calls(comm):
                 call(*arrays)
             seen += operations.seen
     with Operations() as inside_the_library:  # gloo's all_gather allocates a buffer of its own.
-        pending = comm._adapter.all_gather(whole.view(-1), share.view(-1))
+        pending = comm.context.adapter.all_gather(whole.view(-1), share.view(-1))
         assert pending is None or pending.wait()
     return seen, inside_the_library.seen * 3
 

@@ -48,7 +48,7 @@ class Recorder:
 @contextlib.contextmanager
 def on_fake_gpu(world, *, reports, setting=None):
     fake_cuda.install()
-    group = dataclasses.replace(world._adapter.group, device=fake_cuda.DEVICE, options={"cuda_aware": setting})
+    group = dataclasses.replace(world.context.group, device=fake_cuda.DEVICE, options={"cuda_aware": setting})
     with mock.patch.object(library, "reports_cuda_support", return_value=reports):
         adapter = Mpi(group)
     adapter._comm = recorder = Recorder(adapter._comm)
@@ -128,7 +128,7 @@ def force_cuda_aware(world):
     if library.reports_cuda_support(MPI) is not False:
         return None
     with pytest.raises(commlayer.ConfigError, match="cuda_aware") as raised:
-        Mpi(dataclasses.replace(world._adapter.group, options={"cuda_aware": True}))
+        Mpi(dataclasses.replace(world.context.group, options={"cuda_aware": True}))
     return str(raised.value)
 
 

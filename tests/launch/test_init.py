@@ -144,7 +144,7 @@ def test_close_is_no_barrier_but_the_stores_host_stays_until_its_peers_are_gone(
             while not os.path.exists(r"{tmp_path}/closed"):
                 time.sleep(0.05)
             time.sleep(2)
-            comm._adapter.group.store.add("still there", 1)
+            comm.context.group.store.add("still there", 1)
             open(r"{tmp_path}/used", "w").close()
             time.sleep(600)
     """)

@@ -77,25 +77,27 @@ class _MarginSoftmax(torch.autograd.Function):
             for_units = torch.zeros_like(units) if ctx.needs_input_grad[0] else None
             for_rows = softmax.gradient_memory() if ctx.needs_input_grad[1] else None
 
-            for span, tile, inverse, pulls in softmax.pulls(torch.logaddexp(others, own)):
+            for span, tile, inverse, grad_logits in softmax.grad_logits(torch.logaddexp(others, own)):
                 if for_units is not None:
-                    for_units.addmm_(pulls.T, tile)
+                    for_units.addmm_(grad_logits.T, tile)
                 if for_rows is not None:
                     is_wide = weight.dtype is units.dtype
-                    product = torch.mm(pulls, scaled_units, out=for_rows[span] if is_wide else None)
+                    product = torch.mm(grad_logits, scaled_units, out=for_rows[span] if is_wide else None)
                     _across(product, tile, inverse, work[: len(tile)])
                     if not is_wide:
                         for_rows[span] = product
 
             centres = weight.index_select(0, selection.own_rows).to(units.dtype)
             inverse = inverse_norms(centres)
-            pulls = -(torch.sigmoid(others - own) * slopes).index_select(0, owners)[:, None] * inverse
+            grad_logits = -(torch.sigmoid(others - own) * slopes).index_select(0, owners)[:, None] * inverse
             if for_rows is not None:
-                change = _across(pulls * scaled_units.index_select(0, owners), centres, inverse)
+                change = _across(grad_logits * scaled_units.index_select(0, owners), centres, inverse)
                 for_rows.index_add_(0, selection.positions.index_select(0, owners), change.to(weight.dtype))
                 for_rows = _shard_gradient(for_rows, weight, step)
             if for_units is not None:
-                for_units = _own_gradient(for_units.index_add_(0, owners, pulls * centres).mul_(factor), step.batch)
+                for_units = _own_gradient(
+                    for_units.index_add_(0, owners, grad_logits * centres).mul_(factor), step.batch
+                )
             return for_units, for_rows, None, None
 
 

@@ -49,10 +49,10 @@ class TiledSoftmax:
         return total * _LN_2
 
     def gradient_memory(self) -> Tensor:
-        """Give room for the selected rows. A tile of it may be written once `pulls` has given that tile."""
+        """Give room for the selected rows. A tile of it may be written once `grad_logits` has given that tile."""
         return self._kept if self._shares_memory else fresh(self._weight, self._selection.count, self._weight.shape[1])
 
-    def pulls(self, log_total: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    def grad_logits(self, log_total: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         """Give each tile of centres, their inverse norms, and those times the probabilities ``[classes, samples]``.
 
         This lets go of what was kept, so a second backward pass computes all tiles again.
