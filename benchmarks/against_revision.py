@@ -81,9 +81,8 @@ def main():
         say(f"{now.backend:24}{'then, us':>10}{'now, us':>10}{'ratio':>7}")
         for (name, old), new in zip(calls(then).items(), calls(now).values(), strict=True):
             before, after = measure(now, [old, new], args.seconds)
-            say(
-                f"{name:24}{np.median(before) * 1e6:10.1f}{np.median(after) * 1e6:10.1f}{np.median(after / before):7.2f}"
-            )
+            old_us, new_us = np.median(before) * 1e6, np.median(after) * 1e6
+            say(f"{name:24}{old_us:10.1f}{new_us:10.1f}{np.median(after / before):7.2f}")
 
 
 if __name__ == "__main__":

@@ -9,41 +9,22 @@ The noise is how far from 1 the library's ratio to itself can lie, by the 99% co
 
 import argparse
 import functools
-import itertools
-import math
 
 import numpy as np
 import torch
+from rounds import measure
 
 import commlayer
 from commlayer.bench import cases
 from commlayer.bench.sizes import size_text
-from commlayer.bench.timing import bare_call, buffers, slowest, time_calls
+from commlayer.bench.timing import bare_call, buffers
 
 COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter")
 SIZES = [64 * 4**step for step in range(11)]
-BATCH_SECONDS = 0.002
-MIN_ROUNDS = 30
 
 
 def target(backend, size):
     return 1.25 if backend == "mpi" and size < 2**20 else 1.05
-
-
-def time_batch(comm, call, repeats):
-    return time_calls(comm, call, repeats, lead_in=True) / repeats
-
-
-def measure(comm, contenders, budget):
-    """Give the seconds for one call, as an array of rounds by (bare, bare again, ours)."""
-    once = slowest(comm, np.median([time_batch(comm, call, 2) for call in contenders * 2])).item()
-    repeats = math.ceil(BATCH_SECONDS / once)
-    rounds = max(MIN_ROUNDS, int(budget / (3 * (repeats + 1) * once)))
-    times = np.empty((rounds, 3))
-    for row, order in zip(times, itertools.cycle(itertools.permutations(range(3)))):
-        for column in order:
-            row[column] = time_batch(comm, contenders[column], repeats)
-    return slowest(comm, times)
 
 
 def noise_of(ratios):
@@ -67,7 +48,7 @@ def main():
             if (bare := bare_call(comm, case, out, t)) is None:
                 continue
             contenders = [bare, bare, functools.partial(cases.COLLECTIVES[collective].call, comm, out, t, case.op)]
-            first, second, ours = measure(comm, contenders, args.seconds).T
+            first, second, ours = measure(comm, contenders, args.seconds, at_least=30)
             ratio, noise, limit = np.median(ours / first), noise_of(second / first), target(comm.backend, size)
             verdict = "met" if ratio <= limit else "within noise" if ratio <= 1 + noise else "MISSED"
             misses += verdict == "MISSED"

@@ -11,22 +11,19 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import itertools
-import math
 
 import numpy as np
 import torch
+from rounds import measure
 
 import commlayer
 from commlayer.bench import cases
 from commlayer.bench.sizes import size_range, size_text
-from commlayer.bench.timing import buffers, slowest, time_calls
+from commlayer.bench.timing import buffers
 from commlayer.core import registry
 from commlayer.core.settings import load_settings
 
 COLLECTIVES = "all_reduce,broadcast,all_gather,reduce_scatter"
-BATCH_SECONDS = 0.002
-MIN_ROUNDS = 12
 
 
 def target(library, case, world_size):
@@ -38,17 +35,6 @@ def target(library, case, world_size):
         if case.size_bytes >= 2**16:
             return 1.5
     return 1 / 1.1
-
-
-def measure(comm, contenders, budget):
-    """Give the seconds for one call, as an array of rounds by contenders."""
-    once = slowest(comm, [min(time_calls(comm, call, 2, lead_in=True) for _ in range(2)) / 2 for call in contenders])
-    repeats = [math.ceil(BATCH_SECONDS / seconds) for seconds in once]
-    times = np.empty((max(MIN_ROUNDS, int(budget / (once @ np.add(repeats, 1)))), len(contenders)))
-    for row, order in zip(times, itertools.cycle(itertools.permutations(range(len(contenders))))):
-        for column in order:
-            row[column] = time_calls(comm, contenders[column], repeats[column], lead_in=True) / repeats[column]
-    return slowest(comm, times)
 
 
 def main():
@@ -82,7 +68,7 @@ def main():
             out, t = buffers(ours, case)
             bare = {name: library.bare(case.collective, out, t, case.op) for name, library in libraries.items()}
             call = functools.partial(cases.COLLECTIVES[case.collective].call, ours, out, t, case.op)
-            own, *others = measure(ours, [call, *bare.values()], args.seconds).T
+            own, *others = measure(ours, [call, *bare.values()], args.seconds)
             line = f"{case.collective:15}{size_text(case.size_bytes):>8}{np.median(own) * 1e6:11.1f}"
             for name, theirs in zip(bare, others, strict=True):
                 ratio = np.median(theirs / own)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
@@ -121,24 +122,28 @@ class Mpi(Backend):
         self._comm.Alltoallv(self._pieces(t, send_counts), self._pieces(out, recv_counts))
 
     def bind(self, primitive: str, *arguments: Any) -> Callable[..., None]:
-        comm, at, in_place = self._comm, self._memory_at, self._in_place
-        size, kind = arguments[0].nbytes, self._types[arguments[0].dtype]
+        comm, in_place = self._comm, self._in_place
+        if primitive == "all_to_all":
+            target, source = map(self._describer, arguments[:2], arguments[2:])
+            return lambda out, t: comm.Alltoallv(source(t.data_ptr()), target(out.data_ptr()))
+        target = self._describer(arguments[0])
         if primitive == "broadcast":
             src = arguments[1]
-            return lambda t: comm.Bcast((at(t.data_ptr(), size), kind), src)
+            return lambda t: comm.Bcast(target(t.data_ptr()), src)
         if primitive == "all_reduce":
             op = self._ops[arguments[1]]
-            return lambda t: comm.Allreduce(in_place, (at(t.data_ptr(), size), kind), op)
-        sent = arguments[1].nbytes
-        if primitive == "all_to_all":
-            received, sending = ((counts, _offsets(counts), kind) for counts in arguments[2:])
-            return lambda out, t: comm.Alltoallv(
-                (at(t.data_ptr(), sent), *sending), (at(out.data_ptr(), size), *received)
-            )
+            return lambda t: comm.Allreduce(in_place, target(t.data_ptr()), op)
+        source = self._describer(arguments[1])
         if primitive == "all_gather":
-            return lambda out, t: comm.Allgather((at(t.data_ptr(), sent), kind), (at(out.data_ptr(), size), kind))
-        op, scatter = self._ops[arguments[2]], comm.Reduce_scatter_block
-        return lambda out, t: scatter((at(t.data_ptr(), sent), kind), (at(out.data_ptr(), size), kind), op)
+            return lambda out, t: comm.Allgather(source(t.data_ptr()), target(out.data_ptr()))
+        op = self._ops[arguments[2]]
+        return lambda out, t: comm.Reduce_scatter_block(source(t.data_ptr()), target(out.data_ptr()), op)
+
+    def _describer(self, like: Tensor, counts: list[int] | None = None) -> Callable[[int], tuple[Any, ...]]:
+        """Give a function from an address to mpi4py's description of a buffer. Training comes back to its addresses."""
+        at, size = self._memory_at, like.nbytes
+        rest = (*(() if counts is None else (counts, _offsets(counts))), self._types[like.dtype])
+        return functools.lru_cache(4)(lambda address: (at(address, size), *rest))
 
     def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:
         if not t.is_cpu or t.dtype not in _TYPE_NAMES:

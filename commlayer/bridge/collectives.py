@@ -27,12 +27,13 @@ class _PremultipliedSum(NamedTuple):
     factor: Any
 
 
-def our_op(op: Any) -> Any:
-    """Translate one of torch's ops. The Communicator names what is none."""
+def our_op(opts: Any) -> Any:
+    """Translate one of torch's ops, or the one in its options. The Communicator names what is none."""
+    op = getattr(opts, "reduceOp", opts)
     found = _OPS.get(hash(op))
     if found is None and getattr(op, "op", None) == dist.ReduceOp.PREMUL_SUM:
         return _PremultipliedSum(compat.premultiplier(op))
-    return found or op
+    return found or (ReduceOp.SUM if op is None else op)
 
 
 def _premultiplied(t: Tensor, op: Any) -> tuple[Tensor, Any]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from commlayer import compat
 from commlayer.bridge import collectives
 from commlayer.bridge.barrier import monitored_barrier
+from commlayer.bridge.collectives import our_op
 from commlayer.bridge.messages import Messages
 from commlayer.bridge.work import BridgeWork
 from commlayer.core.communicator import Communicator
@@ -47,18 +48,20 @@ class BridgeGroup(dist.ProcessGroup):
         self._on_shutdown = on_shutdown or comm.close
         self._executor, self._barriers = comm.context.executor, itertools.count()
         self._wake = self._executor.queue.wake
+        #: The handle of every blocking call. torch only waits for it, and a new one costs as much as a small call.
+        self._finished = BridgeWork((), (), self._wake)
         comm.context.before_close.append(self._messages.close)
         compat.allow_monitored_barrier(BridgeGroup)
 
     # Code that holds a group may call these four with a bare tensor, a root and an op, in place of lists and options.
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None) -> Work:
-        t = _only(tensors)
-        return self._start([t], opts, collectives.all_reduce, t, _op(opts if op is None else op))
+        t = tensors[0] if type(tensors) is list else _only(tensors)
+        return self._start((t,), opts, collectives.all_reduce, t, our_op(opts if op is None else op))
 
     def reduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = "sum", *, root: int = 0) -> Work:
         t = _only(tensors)
-        return self._start([t], opts, collectives.reduce, t, _root(opts, root), _op(getattr(opts, "reduceOp", op)))
+        return self._start([t], opts, collectives.reduce, t, _root(opts, root), our_op(getattr(opts, "reduceOp", op)))
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = None, *, root: int = 0) -> Work:
         t = _only(tensors)
@@ -69,7 +72,7 @@ class BridgeGroup(dist.ProcessGroup):
         return self._start(parts, opts, collectives.all_gather, parts, _only(inputs))
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._start(tensors, opts, collectives.all_reduce_many, tensors, _op(opts))
+        return self._start(tensors, opts, collectives.all_reduce_many, tensors, our_op(opts))
 
     def allgather_coalesced(self, outputs: Lists, inputs: Tensors, opts: Any = None) -> Work:
         results = [t for of_one_rank in outputs for t in of_one_rank]
@@ -89,13 +92,13 @@ class BridgeGroup(dist.ProcessGroup):
         return self._start(outputs, opts, collectives.scatter, outputs[0], inputs[0] if inputs else [], opts.rootRank)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Lists, opts: Any = None) -> Work:
-        return self._start(outputs, opts, collectives.reduce_scatter, outputs[0], inputs[0], _op(opts))
+        return self._start(outputs, opts, collectives.reduce_scatter, outputs[0], inputs[0], our_op(opts))
 
     def reduce_scatter_single(self, output: Tensor, t: Tensor, opts: Any = None) -> Work:
-        return self._start([output], opts, collectives.reduce_scatter_single, output, t, _op(opts))
+        return self._start([output], opts, collectives.reduce_scatter_single, output, t, our_op(opts))
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._start(outputs, opts, _each, collectives.reduce_scatter_single, outputs, inputs, _op(opts))
+        return self._start(outputs, opts, _each, collectives.reduce_scatter_single, outputs, inputs, our_op(opts))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return self._start(outputs, opts, collectives.all_to_all, outputs, inputs)
@@ -168,11 +171,10 @@ class BridgeGroup(dist.ProcessGroup):
     ) -> Work:
         if not getattr(opts, "asyncOp", True):
             function(self.comm, *arguments)
-            return BridgeWork((), results, self._wake)
+            return self._finished
         gpus = [t.device for t in (*results, *reads) if t.is_cuda]
-        return self._handle(
-            self._executor.submit("torch.distributed", function, (self.comm, *arguments), gpus), results
-        )
+        work = self._executor.submit("torch.distributed", function, (self.comm, *arguments), gpus)
+        return self._handle(work, results)
 
     def _handle(self, work: OurWork[Any], results: Tensors) -> Work:
         if self._batch is not None:
@@ -186,10 +188,6 @@ def _only(tensors: Tensors | Tensor) -> Tensor:
 
 def _root(opts: Any, otherwise: int) -> int:
     return int(getattr(opts, "rootRank", otherwise if opts is None else opts))
-
-
-def _op(opts: Any) -> Any:
-    return collectives.our_op(dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts))
 
 
 def _each(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,27 +29,18 @@ def all_reduce(transport: Transport, operands: list[Operand], op: Op) -> list[Op
 
 
 def broadcast(transport: Transport, operands: list[Operand], src: int) -> list[Operand]:
-    _run(transport, "broadcast", operands, (src,), reads=transport.rank == src, writes=transport.rank != src)
+    _run(transport, "broadcast", operands, (src,))
     return operands
 
 
 def _run(
-    transport: Transport,
-    primitive: str,
-    operands: Sequence[Operand],
-    arguments: tuple[Any, ...] = (),
-    op: Op | None = None,
-    *,
-    reads: bool = True,
-    writes: bool = True,
+    transport: Transport, primitive: str, operands: list[Operand], arguments: tuple[Any, ...] = (), op: Op | None = None
 ) -> None:
-    def run(x: Operand) -> None:
-        transport.run(primitive, (x,), arguments, op, reads=reads, writes=writes)
-
+    reads, writes = transport.access(primitive, arguments)
     # A call without tensors must still be compared with the other ranks'.
     for bucket in _buckets(operands or [operand(torch.empty(0, dtype=torch.float32, device=transport.device))]):
         if len(bucket) == 1:
-            run(bucket[0])
+            transport.run(primitive, (bucket[0],), arguments, op)
             continue
         sizes = [x.shape.numel() for x in bucket]
         with torch.inference_mode(False):
@@ -58,7 +49,7 @@ def _run(
         if reads:
             for x, piece in pieces:
                 x.read_into(piece)
-        run(Operand(packed, packed))
+        transport.run(primitive, (Operand(packed, packed),), arguments, op)
         if writes:
             for x, piece in pieces:
                 x.write_from(piece)
@@ -74,7 +65,7 @@ def _overlapping(operands: list[Operand]) -> Iterator[Operand]:
             end = stop
 
 
-def _buckets(operands: Sequence[Operand]) -> Iterator[list[Operand]]:
+def _buckets(operands: list[Operand]) -> Iterator[list[Operand]]:
     """Group by dtype and size alone, which all ranks agree on."""
     filling: dict[torch.dtype, tuple[list[Operand], int]] = {}
     for x in operands:

@@ -36,6 +36,7 @@ class Call:
     #: Whether `run` returns the result. Otherwise the result is ``out``, or ``t`` if there is none.
     has_result: bool = False
     entry: Entry = field(init=False)
+    digest: int = field(init=False)
 
     # The executor fills in the rest.
     run: Callable[..., Any] | None = None
@@ -46,3 +47,4 @@ class Call:
 
     def __post_init__(self) -> None:
         self.entry = entry_for(self.signature)
+        self.digest = int.from_bytes(self.entry, "little")

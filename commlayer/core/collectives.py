@@ -23,8 +23,7 @@ Counts = Sequence[int] | None
 
 def broadcast(transport: Transport, check: Arguments, t: Any, _out: None, src: Any) -> Call:
     x, src = check.tensor(t, written=True), check.root(src, "src")
-    bind = transport.binder("broadcast", (src,), reads=src == check.rank, writes=src != check.rank)
-    return Call(("broadcast", x.dtype, x.shape, src), x.nbytes, bind)
+    return Call(("broadcast", x.dtype, x.shape, src), x.nbytes, transport.binder("broadcast", (src,)))
 
 
 def all_reduce(transport: Transport, check: Arguments, t: Any, _out: None, op: Any) -> Call:
@@ -42,8 +41,7 @@ def all_reduce_sparse(context: Context, t: Tensor) -> None:
 def reduce(transport: Transport, check: Arguments, t: Any, _out: None, arguments: tuple[int, Any]) -> Call:
     x, dst = check.tensor(t, written=True), arguments[0]
     op = check.op(arguments[1], x.dtype)
-    bind = transport.binder("reduce", (dst,), op, writes=dst == check.rank)
-    return Call(("reduce", x.dtype, x.shape, dst, op), x.nbytes, bind)
+    return Call(("reduce", x.dtype, x.shape, dst, op), x.nbytes, transport.binder("reduce", (dst,), op))
 
 
 def all_gather(transport: Transport, check: Arguments, t: Any, out: Any, splits: Counts | bool) -> Call:
@@ -81,7 +79,7 @@ def all_to_all(transport: Transport, check: Arguments, t: Any, out: Any, counts:
     """``counts`` has the rows to send, those to expect, and whether to have the peers confirm the latter."""
     x = check.tensor(t)
     sent, row, confirm = check.splits(counts[0], x), x.shape[1:], counts[2]
-    signature = ("all_to_all", x.dtype, ("*", *row))
+    signature = ("all_to_all", x.dtype, ("*", *row), *([] if counts[1] is None else ["recv_splits"]))
     if counts[1] is None:
         check.out(out, x, (None, *row))
         return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent), has_result=True)
@@ -90,19 +88,16 @@ def all_to_all(transport: Transport, check: Arguments, t: Any, out: Any, counts:
         raise check.wrong_value(f"splits {sent} and recv_splits {expected} disagree on what this rank keeps.")
     shape = check.out(out, x, (sum(expected), *row))
     if confirm:
-        return Call(
-            (*signature, "recv_splits"), x.nbytes, rows.all_to_all(transport, x, sent, expected), has_result=True
-        )
+        return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent, expected), has_result=True)
     bind = transport.binder("all_to_all", (rows.elements(expected, x.shape), rows.elements(sent, x.shape)))
-    return Call((*signature, "recv_splits"), x.nbytes, bind, shape)
+    return Call(signature, x.nbytes, bind, shape)
 
 
 def gather(transport: Transport, check: Arguments, t: Any, out: Any, dst: Any) -> Call:
     x, dst = check.tensor(t), check.root(dst, "dst")
     check.out(out, x, (None, *x.shape[1:]))
-    return Call(
-        ("gather", x.dtype, ("*", *x.shape[1:]), dst), x.nbytes, rows.gather(transport, x, dst), has_result=True
-    )
+    signature = ("gather", x.dtype, ("*", *x.shape[1:]), dst)
+    return Call(signature, x.nbytes, rows.gather(transport, x, dst), has_result=True)
 
 
 def scatter(transport: Transport, check: Arguments, t: Any, out: Any, src: Any) -> Call:
@@ -112,11 +107,8 @@ def scatter(transport: Transport, check: Arguments, t: Any, out: Any, src: Any) 
     elements = rows.elements(counts, x.shape)
     sent = elements if src == check.rank else (0,) * check.world_size
     bind = transport.binder("all_to_all", (rows.only(src, elements[check.rank], check.world_size), sent))
-    signature = ("scatter", x.dtype, x.shape, src)
-    return (
-        Call(signature, x.nbytes, bind, shape)
-        if src == check.rank
-        else Call(signature, x.nbytes, _sending_nothing(bind), shape)
+    return Call(
+        ("scatter", x.dtype, x.shape, src), x.nbytes, bind if src == check.rank else _sending_nothing(bind), shape
     )
 
 

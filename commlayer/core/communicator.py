@@ -50,12 +50,8 @@ class Communicator:
 
     def _attach(self, context: Context) -> None:
         group = context.group
-        self.rank, self.world_size, self.device, self.backend = (
-            group.rank,
-            group.world_size,
-            group.device,
-            context.backend,
-        )
+        self.rank, self.world_size = group.rank, group.world_size
+        self.device, self.backend = group.device, context.backend
         self.local_rank, self.local_world_size = group.local_rank, group.local_world_size
         #: For the layers above, such as the bridge and ``nn``.
         self.context = context
@@ -219,8 +215,8 @@ class Communicator:
         """Give rank ``src``'s object. It travels pickled, so that rank must be trusted."""
         check = self._checks["broadcast_object"]
         src = check.root(src, "src")
-        payload = objects.pickled(obj, check) if src == self.rank else b""
-        step = functools.partial(objects.broadcast_bytes, self._transport, src=src)
+        payload = objects.pickled(obj, check) if src == self.rank else bytearray()
+        step = functools.partial(objects.broadcast_bytes, self._transport, src)
         received = self.context.collective(("broadcast_object", src), step, payload, len(payload))
         return obj if src == self.rank else pickle.loads(received)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 import weakref
@@ -117,8 +118,8 @@ class Context:
         """Send or receive now, whatever collectives are pending."""
         start = perf_counter()
         with compat.profiled(primitive):
-            signature = (primitive, x.dtype, x.shape, peer)
-            self.executor.guard(signature, lambda: self._links.run(primitive, x, peer), ranks=[peer])
+            step = functools.partial(self._links.run, primitive, x, peer)
+            self.executor.guard((primitive, x.dtype, x.shape, peer), step, None, (peer,))
         self.counters[primitive].add(x.nbytes, perf_counter() - start)
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: timedelta | None = None) -> Context:

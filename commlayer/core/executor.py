@@ -57,9 +57,9 @@ class Executor:
 
     def run(self, call: Call, t: Any, out: Any = None) -> Any:
         """Carry out a collective on this thread, after all earlier ones. Each line shows in a small call's time."""
-        if self.queue.last is not None and self._monitor.state is OPEN:
-            self.queue.drain()
-        if self._monitor.state is not OPEN:
+        if self.queue.last is not None or self._monitor.state is not OPEN:
+            if self._monitor.state is OPEN:
+                self.queue.drain()
             self.require_open(call.signature[0])
         log = self._log
         log.entries.append(call.entry)
@@ -68,7 +68,7 @@ class Executor:
         try:
             if self._has_preamble:
                 self._preamble(call)
-            self._adapter.signature = call.entry.digest
+            self._adapter.signature = call.digest
             run = call.run or self._bind(call, t, out)
             value = run(t) if out is None else run(out, t)
         except BaseException as error:
@@ -134,7 +134,7 @@ class Executor:
         """Be the barrier: the ranks meet by exchanging their digests, which costs what an empty call would."""
         everyone = self._transport.all_gather_integers(list(self._log.summary()[:2]))
         if everyone.count(everyone[0]) < len(everyone):
-            logs = all_gather_bytes(self._transport, json.dumps(self._log.snapshot()).encode())
+            logs = all_gather_bytes(self._transport, bytearray(json.dumps(self._log.snapshot()), "utf-8"))
             by_rank = dict(zip(self._monitor.group.ranks, (json.loads(bytes(log)) for log in logs), strict=True))
             self._log.forget(max(count for count, _ in everyone))
             raise MismatchError(f"barrier on rank {self._monitor.rank}: {reports.difference(by_rank, final=True)}")
@@ -202,7 +202,7 @@ class Executor:
             self.queue.last = None
 
     def _bind(self, call: Call, t: Any, out: Any) -> Callable[..., Any]:
-        self._adapter.signature = call.entry.digest
+        self._adapter.signature = call.digest
         call.run, launch = call.bind(t) if out is None else call.bind(out, t)
         if launch is not None:
             call.launching = dataclasses.replace(call, run=launch, has_result=True)
@@ -223,7 +223,7 @@ class Executor:
     def _compare(self, signature: Signature) -> None:
         line = self._line if self.queue.runner == threading.get_ident() else signatures.source_line()
         self._adapter.signature = 0  # This exchange is the same in every call.
-        everyone = all_gather_bytes(self._transport, f"{signatures.describe(signature)}\n{line}".encode())
+        everyone = all_gather_bytes(self._transport, bytearray(f"{signatures.describe(signature)}\n{line}", "utf-8"))
         signatures.compare(self._log.count, [bytes(call).decode().split("\n", 1) for call in everyone])
 
     def _end_badly(self, signature: Signature, error: BaseException) -> NoReturn:

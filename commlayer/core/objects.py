@@ -1,40 +1,42 @@
-"""Exchanges of pickled objects."""
+"""Exchanges of pickled objects. A payload is never empty, and is writable because torch views no other memory."""
 
 from __future__ import annotations
 
+import io
+import itertools
 import pickle
 from typing import Any
 
 import numpy as np
+import torch
 
 from commlayer.core.arguments import Arguments
-from commlayer.core.operands import operand
 from commlayer.core.transport import Transport
 
+Payload = bytearray | memoryview
 
-def pickled(obj: Any, check: Arguments) -> bytes:
+
+def pickled(obj: Any, check: Arguments) -> memoryview:
     try:
-        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(obj, file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         raise check.wrong_type(f"obj cannot be pickled ({error}). Send plain data instead.") from error
+    return file.getbuffer()
 
 
-def broadcast_bytes(transport: Transport, payload: bytes, src: int) -> memoryview:
+def broadcast_bytes(transport: Transport, src: int, payload: Payload) -> Payload:
     """Give rank ``src``'s payload."""
-
-    def broadcast(array: Any) -> None:
-        transport.run("broadcast", (operand(array),), (src,), reads=transport.rank == src, writes=transport.rank != src)
-
-    size = np.array([len(payload)], np.int64)
-    broadcast(size)
-    data = np.frombuffer(payload, np.uint8) if transport.rank == src else np.empty(size[0], np.uint8)
-    broadcast(data)
-    return data.data
+    size = torch.tensor([len(payload)], device="cpu")
+    transport.run("broadcast", (size,), (src,))
+    data = payload if transport.rank == src else np.empty(int(size), np.uint8).data
+    transport.run("broadcast", (torch.frombuffer(data, dtype=torch.uint8),), (src,))
+    return data
 
 
-def all_gather_bytes(transport: Transport, payload: bytes) -> list[memoryview]:
+def all_gather_bytes(transport: Transport, payload: Payload) -> list[memoryview]:
     """Give every rank's payload."""
-    sizes = [size for (size,) in transport.all_gather_integers([len(payload)])]
-    joined = np.empty(sum(sizes), np.uint8)
-    transport.run("all_gather_uneven", (operand(joined), operand(np.frombuffer(payload, np.uint8))), (tuple(sizes),))
-    return [piece.data for piece in np.split(joined, np.cumsum(sizes[:-1], dtype=np.int64))]
+    sizes = tuple(size for (size,) in transport.all_gather_integers([len(payload)]))
+    joined = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+    transport.run("all_gather_uneven", (joined, torch.frombuffer(payload, dtype=torch.uint8)), (sizes,))
+    memory = joined.numpy().data
+    return [memory[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)])]

@@ -55,13 +55,15 @@ class Operand:
         return Operand(tensor, tensor)
 
     def read_into(self, flat: Tensor) -> None:
-        flat.view(self.shape).copy_(self.tensor)
+        flat.view(self.shape).copy_(self.tensor) if self.flat is None else flat.copy_(self.flat)
 
     def write_from(self, flat: Tensor) -> None:
-        self.tensor.copy_(flat.view(self.shape))
+        self.tensor.copy_(flat.view(self.shape)) if self.flat is None else self.flat.copy_(flat)
 
     def span(self) -> tuple[int, int]:
         """Give the address of the lowest element, and the address just past the highest."""
+        if self.flat is not None:
+            return (start := self.flat.data_ptr()), start + self.nbytes
         size = self.dtype.itemsize
         return _span(self.tensor.data_ptr(), self.shape, [stride * size for stride in self.tensor.stride()], size)
 

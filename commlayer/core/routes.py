@@ -66,6 +66,8 @@ class Routes:
         self._backend = backend
         self._rank, self._size = backend.group.rank, backend.group.world_size
         self._exchanged_bytes = backend.exchange_bytes // self._size if self._size > 1 else 0
+        with torch.inference_mode(False):  # Collectives come one at a time, so they can share host memory.
+            self._scratch = torch.empty(_ONE_CALL_BYTES // 2, dtype=torch.uint8, device="cpu")
 
     def choose(self, request: Request) -> Step:
         backend, (primitive, dtype, lengths, _, op, _) = self._backend, request
@@ -157,9 +159,10 @@ class Routes:
         nbytes = length * request.dtype.itemsize
         if size * nbytes <= _ONE_CALL_BYTES and self._is_a_pair(op):
             swap, combine = self._swap(request, length, length), _COMBINE[op]
+            kept = self._scratch.view(request.dtype)[:length] if request.binds else None
 
             def with_the_peer(t: Tensor) -> None:
-                swap(theirs := torch.empty_like(t), t)
+                swap(theirs := torch.empty_like(t) if kept is None else kept, t)
                 combine(t, theirs, out=t)
 
             return with_the_peer

@@ -15,6 +15,9 @@ from commlayer.core.operands import Operand, operand
 from commlayer.core.transport import Transport
 from commlayer.errors import MismatchError
 
+# Up to this many ranks, gathering the counts meant for all of them is faster than sending each its own.
+_GATHERED_HEADERS = 8
+
 #: Takes the row counts that came. Gives the result's rows (None for no result), the primitive and its arguments.
 Plan = Callable[[list[int]], tuple[int | None, str, tuple[Any, ...]]]
 
@@ -89,25 +92,24 @@ def _after_counts(
 ) -> Callable[..., Route]:
     """Exchange the counts, then the rows. Every peer is told of all of this rank's rows, or of those ``sent`` to it."""
     headers, row = [header(x, rows) for rows in sent or [x.shape[0] if x.shape else 1]], x.shape[1:]
-    size, width = transport.world_size, len(headers[0])
+    size, is_gathered = transport.world_size, len(headers) <= _GATHERED_HEADERS
 
     def bind(*_: Any) -> Route:
         with torch.inference_mode(False):
-            mine = torch.tensor(headers, device=transport.device).view(-1)
-            theirs = mine.new_empty(size * width)
-        counts = ((width,) * size,) * 2 if sent else ()
-        exchange = transport.binder("all_to_all" if sent else "all_gather", counts)(theirs, mine).run
+            mine = torch.tensor(headers, device=transport.device)
+            everyones = mine.new_empty(size, len(mine) if is_gathered else 1, len(headers[0]))
+            theirs = everyones[:, transport.rank if is_gathered and sent else 0]
+        counts = () if is_gathered else ((len(headers[0]),) * size,) * 2
+        exchange = transport.binder("all_to_all" if counts else "all_gather", counts)(everyones, mine).run
         move: Any
         planned_for = total = shape = move = None
 
         def run(*tensors: Any) -> Any:
             nonlocal planned_for, total, shape, move
-            exchange(theirs, mine)
+            exchange(everyones, mine)
             arrived, t, binder = theirs.tolist(), tensors[-1], None
             if arrived != planned_for or plan_each_time:
-                total, primitive, arguments = plan(
-                    rows_in([arrived[at : at + width] for at in range(0, len(arrived), width)], name)
-                )
+                total, primitive, arguments = plan(rows_in(arrived, name))
                 planned_for, shape, binder = arrived, (total or 0, *row), transport.binder(primitive, arguments)
             fits = len(tensors) == 2 and tensors[0].shape == shape
             out = tensors[0] if fits else t.new_empty(shape)  # Even if out does not fit: the peers are in the call.
@@ -116,7 +118,7 @@ def _after_counts(
             if len(tensors) == 2 and not fits:
                 raise OutDoesNotFit(
                     f"{name} on rank {transport.rank}: out has {tensors[0].shape[0]} rows, but the ranks passed "
-                    f"{arrived[::width]}. Give out their sum, or leave it out."
+                    f"{rows_in(arrived, name)}. Give out their sum, or leave it out."
                 )
             return None if total is None else out
 

@@ -44,16 +44,15 @@ class Links:
         self._locks = {} if self._native else {peer: threading.Lock() for peer in range(transport.world_size)}
 
     def run(self, primitive: str, x: Operand, peer: int) -> None:
-        roles = {"reads": primitive == "send", "writes": primitive == "recv"}
         if self._native:
-            self._transport.run(primitive, (x,), (peer,), None, **roles)
+            self._transport.run(primitive, (x,), (peer,))
             return
         pair = sorted((self._transport.rank, peer))
         with self._locks[peer]:
             if peer not in self._pairs:
                 backend, _ = _on_default_backend(self._transport.backend, pair, f"pair-{pair[0]}-{pair[1]}")
                 self._pairs[peer] = Transport(backend)
-        self._pairs[peer].run(primitive, (x,), (pair.index(peer),), None, **roles)
+        self._pairs[peer].run(primitive, (x,), (pair.index(peer),))
 
     def close(self) -> None:
         while self._pairs:

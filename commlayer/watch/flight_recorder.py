@@ -38,13 +38,12 @@ class Entry(bytes):
     """A call's fingerprint, which is equal in all processes, as the hash of a string or a dtype is not."""
 
     signature: Signature
-    digest: int
 
 
 @functools.lru_cache(maxsize=4096)
 def entry_for(signature: Signature) -> Entry:
     entry = Entry(hashlib.blake2b(describe(signature).encode(), digest_size=8).digest())
-    entry.signature, entry.digest = signature, int.from_bytes(entry, "little")
+    entry.signature = signature
     return entry
 
 

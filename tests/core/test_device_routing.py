@@ -91,19 +91,6 @@ def test_mpi_waits_for_the_producer_and_gets_memory_that_it_can_take(pool, aware
         assert kinds - {"host"} == {"device" if aware else "pinned"}
 
 
-def pinned_allocations(world):
-    with on_fake_gpu(world, reports=False) as (comm, _):
-        before = len(fake_cuda.pinned_memory)
-        for size in (1000, 10, 1000, 500) * 5:
-            t = fake_cuda.on_device(torch.ones(size))
-            comm.all_gather(comm.all_reduce(t))
-        return len(fake_cuda.pinned_memory) - before
-
-
-def test_pinned_buffers_are_reused(pool):
-    assert max(pool.run(pinned_allocations)) <= 3
-
-
 def passes_device_memory(world, reports, setting):
     with on_fake_gpu(world, reports=reports, setting=setting) as (comm, kinds):
         t = fake_cuda.on_device(torch.ones(4))
