@@ -89,5 +89,5 @@ $(BAGUA_ENV)/.ready: pyproject.toml constraints-bagua.txt tests/support/stand_in
 $(VENV)/.ready: pyproject.toml $(CONSTRAINTS) $(CORE)
 	@echo "Setting up $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable ".[mpi,plot,examples,testing]" mpich psutil pytest-timeout build ruff mypy types-PyYAML import-linter
+	$(PIP) --editable ".[mpi,plot,examples,testing]" mpich psutil pytest-timeout expecttest build ruff mypy types-PyYAML import-linter
 	touch $@

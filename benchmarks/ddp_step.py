@@ -1,31 +1,36 @@
-"""A DDP step over the bridge, against the same step on torch's own gloo.
+"""Whole steps over the bridge, against the same steps on torch's own gloo: DDP, FSDP2 and tensor-parallel decoding.
 
     commlayer run -n 2 --backend mpi benchmarks/ddp_step.py
 
-One job trains three copies of a model with 25M parameters, in rotating order: on gloo, on gloo again, which shows the
-noise, and over the bridge. A step is the forward pass, the backward pass and SGD, and lasts until the slower rank ends.
+One job holds three copies of a model with 25M parameters, which take turns: on gloo, on gloo again, which shows the
+noise, and over the bridge. A training step is the forward pass, the backward pass and SGD. A decoding step makes one
+token. Each lasts until the slowest rank ends.
 """
 
-import statistics
+import argparse
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from rounds import measure
 from torch.nn.parallel import DistributedDataParallel
 
 import commlayer
 from commlayer.backend import loopback_interface, variables
-from commlayer.bench.timing import slowest, time_calls
 
-LAYERS, WIDTH, WARM_UP, ROUNDS = 24, 1024, 3, 21
-BATCHES = (8, 128)
+LAYERS, WIDTH, DECODER_WIDTH = 24, 1024, 512
 
 
-def trainer(group):
-    layers = (part for _ in range(LAYERS) for part in (torch.nn.Linear(WIDTH, WIDTH), torch.nn.LayerNorm(WIDTH)))
-    model = DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def layers():
+    return torch.nn.Sequential(
+        *(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.LayerNorm(WIDTH)) for _ in range(LAYERS))
+    )
 
-    def step(batch):
+
+def trainer(model, batch_size):
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(batch_size, WIDTH)
+
+    def step():
         optimizer.zero_grad()
         model(batch).abs().mean().backward()
         optimizer.step()
@@ -33,23 +38,56 @@ def trainer(group):
     return step
 
 
-def seconds(comm, step, batch):
-    return float(slowest(comm, time_calls(comm, lambda: step(batch), 1)))
+def ddp(group, batch_size):
+    return trainer(DistributedDataParallel(layers(), process_group=group), batch_size)
+
+
+def fsdp2(group, batch_size):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = layers(), DeviceMesh.from_group(group, "cpu")
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return trainer(model, batch_size)
+
+
+def decoding(group, batch_size):
+    """Megatron's MLP blocks: each rank holds a share of the hidden units, and each block ends in an all-reduce."""
+    share, token = 2 * DECODER_WIDTH // group.size(), torch.randn(batch_size, DECODER_WIDTH)
+    blocks = [
+        torch.nn.Sequential(
+            torch.nn.Linear(DECODER_WIDTH, share), torch.nn.GELU(), torch.nn.Linear(share, DECODER_WIDTH)
+        )
+        for _ in range(LAYERS)
+    ]
+
+    @torch.inference_mode()
+    def step():
+        x = token
+        for block in blocks:
+            dist.all_reduce(partial := block(x), group=group)
+            x = x + partial
+
+    return step
+
+
+STEPS = (("DDP", ddp, 8), ("DDP", ddp, 128), ("FSDP2", fsdp2, 8), ("decoding", decoding, 1))
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=15, help="steps to time for each copy (%(default)s)")
+    args = parser.parse_args()
+
     with commlayer.init(device="cpu") as comm, variables({"GLOO_SOCKET_IFNAME": loopback_interface()}):
-        steps = [trainer(dist.new_group(backend="gloo")), trainer(dist.new_group(backend="gloo")), trainer(None)]
-        lines = [f"{'batch':>6}{'gloo, ms':>10}{comm.backend + ', ms':>14}{'ratio':>8}{'gloo to itself':>16}"]
-        for size in BATCHES:
-            batch, times = torch.randn(size, WIDTH), [[], [], []]
-            for round_ in range(WARM_UP + ROUNDS):
-                for which in (round_ % 3, (round_ + 1) % 3, (round_ + 2) % 3):
-                    times[which].append(seconds(comm, steps[which], batch))
-            gloo, again, ours = (statistics.median(series[WARM_UP:]) for series in times)
-            lines.append(f"{size:6}{gloo * 1e3:10.0f}{ours * 1e3:14.0f}{ours / gloo:8.2f}{again / gloo:16.2f}")
-        if comm.rank == 0:
-            print("\n".join(lines))
+        say = print if comm.rank == 0 else lambda *_: None
+        groups = [dist.new_group(backend="gloo"), dist.new_group(backend="gloo"), dist.group.WORLD]
+        say(f"{'':9}{'batch':>6}{'gloo, ms':>10}{comm.backend + ', ms':>14}{'ratio':>8}{'gloo to itself':>16}")
+        for name, make, size in STEPS:
+            steps = [make(group, size) for group in groups]
+            gloo, again, ours = np.median(measure(comm, steps, 0, at_least=args.rounds), axis=1)
+            say(f"{name:9}{size:6}{gloo * 1e3:10.1f}{ours * 1e3:14.1f}{ours / gloo:8.2f}{again / gloo:16.2f}")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ class Nccl(TorchBackend):
     def _connect(self, store: dist.Store) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
         settings = nccl.Options()
-        settings._timeout = self.group.timeout + timedelta(seconds=5)  # After commlayer's report, which names ranks.  # noqa: SLF001
+        # NCCL's timeout comes after commlayer's report, which names ranks.
+        settings._timeout = self.group.timeout + timedelta(seconds=5)  # noqa: SLF001
         return nccl(store, self.group.rank, self.group.world_size, settings)
 
     @classmethod

@@ -9,6 +9,12 @@ from commlayer.backend import Group
 from commlayer.errors import CommTimeoutError
 from commlayer.watch.reports import named
 
+#: Programs match on gloo's errors, which differ between rank 0 and the others.
+_GLOO_WORDING = (
+    "Rank {} timed out in monitoredBarrier.",
+    "Rank {} successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0.",
+)
+
 
 def monitored_barrier(group: Group, number: int, timeout: timedelta | float | None) -> None:
     """Raise on every rank that came, with all that did not come in time."""
@@ -18,6 +24,7 @@ def monitored_barrier(group: Group, number: int, timeout: timedelta | float | No
     group.store.add(keys[group.rank], 1)
     while missing := [rank for rank, key in enumerate(keys) if group.store.add(key, 0) <= number]:
         if (waited := time.monotonic() - start) > seconds:
-            late = named(group.ranks[rank] for rank in missing).capitalize()
-            raise CommTimeoutError(f"{late} failed to pass monitoredBarrier in {seconds * 1000:g} ms.")
+            late = f"{named(group.ranks[rank] for rank in missing).capitalize()} failed to pass monitoredBarrier"
+            gloos = _GLOO_WORDING[group.rank > 0].format(group.rank)
+            raise CommTimeoutError(f"{late} in {seconds * 1000:g} ms. As gloo puts it: {gloos}")
         time.sleep(min(waited / 10, 0.1))

@@ -12,7 +12,7 @@ from commlayer.core.communicator import Communicator
 from commlayer.errors import ConfigError
 from commlayer.nn import DistributedDataParallel
 from commlayer.testing.behaviours import raises, rank_sum
-from commlayer.testing.cases import MOVEMENTS, REDUCTIONS, Case, check_cases, values
+from commlayer.testing.cases import MOVEMENTS, REDUCTIONS, Case, check_cases, start_case, values
 from commlayer.testing.layouts import Placed, on_host, same_bits
 
 
@@ -38,6 +38,25 @@ def async_calls_progress_unattended(comm: Communicator) -> None:
             assert time.monotonic() < deadline, "the call did not end without wait()"
             time.sleep(0.005)
         assert work.wait().eq(comm.world_size if op == "sum" else 1).all()
+
+
+def async_calls_return_while_a_peer_is_late(comm: Communicator) -> None:
+    """The last rank begins only once the others have started every kind of small call."""
+    if comm.device.type == "cuda":  # Making a case's input waits for the GPU, and so for the calls before it.
+        return
+    size, store, last = comm.world_size, comm.context.group.store, comm.world_size - 1
+    keys = [f"late-peer-{comm.context.monitor.log.count}/{rank}" for rank in range(size)]
+    cases = [Case(call, shape=(size, 1), tell_rows=False, async_op=True) for call in (*MOVEMENTS, *REDUCTIONS)]
+    cases.append(Case("all_reduce", torch.bfloat16, (1,), "avg", async_op=True))
+    check_cases(comm, cases)  # gloo connects at its first call, which blocks.
+    deadline = time.monotonic() + 60
+    while comm.rank == last and not all(store.add(key, 0) for key in keys[:last]):
+        assert time.monotonic() < deadline, "an async call has blocked its caller"
+        time.sleep(0.005)
+    finishers = [start_case(comm, case) for case in cases]
+    store.add(keys[comm.rank], 1)
+    for finish in finishers:
+        finish()
 
 
 def point_to_point_overtakes_pending_calls(comm: Communicator) -> None:
@@ -146,6 +165,7 @@ def data_parallel_averages_gradients(comm: Communicator) -> None:
 ORDERINGS = (
     async_calls_keep_their_order,
     async_calls_progress_unattended,
+    async_calls_return_while_a_peer_is_late,
     point_to_point_overtakes_pending_calls,
     messages_pass_around_a_ring,
     messages_may_outgrow_a_sockets_buffers,

@@ -1,6 +1,11 @@
+from unittest import mock
+
 import pytest
 
-from commlayer.testing import Conformance
+from commlayer.backend import variables
+from commlayer.launch import mpiexec
+from commlayer.testing import Conformance, RankPool
+from tests.support import clusters
 
 
 class TestGloo(Conformance):
@@ -9,6 +14,32 @@ class TestGloo(Conformance):
 
 class TestMpi(Conformance):
     backend = "mpi"
+
+
+def mpi_vendor(comm):
+    from mpi4py import MPI
+
+    return MPI.get_vendor()[0]
+
+
+@pytest.mark.matrix
+class TestOpenMpi(Conformance):
+    backend = "mpi"
+    world_sizes = (2, 3)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ranks(cls, world_size):
+        its_mpiexec = mock.patch.object(
+            mpiexec, "find_mpiexec", return_value=str(clusters.OPEN_MPI / "bin" / "mpiexec")
+        )
+        with (
+            variables(clusters.open_mpi_variables()),
+            its_mpiexec,
+            RankPool(world_size, backend="mpi", **cls.settings) as pool,
+        ):
+            assert pool.run(mpi_vendor) == ["Open MPI"] * world_size
+            yield pool
 
 
 class TestShm(Conformance):

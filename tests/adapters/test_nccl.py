@@ -1,15 +1,20 @@
-"""How the NCCL adapter ends, with a stand-in for torch's NCCL group that notes what it is asked to do."""
+"""How the NCCL adapter orders its calls and ends, with stand-ins for torch's NCCL group and for the GPU."""
 
+import dataclasses
+import threading
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 import commlayer
 from commlayer.backend import Group
+from commlayer.testing import RankPool
 from commlayer_torch import Nccl
+from tests.support import fake_cuda
 
 
 @pytest.fixture
@@ -41,3 +46,39 @@ def test_after_an_error_all_communicators_are_aborted_as_one_group(monkeypatch, 
 def test_on_older_torch_closing_first_lets_the_kernels_end(monkeypatch, calls):
     communicator(monkeypatch, calls, []).close()
     assert calls == ["synchronize"]
+
+
+class OverGloo:
+    """Takes device memory as NCCL does, after what the current stream holds, and notes where each call comes from."""
+
+    def __init__(self):
+        self.origins = []
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self.origins.append((threading.get_ident(), fake_cuda.current_stream()))
+            fake_cuda.current_stream().synchronize()
+            return getattr(dist.group.WORLD, name)(*tree_map_only(torch.Tensor, fake_cuda.peek, arguments))
+
+        return (lambda: None) if name == "shutdown" else call
+
+
+def derived_then_native(world):
+    fake_cuda.install()
+    library, stream = OverGloo(), fake_cuda.current_stream()
+    with mock.patch.object(Nccl, "_connect", return_value=library):
+        adapter = Nccl(dataclasses.replace(world.context.group, device=fake_cuda.DEVICE))
+    with commlayer.Communicator(adapter, "nccl") as comm:
+        t = fake_cuda.on_device(host := torch.zeros(3))
+        stream.later(lambda: host.fill_(comm.rank + 1))
+        works = [comm.all_reduce(t, op, async_op=True) for op in ("max", "sum")]  # NCCL's own max may drop a NaN.
+        origins = list(library.origins)
+        works[-1].wait()
+        stream.synchronize()
+    return host.tolist(), [(thread == threading.get_ident(), used is stream) for thread, used in origins]
+
+
+def test_an_async_route_is_queued_by_the_callers_thread_on_a_side_stream():
+    """Calls from another thread would reach NCCL in a different order on each rank."""
+    with RankPool(2, backend="gloo", device="cpu") as ranks:
+        assert ranks.run(derived_then_native) == [([4, 4, 4], [(True, False)] * 2)] * 2

@@ -1,9 +1,12 @@
 """torch.distributed's own calls. Where gloo has a call too, it is the reference."""
 
+import json
 import sys
 import time
 import warnings
 import weakref
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -316,3 +319,58 @@ def test_importing_torch_loads_no_more_of_commlayer_than_the_registration(script
     loaded = succeeds(sys.executable, program).stdout
     assert "torch_backend" in loaded
     assert not any(name in loaded for name in ("core", "bridge", "startup"))
+
+
+def premultiplied(comm):
+    scaled, total = dist._make_nccl_premul_sum, sum(of_all(6))
+    dist.all_reduce(t := of_rank(comm.rank, 6), scaled(0.5))
+    equal(t, total / 2)
+    dist.reduce(t := of_rank(comm.rank, 6), 1, scaled(torch.tensor([2.0])))
+    equal(t, total * 2 if comm.rank == 1 else of_rank(comm.rank, 6))
+    reduce_scatter_single(share := torch.zeros(2, 2), t := of_rank(comm.rank, 6), scaled(comm.rank + 1.0))
+    equal(share, sum((rank + 1) * each for rank, each in enumerate(of_all(6))).chunk(3)[comm.rank])
+    equal(t, of_rank(comm.rank, 6))
+
+
+def test_a_premultiplied_sum_scales_each_ranks_input_by_its_own_factor(three_ranks):
+    three_ranks.run(premultiplied)
+
+
+def monitored(comm):
+    group = dist.new_group()
+    dist.monitored_barrier(group, timedelta(seconds=60))
+    if comm.rank != 1:
+        with pytest.raises(commlayer.CommTimeoutError, match="Rank 1 failed to pass monitoredBarrier in 500 ms"):
+            dist.monitored_barrier(group, timedelta(seconds=0.5))
+    dist.all_reduce(t := torch.ones(1), group=group)
+    dist.destroy_process_group(group)
+    return t.item()
+
+
+def test_a_monitored_barrier_names_the_missing_rank_and_leaves_the_group_usable(three_ranks):
+    assert three_ranks.run(monitored) == [3] * 3
+
+
+@pytest.mark.slow
+def test_a_group_has_its_own_timeout(script):
+    program = script("""
+        import datetime
+        comm, dist = commlayer.init(timeout=600), torch.distributed
+        group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+        time.sleep(600 * comm.rank)
+        dist.all_reduce(torch.ones(1), group=group)
+    """)
+    done = run(*launcher("run"), "--backend", "shm", program, deadline=60)
+    assert "after 3 s, rank 1 never arrived" in done.stderr
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("backend", ["mpi", "shm"])
+def test_torchs_own_suite_passes_but_for_the_backends_name(backend, tmp_path):
+    suite = Path(__file__).with_name("torch_suite.py")
+    succeeds(*launcher("run", 3), "--backend", backend, suite, "commlayer", tmp_path, deadline=280)
+    for rank in range(3):
+        outcomes = json.loads((tmp_path / f"rank-{rank}.json").read_text())
+        failures = {name: outcome for name, outcome in outcomes.items() if outcome not in ("passed", "skipped")}
+        assert list(failures) == ["test_get_backend"], "\n".join(failures.values())
+        assert list(outcomes.values()).count("passed") >= 82

@@ -138,3 +138,15 @@ def left_early(comm):
 
 def test_a_rank_that_has_done_its_part_is_not_missed():
     assert pool(3, "mpi").run(left_early) == [1, 3, 1]
+
+
+def through_torch(comm):
+    matrix = torch.arange(6.0).view(3, 2)
+    torch.distributed.all_reduce(matrix[:, 0])
+    with pytest.raises(commlayer.MismatchError, match=r"(?s)float32\[2\].*test_check\.py.*float32\[3\]"):
+        torch.distributed.all_reduce(torch.ones(2 + comm.rank // 2))
+    return matrix.tolist()
+
+
+def test_torchs_calls_on_gloo_are_compared_and_take_a_strided_view():
+    assert pool(3, "gloo", check=True).run(through_torch) == [[[0, 1], [6, 3], [12, 5]]] * 3

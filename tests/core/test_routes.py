@@ -2,10 +2,13 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
 
+from commlayer.core import rows
+from commlayer.testing.cases import Case, check_cases
 from tests.support.backends import pool
 
 CASES = [
@@ -55,3 +58,12 @@ def library_calls(comm, nbytes):
 @pytest.mark.parametrize(("nbytes", "call"), [(2**16, "gloo:all_to_all"), (2**16 + 4, "gloo:all_reduce")])
 def test_a_small_all_reduce_on_gloo_is_one_exchange(nbytes, call):
     assert pool(2, "gloo").run(library_calls, nbytes) == [[call]] * 2
+
+
+def with_counts_sent_one_by_one(comm):
+    with mock.patch.object(rows, "_GATHERED_HEADERS", 1):  # As on many ranks.
+        check_cases(comm, [Case("all_to_all", shape=(0, 5), rows=(2, 0, 3), tell_rows=False)] * 2)
+
+
+def test_many_ranks_exchange_their_row_counts_in_an_all_to_all(three_ranks):
+    three_ranks.run(with_counts_sent_one_by_one)

@@ -79,3 +79,14 @@ def test_a_cut_link_gives_the_timeout_report(hosts, backend, script):
         assert "rank 1 never arrived or answered" in report
         if backend != "mpi":  # mpiexec waits for the host that it has lost.
             assert [finished(each).returncode for each in launchers] == [1, 1]
+
+
+def test_a_subgroup_knows_whether_it_is_on_one_host(hosts, script):
+    program = script("""
+        comm = commlayer.init()
+        parts = [comm, comm.split(comm.rank // 2), comm.split(comm.rank % 2)]
+        print([(part.context.group.one_host, part.all_reduce(torch.tensor(1)).item()) for part in parts])
+    """)
+    with across(hosts, "gloo", "-n", 2, program) as launchers:
+        outputs = [finished(each).stdout for each in launchers]
+    assert outputs == ["[(False, 4), (True, 2), (False, 2)]\n" * 2] * 2

@@ -47,14 +47,19 @@ def require_root(*tools, packages):
         pytest.skip(f"{tools[0]} is not installed. To add it: apt-get install {packages}")
 
 
-def open_mpi(nprocs, *, its_library=True):
-    """Give the words that go before a script. Without ``its_library``, mpi4py stays on MPICH."""
+def open_mpi_variables(*, its_library=True):
+    """Without ``its_library``, mpi4py stays on MPICH."""
     if not (OPEN_MPI / ".ready").exists():
         pytest.skip("Open MPI is not set up. To add it: make openmpi")
     variables = DEFAULT_VARIABLES | {"PRTE_MCA_if_include": "lo", "OMPI_MCA_btl": "self,sm"}
     if its_library:
-        variables |= {"MPI4PY_LIBMPI": OPEN_MPI / "lib" / "libmpi.so.40", "LD_LIBRARY_PATH": OPEN_MPI / "lib"}
-    words = [f"{name}={value}" for name, value in variables.items()]
+        variables |= {"MPI4PY_LIBMPI": f"{OPEN_MPI}/lib/libmpi.so.40", "LD_LIBRARY_PATH": f"{OPEN_MPI}/lib"}
+    return variables
+
+
+def open_mpi(nprocs, *, its_library=True):
+    """Give the words that go before a script."""
+    words = [f"{name}={value}" for name, value in open_mpi_variables(its_library=its_library).items()]
     return ["env", *words, OPEN_MPI / "bin" / "mpiexec", "-n", nprocs, sys.executable]
 
 

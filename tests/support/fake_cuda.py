@@ -32,6 +32,9 @@ class Stream:
     def record_event(self):
         return self
 
+    def query(self):
+        return not self.queued
+
     def wait_event(self, event):
         if event is not self:
             self.later(event.synchronize)
