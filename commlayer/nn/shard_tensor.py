@@ -6,6 +6,7 @@ methods below for its place in the whole, and then also loads it on another numb
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from commlayer.nn.shards import Sharded
 
 # What users and torch's checkpointing copy a state dict with. All other operations give plain tensors.
-_COPIES = frozenset({"to", "cpu", "clone", "detach", "contiguous", "new_empty", "__deepcopy__"})
+_COPIES = frozenset({"to", "cpu", "clone", "detach", "contiguous", "new_empty"})
 
 
 class ShardTensor(Tensor):
@@ -44,6 +45,10 @@ class ShardTensor(Tensor):
             if not is_copy:
                 return function(*args, **kwargs or {})
             return cls.at(function(args[0].as_subclass(Tensor), *args[1:], **kwargs or {}), args[0].place)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
+        # copy.deepcopy keeps the plain view alive. Were it freed, the next view could get its id, and so its copy.
+        return self.at(copy.deepcopy(self.as_subclass(Tensor), memo), self.place)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)

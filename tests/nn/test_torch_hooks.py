@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 import commlayer
 from commlayer import nn
+from commlayer.nn.shard_tensor import ShardTensor
 from tests.nn.partial_fc.test_head import head_with, mine, problem
 from tests.support import reference
 from tests.support.backends import pool
@@ -174,3 +175,10 @@ if torch.__version__ >= "2.7":
         pool(saving, backend).run(through_a_distributed_checkpoint, tmp_path, save)
         resumed = pool(loading, backend).run(through_a_distributed_checkpoint, tmp_path, None)
         torch.testing.assert_close(resumed, [in_one_process()] * loading)
+
+
+def test_a_deep_copy_of_many_shards_keeps_each_ones_values():
+    shards = [ShardTensor.at(torch.full((2,), index), (index, 100)) for index in range(50)]
+    copies = copy.deepcopy(shards)
+    assert [(t.tolist(), t.place) for t in copies] == [([index] * 2, (index, 100)) for index in range(50)]
+    assert not {t.data_ptr() for t in copies} & {t.data_ptr() for t in shards}
