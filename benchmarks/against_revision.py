@@ -9,6 +9,7 @@ as it is built now.
 import argparse
 import contextlib
 import importlib
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -42,6 +43,12 @@ def calls(comm):
     share, whole, large = (torch.zeros(rows, 128, device=comm.device) for rows in (1, size, 2048))
     half, column, array, ones = whole.bfloat16(), whole[:, 0], np.zeros(256, np.float32), [1] * size
     many = [torch.zeros(16, device=comm.device) for _ in range(20)]
+    longest = torch.zeros(2**13 * size, device=comm.device)
+    lengths = itertools.cycle(range(1, 2**13))  # More than either version caches.
+
+    def new(times=1):
+        return longest[: next(lengths) * times]
+
     return {
         "all_reduce": lambda: comm.all_reduce(whole),
         "all_reduce, 1 MiB": lambda: comm.all_reduce(large),
@@ -67,6 +74,11 @@ def calls(comm):
         "barrier": comm.barrier,
         "broadcast_object": lambda: comm.broadcast_object("text"),
         "all_gather_object": lambda: comm.all_gather_object("text"),
+        "new size: all_reduce": lambda: comm.all_reduce(new()),
+        "new size: all_gather": lambda: comm.all_gather(new()),
+        "new size: uneven gather": lambda: comm.all_gather(new(), uneven=True),
+        "new size: gather": lambda: comm.gather(new()),
+        "new size: all_to_all": lambda: comm.all_to_all(new(size)),
     }
 
 

@@ -20,11 +20,16 @@ def monitored_barrier(group: Group, number: int, timeout: timedelta | float | No
     """Raise on every rank that came, with all that did not come in time."""
     limit = group.timeout if timeout is None else timeout
     seconds, start = limit.total_seconds() if isinstance(limit, timedelta) else limit, time.monotonic()
-    keys = [f"barriers/{rank}" for rank in range(group.world_size)]
-    group.store.add(keys[group.rank], 1)
-    while missing := [rank for rank, key in enumerate(keys) if group.store.add(key, 0) <= number]:
-        if (waited := time.monotonic() - start) > seconds:
+    store, arrivals = group.store, f"barriers/arrivals/{number}"
+    store.add(f"barriers/entered/{group.rank}", 1)
+    store.add(arrivals, 1)
+    while store.add(arrivals, 0) < group.world_size:
+        waited = time.monotonic() - start
+        suspects = range(group.world_size if waited > seconds else 0)
+        if missing := [rank for rank in suspects if store.add(f"barriers/entered/{rank}", 0) <= number]:
             late = f"{named(group.ranks[rank] for rank in missing).capitalize()} failed to pass monitoredBarrier"
             gloos = _GLOO_WORDING[group.rank > 0].format(group.rank)
-            raise CommTimeoutError(f"{late} in {seconds * 1000:g} ms. As gloo puts it: {gloos}")
+            raise CommTimeoutError(f"{late} in {seconds * 1000:g} ms. The timeout has passed; as gloo puts it: {gloos}")
         time.sleep(min(waited / 10, 0.1))
+    if group.rank == 0:
+        store.delete_key(f"barriers/arrivals/{number - 1}")

@@ -152,7 +152,7 @@ def _sizes(comm: Communicator, call: str, tensors: Sequence[Tensor]) -> list[int
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     flat = [t if t.dim() == 1 and len(tensors) == 1 else t.detach().reshape(-1) for t in tensors]
-    return flat[0] if len(flat) == 1 else torch.cat(flat)
+    return flat[0] if len(flat) == 1 else torch.cat(flat, out=flat[0].new_empty(0))  # With out, autocast stays away.
 
 
 def _into(output: Tensor, collective: Callable[[Tensor | None], Tensor]) -> None:

@@ -39,7 +39,9 @@ class BridgeGroup(dist.ProcessGroup):
 
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, comm: Communicator, on_shutdown: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, comm: Communicator, on_shutdown: Callable[[], None] | None = None, *, has_own_timeout: bool = False
+    ) -> None:
         super().__init__(comm.rank, comm.world_size)  # type: ignore[call-arg]
         self.comm = comm
         self._name = ""
@@ -47,8 +49,9 @@ class BridgeGroup(dist.ProcessGroup):
         self._batch: list[OurWork[Any]] | None = None
         self._on_shutdown = on_shutdown or comm.close
         self._executor, self._barriers = comm.context.executor, itertools.count()
+        self._meets_at_store = has_own_timeout and not comm.context.adapter.interruptible
         self._wake = self._executor.queue.wake
-        #: The handle of every blocking call. torch only waits for it, and a new one costs as much as a small call.
+        #: The handle of every blocking call, for which NCCL gives None. A new one costs as much as a small call.
         self._finished = BridgeWork((), (), self._wake)
         comm.context.before_close.append(self._messages.close)
         compat.allow_monitored_barrier(BridgeGroup)
@@ -109,7 +112,7 @@ class BridgeGroup(dist.ProcessGroup):
         return self._start([output], opts, collectives.all_to_all_single, output, t, output_rows, input_rows)
 
     def barrier(self, opts: Any = None, *_: Any, **__: Any) -> Work:
-        return self._start([], opts, Communicator.barrier)
+        return self._start([], opts, self._barrier_with_timeout if self._meets_at_store else Communicator.barrier)
 
     def monitored_barrier(self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False) -> None:
         self._executor.require_open("monitored_barrier")
@@ -165,6 +168,11 @@ class BridgeGroup(dist.ProcessGroup):
     def _end_coalescing(self, device: object) -> Work:
         batch, self._batch = self._batch or [], None
         return BridgeWork(batch, [], self._wake)
+
+    def _barrier_with_timeout(self, comm: Communicator) -> None:
+        """Programs probe for their peers with such a barrier, and expect an error where MPI's would end the process."""
+        self.monitored_barrier()
+        comm.barrier()
 
     def _start(
         self, results: Tensors, opts: Any, function: Callable[..., object], *arguments: Any, reads: Tensors = ()

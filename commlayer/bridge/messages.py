@@ -56,7 +56,9 @@ class Messages:
         self._comm = comm
         self._store = comm.context.group.store
         self._links: dict[tuple[int, int], Communicator] = {}
-        self._threads: dict[tuple[int | None, int], WorkQueue] = collections.defaultdict(WorkQueue)
+        self._threads: dict[tuple[int | None, int], WorkQueue] = collections.defaultdict(
+            lambda: WorkQueue(comm.context.executor.note_failure)
+        )
         self._stopped = False
         self._lock = threading.RLock()
         self._waiting: list[_Receive] = []
@@ -185,6 +187,7 @@ class Messages:
                 f"{message.src} sent {values.numel()} x {values.dtype}. Give both the same size and dtype."
             )
             receive.done.finish(error=MismatchError(problem))
+            self._comm.context.executor.note_failure(receive.done)
             return
         if values is not target:
             operand(target).write_from(values)

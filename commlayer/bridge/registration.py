@@ -71,16 +71,17 @@ def create_group(request: Any, open_world: Callable[[Any], Communicator]) -> Bri
     # DDP sends a bucket as soon as this rank has it, so its calls and the user's interleave differently by rank.
     if _registering:
         return _group_over(_registering[-1].context.duplicate("bridge"))
+    timeout = own_timeout(request)
     if dist.is_initialized():  # This is dist.new_group, which only the members get through.
         default = dist.group.WORLD
         parent = default.comm if isinstance(default, BridgeGroup) else world.current()
         ranks = list(request.global_ranks_in_group) or range(parent.world_size)
-        return _group_over(parent.context.subgroup(ranks, f"torch-{request.group_id}", own_timeout(request)))
+        return _group_over(parent.context.subgroup(ranks, f"torch-{request.group_id}", timeout), timeout)
     name = f"bridge-{next(_default_groups)}"
     if world.is_open() and not world.belongs_to_torch():
-        return _group_over(world.current().context.duplicate(name, own_timeout(request)))
+        return _group_over(world.current().context.duplicate(name, timeout), timeout)
     comm = open_world(request)
-    return _group_over(comm.context.duplicate(name), on_shutdown=comm.close)
+    return _group_over(comm.context.duplicate(name), timeout, comm.close)
 
 
 def own_timeout(request: Any) -> timedelta | None:
@@ -88,5 +89,7 @@ def own_timeout(request: Any) -> timedelta | None:
     return None if request.timeout == dist.default_pg_timeout else request.timeout
 
 
-def _group_over(context: Context, on_shutdown: Callable[[], None] | None = None) -> BridgeGroup:
-    return BridgeGroup(Communicator.over(context), on_shutdown)
+def _group_over(
+    context: Context, timeout: timedelta | None = None, on_shutdown: Callable[[], None] | None = None
+) -> BridgeGroup:
+    return BridgeGroup(Communicator.over(context), on_shutdown, has_own_timeout=timeout is not None)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from commlayer.compat import recent_work
 from commlayer.core.work import Work
-from commlayer.errors import CommTimeoutError
+from commlayer.errors import CommError, CommTimeoutError
 
 
 class BridgeWork(dist.Work):
@@ -58,7 +58,10 @@ class BridgeWork(dist.Work):
         def note_one() -> None:
             if next(ended) >= len(works):
                 error = next((work.error for work in works if work.error is not None), None)
-                outcome.set_result(results) if error is None else outcome.set_exception(error)
+                if error is None:
+                    outcome.set_result(results)
+                else:  # A future refuses KeyboardInterrupt and SystemExit.
+                    outcome.set_exception(error if isinstance(error, Exception) else CommError(repr(error)))
 
         for work in works:
             work.then(note_one)

@@ -5,6 +5,7 @@ docs/architecture.md describes it. It is no part of what users may rely on.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -75,6 +76,7 @@ class Context:
         self._calls: dict[object, Call] = {}
         self._links = subgroups.Links(self.transport)
         self._children: dict[Context, None] = {}
+        self._made = collections.Counter[object]()
         self._closing = threading.Lock()
         _contexts.add(self)
         if self._watchdog is not None:
@@ -84,7 +86,7 @@ class Context:
         """Make a tensor collective. Each line up to the executor shows in a small call's time."""
         key: Any = None
         try:
-            if type(t) in _PLAIN and t.is_cpu and t.is_contiguous() and not t.is_neg():
+            if not async_op and type(t) in _PLAIN and t.is_cpu and t.is_contiguous() and not t.is_neg():
                 if out is None:
                     key = (prepare, argument, type(argument), t.dtype, t.shape)
                 elif type(out) in _PLAIN and out.is_cpu and out.is_contiguous() and not out.is_neg():
@@ -95,15 +97,16 @@ class Context:
         if call is None and key is not None and not t.is_complex():  # The key does not tell of lazy conjugation.
             call = self._prepared(key, prepare, t, out, argument)
         if call is None or (out is not None and -call.out_nbytes < out.data_ptr() - t.data_ptr() < call.nbytes):
-            # Anything but separate, contiguous host tensors travels as operands, which know how to be staged.
+            # All but separate, contiguous host tensors travel as operands, which know how to be staged. So do those
+            # of an async call: an operand keeps its memory even if the caller gives the tensor other data meanwhile.
             check = self.checks[prepare.__name__]
             t, out = check.tensor(t), None if out is None else check.tensor(out, "out")
             layouts = (t.layout(), out and (out.layout(), overlap(out, t)))
             key, call = None, self._prepared((prepare, argument, type(argument), layouts), prepare, t, out, argument)
         if out is None and call.out_shape is not None:
             out = t.new_empty(call.out_shape)
-        if key is None or async_op or _PROFILER._is_profiler_enabled:  # noqa: SLF001
-            return self._execute(call, t, out, async_op, () if key else [x.device for x in (t, out) if x is not None])
+        if key is None or _PROFILER._is_profiler_enabled:  # noqa: SLF001
+            return self._execute(call, t, out, async_op, (t.device,) if out is None else (t.device, out.device))
         return self.executor.run(call, t, out)
 
     def collective(
@@ -123,7 +126,9 @@ class Context:
         self.counters[primitive].add(x.nbytes, perf_counter() - start)
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: timedelta | None = None) -> Context:
-        """Connect ``ranks``. Only they call this, all with one name that is new to this communicator."""
+        """Connect ``ranks``. Only they call this, all with the same name."""
+        self._made[key := (name, *ranks)] += 1  # torch may name a group by its members, who may make it again.
+        name = name if self._made[key] == 1 else f"{name}-again-{self._made[key]}"
         adapter, backend = self.executor.guard(
             ("split",), lambda: subgroups.connect(self.adapter, self.backend, ranks, name), ranks=ranks
         )
@@ -153,10 +158,7 @@ class Context:
         family, failure = self.family(), self.failure()
         if failure is not None:
             self.monitor.fail(failure, "a call on a subgroup", "see its error")
-        if abort := not wait or failure is not None:
-            groups = [context.process_group for context in family if context.process_group is not None]
-            for kind in {type(context.adapter) for context in family}:
-                kind.abort_together([context.adapter for context in family], groups)
+        abort = not wait or failure is not None
         with self.after_close as steps:  # They run in reverse.
             steps.callback(self._calls.clear)
             steps.callback(self._links.close)
@@ -165,6 +167,9 @@ class Context:
                 steps.callback(child.close, wait=not abort)
             for callback in self.before_close:
                 steps.callback(callback, abort)
+            groups = [context.process_group for context in family if context.process_group is not None]
+            for kind in {type(context.adapter) for context in family if abort}:
+                kind.abort_together([context.adapter for context in family], groups)
         for context in family if wait else ():
             context.executor.raise_unseen("close")
 

@@ -53,7 +53,7 @@ class Executor:
         self._side_stream: Any = None
         #: Where the async call that is running was made.
         self._line = ""
-        self.queue = WorkQueue(self._failed.append)
+        self.queue = WorkQueue(self.note_failure)
 
     def run(self, call: Call, t: Any, out: Any = None) -> Any:
         """Carry out a collective on this thread, after all earlier ones. Each line shows in a small call's time."""
@@ -139,6 +139,12 @@ class Executor:
             self._log.forget(max(count for count, _ in everyone))
             raise MismatchError(f"barrier on rank {self._monitor.rank}: {reports.difference(by_rank, final=True)}")
 
+    def note_failure(self, work: Work[Any]) -> None:
+        """Have `raise_unseen` raise this handle's error, unless somebody asks the handle first."""
+        if self._monitor.state is OPEN:  # An error that has been seen would keep its call's tensors alive.
+            self._failed = [earlier for earlier in self._failed if not earlier.was_seen]
+        self._failed.append(work)
+
     def raise_unseen(self, name: str) -> None:
         """Raise the error of an async call that nobody has waited for."""
         error = next((work.error for work in self._failed if not work.was_seen), None)
@@ -190,8 +196,8 @@ class Executor:
         stream.wait_event(torch.cuda.current_stream(devices[0]).record_event())
         with torch.cuda.stream(stream):
             self.run(call, t, out)
-        for x in filter(None, (t, out)):
-            x.tensor.record_stream(stream)
+            for x in filter(None, (t, out)):
+                x.tensor.record_stream(stream)
         return OnSideStream(devices[0], stream.record_event())
 
     def _wait_for_library(self, call: Call, number: int, pending: Pending, work: Work[Any]) -> None:

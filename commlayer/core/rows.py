@@ -92,24 +92,21 @@ def _after_counts(
 ) -> Callable[..., Route]:
     """Exchange the counts, then the rows. Every peer is told of all of this rank's rows, or of those ``sent`` to it."""
     headers, row = [header(x, rows) for rows in sent or [x.shape[0] if x.shape else 1]], x.shape[1:]
-    size, is_gathered = transport.world_size, len(headers) <= _GATHERED_HEADERS
+    mine, width = [number for each in headers for number in each], len(headers[0])
+    is_gathered = len(headers) <= _GATHERED_HEADERS
+    meant_for_me = slice(start := width * transport.rank if is_gathered and sent else 0, start + width)
 
     def bind(*_: Any) -> Route:
-        with torch.inference_mode(False):
-            mine = torch.tensor(headers, device=transport.device)
-            everyones = mine.new_empty(size, len(mine) if is_gathered else 1, len(headers[0]))
-            theirs = everyones[:, transport.rank if is_gathered and sent else 0]
-        counts = () if is_gathered else ((len(headers[0]),) * size,) * 2
-        exchange = transport.binder("all_to_all" if counts else "all_gather", counts)(everyones, mine).run
+        exchange = transport.exchange_integers(*(("all_gather", len(mine)) if is_gathered else ("all_to_all", width)))
         move: Any
-        planned_for = total = shape = move = None
+        planned_for = counts = total = shape = move = None
 
         def run(*tensors: Any) -> Any:
-            nonlocal planned_for, total, shape, move
-            exchange(everyones, mine)
-            arrived, t, binder = theirs.tolist(), tensors[-1], None
+            nonlocal planned_for, counts, total, shape, move
+            arrived, t, binder = exchange(mine), tensors[-1], None
             if arrived != planned_for or plan_each_time:
-                total, primitive, arguments = plan(rows_in(arrived, name))
+                counts = rows_in([theirs[meant_for_me] for theirs in arrived], name)
+                total, primitive, arguments = plan(counts)
                 planned_for, shape, binder = arrived, (total or 0, *row), transport.binder(primitive, arguments)
             fits = len(tensors) == 2 and tensors[0].shape == shape
             out = tensors[0] if fits else t.new_empty(shape)  # Even if out does not fit: the peers are in the call.
@@ -118,7 +115,7 @@ def _after_counts(
             if len(tensors) == 2 and not fits:
                 raise OutDoesNotFit(
                     f"{name} on rank {transport.rank}: out has {tensors[0].shape[0]} rows, but the ranks passed "
-                    f"{rows_in(arrived, name)}. Give out their sum, or leave it out."
+                    f"{counts}. Give out their sum, or leave it out."
                 )
             return None if total is None else out
 

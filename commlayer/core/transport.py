@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import array
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,9 +47,7 @@ class Transport:
         for x in tensors:
             key += (x.dtype, x.nbytes, x.device, isinstance(x, Operand) and (x.flat is None,))
         if (run := self._known.get(key)) is None:
-            if len(self._known) >= _CACHED_ROUTES:
-                self._known.clear()
-            run = self._known[key] = self._bind(primitive, tensors, arguments, op, is_repeated=False).run
+            run = self._keep(key, self._bind(primitive, tensors, arguments, op, is_repeated=False).run)
         run(*tensors)
 
     def access(self, primitive: str, arguments: tuple[Any, ...]) -> tuple[bool, bool]:
@@ -60,14 +58,39 @@ class Transport:
 
     def all_gather_integers(self, mine: list[int]) -> list[list[int]]:
         """Give every rank's equally long list of integers."""
-        source = torch.frombuffer(array.array("q", mine), dtype=torch.int64)
-        target = source.new_empty(self.world_size, len(mine))
-        self.run("all_gather", (target, source))
-        return target.tolist()
+        return self.exchange_integers("all_gather", len(mine))(mine)
+
+    def exchange_integers(self, primitive: str, length: int) -> Callable[[list[int]], list[list[int]]]:
+        """Give an ``all_gather`` or ``all_to_all`` of lists, in which ``length`` integers arrive from each rank.
+
+        It serves all calls with the signature of the one that is under way.
+        """
+        key, size = (primitive, length, self.backend.signature), self.world_size
+        if (known := self._known.get(key)) is not None:
+            return known
+        sent = np.empty(length if primitive == "all_gather" else length * size, np.int64)
+        arrived = np.empty((size, length), np.int64)
+        with torch.inference_mode(False):
+            target, source = torch.from_numpy(arrived), torch.from_numpy(sent)
+        counts = () if primitive == "all_gather" else ((length,) * size,) * 2
+        run = self.binder(primitive, counts)(target, source).run
+
+        def exchange(mine: list[int]) -> Any:
+            sent[:] = mine
+            run(target, source)
+            return arrived.tolist()
+
+        return self._keep(key, exchange)
 
     def close(self, *, abort: bool = False) -> None:
         self._known.clear()
         self.backend.abort() if abort else self.backend.close()
+
+    def _keep(self, key: object, function: Function) -> Function:
+        if len(self._known) >= _CACHED_ROUTES:
+            self._known.clear()
+        self._known[key] = function
+        return function
 
     def _bind(
         self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...], op: Op | None, *, is_repeated: bool

@@ -166,13 +166,15 @@ class WorkQueue:
     def _help(self, work: Work[Any]) -> None:
         """Handing a call to the thread and back takes longer than a small call does. GPU work stays on the thread."""
         if not self._turn.acquire(False):
-            return
+            if self.runner == threading.get_ident() or not work.join() or self.last is not work:
+                return
+            self._turn.acquire()  # Once its callbacks have run, the last call can be dropped, and its tensors freed.
         try:
             while not work.is_completed() and self._tasks[0][-1] is None:
                 self._was_helped = True
                 if not isinstance(error := self._run_next(), Exception | None):
                     raise error  # Ctrl-C, which may have hit an earlier call than this one.
-            if self.last is work and work.is_completed():
+            if work.is_completed() and self.last is work:
                 self.last = None
         finally:
             self._turn.release()

@@ -284,6 +284,19 @@ def test_a_message_that_is_never_received_is_an_error_at_exit(script):
     assert "send(rank 0) failed on rank 1 (mpi): rank 0 closed without making this call" in done.stderr
 
 
+@pytest.mark.slow
+def test_a_failed_receive_whose_handle_is_dropped_fails_the_job(script):
+    program = script("""
+        comm, dist = commlayer.init(), torch.distributed
+        work = dist.irecv(torch.ones(2), 0) if comm.rank else dist.isend(torch.ones(3), 1)
+        while not work.is_completed():
+            time.sleep(0.01)
+    """)
+    done = run(*launcher("run"), "--backend", "shm", program, deadline=60)
+    assert done.returncode == 1
+    assert "nothing waited for it. recv on rank 1: the buffer holds 2 x" in done.stderr
+
+
 STARTED_BY_TORCH = """
 import sys
 import torch
@@ -349,6 +362,34 @@ def monitored(comm):
 
 def test_a_monitored_barrier_names_the_missing_rank_and_leaves_the_group_usable(three_ranks):
     assert three_ranks.run(monitored) == [3] * 3
+
+
+def made_twice(comm):
+    for _ in range(2):
+        group = dist.new_group([0, 1, 2], use_local_synchronization=True)
+        dist.monitored_barrier(group, timedelta(seconds=60))
+        if comm.rank == 0:
+            with pytest.raises(commlayer.CommTimeoutError, match="Ranks 1, 2 failed to pass"):
+                dist.monitored_barrier(group, timedelta(seconds=0.1))
+        comm.barrier()
+        if comm.rank != 0:
+            dist.monitored_barrier(group, timedelta(seconds=60))
+        dist.destroy_process_group(group)
+
+
+def test_a_group_that_is_made_again_under_the_same_name_starts_afresh(three_ranks):
+    three_ranks.run(made_twice)
+
+
+def lists_under_autocast(comm):
+    inputs, outputs = ([torch.full((2,), rank, dtype=torch.float16) for rank in range(3)] for _ in range(2))
+    with torch.autocast("cpu", torch.bfloat16):
+        dist.all_to_all(outputs, inputs)
+    return torch.cat(outputs).tolist()
+
+
+def test_autocast_does_not_touch_a_list_of_tensors(three_ranks):
+    assert three_ranks.run(lists_under_autocast) == [[rank] * 6 for rank in range(3)]
 
 
 @pytest.mark.slow

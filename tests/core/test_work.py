@@ -1,0 +1,40 @@
+"""An async call keeps its tensors' memory until it has ended, and no longer."""
+
+import time
+import weakref
+
+import torch
+
+from tests.support.backends import pool
+
+
+def given_other_data_meanwhile(comm):
+    p = torch.nn.Parameter(torch.ones(1 << 18))
+    total = p.data
+    time.sleep(0.2 * comm.rank)
+    work = comm.all_reduce(p, async_op=True)
+    gathered = comm.all_gather(p, async_op=True)
+    p.data = torch.zeros(1)
+    work.wait()
+    return total.unique().tolist(), gathered.wait().unique().tolist(), p.tolist()
+
+
+def test_an_async_call_uses_the_memory_that_its_tensor_had_at_the_call(backend):
+    assert pool(2, backend).run(given_other_data_meanwhile) == [([2], [2], [0])] * 2
+
+
+def waited_for_while_the_thread_runs_it(comm):
+    t = torch.ones(4)
+    time.sleep(0.2 * comm.rank)
+    work, alive = comm.all_reduce(t, async_op=True), weakref.ref(t)
+    time.sleep(0.05)
+    work.wait()
+    del t, work
+    deadline = time.monotonic() + 5
+    while alive() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return alive() is None
+
+
+def test_a_finished_call_keeps_no_tensor(backend):
+    assert pool(2, backend).run(waited_for_while_the_thread_runs_it) == [True] * 2
