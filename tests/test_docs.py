@@ -139,6 +139,8 @@ SHORTER = {
     "examples/partial_fc.py": "--epochs 1",
     "benchmarks/shm.py": "--to 64 --seconds 0.001",
     "benchmarks/overhead.py": "--collectives broadcast --seconds 0.001",
+    "benchmarks/call_paths.py": "--seconds 0.001",
+    "benchmarks/ddp_step.py": "--rounds 1",
     "benchmarks/soak.py": "--calls 100 --splits 10",
 }
 #: `.ci/run` and `test_install` carry these out.
