@@ -4,11 +4,14 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from commlayer.errors import ConfigError
+
+if TYPE_CHECKING:
+    from commlayer.port import Outcome
 
 
 def port(
@@ -17,7 +20,7 @@ def port(
     write: Annotated[bool, typer.Option("--write", help="Change the files, and print no diff.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Only look for the mistakes of a port by hand.")] = False,
 ) -> None:
-    """Port torch.distributed scripts to any backend.
+    """Port torch.distributed and Horovod scripts to any backend.
 
     It prints a diff, and reports what it leaves for you. The exit status is 1 if a file had to be left alone, or if
     --check has findings.
@@ -47,14 +50,26 @@ def port(
         sys.stdout.buffer.writelines(Diff(*contents).unified(path) for path, contents in outcome.changed.items())
         sys.stdout.flush()
     _say(*(outcome.findings_after_writing() if write else outcome.findings), to_stdout=write)
-    changed = ", ".join(map(str, outcome.changed))
-    summary = f"Changed {changed}." if write else f"--write would change {changed}."
-    _say(summary if changed else "There is nothing to change.", to_stdout=write)
+    _say(_summary(outcome, write), to_stdout=write)
     if to is not None and outcome.entry_points:
         _say("Start it like this, with as many ranks as GPUs:", to_stdout=write)
         _say(*(f"  {_command(*entry, to)}" for entry in outcome.entry_points.items()), to_stdout=write)
     if any(finding.code == runs.UNREADABLE for finding in outcome.findings):
         raise typer.Exit(1)
+
+
+def _summary(outcome: "Outcome", written: bool) -> str:
+    """Say what changed, and never let a script that is not ready read as if it were."""
+    sentences = []
+    if changed := ", ".join(map(str, outcome.changed)):
+        sentences.append(f"Changed {changed}." if written else f"--write would change {changed}.")
+    if not outcome.entry_points:
+        sentences.append("No script here starts commlayer: the port found no set-up that it can replace.")
+    if places := len({(finding.path, finding.line) for finding in outcome.findings}):
+        sentences.append(
+            f"The port is not finished: {'1 line is' if places == 1 else f'{places} lines are'} left for you."
+        )
+    return " ".join(sentences) or "There is nothing to change."
 
 
 def _command(script: Path, starts_its_ranks: bool, backend: str) -> str:

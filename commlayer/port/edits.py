@@ -23,7 +23,6 @@ class Edits:
         self.source = source
         #: Each gets the node with the edits below it already made.
         self.changes: dict[Node, Callable[[Any], Any]] = {}
-        self.outcomes: dict[cst.If, bool] = {}
         self.additions: dict[Node, list[str]] = collections.defaultdict(list)
         self._gone: set[Node] = set()
         self._notes: list[tuple[Node, str]] = []
@@ -45,6 +44,9 @@ class Edits:
             self.changes[node] = function
             self._gone.update(without)
 
+    def is_kept(self, node: Node) -> bool:
+        return node not in self.changes and not self.is_gone(node)
+
     def undo(self, node: Node) -> None:
         """Take back the replacement of an expression, so that another can be made."""
         if self.changes.pop(node, None):
@@ -54,22 +56,19 @@ class Edits:
         self.change(statement, lambda _: cst.RemoveFromParent(), without=[statement])
 
     def drop_arguments(self, call: cst.Call, unwanted: Iterable[Node | None], add: Sequence[str] = ()) -> None:
-        """Take out the arguments that have these values, and append others."""
+        """Take out the arguments that have these values, and add others: each after the last of its kind."""
         unwanted = set(unwanted)
         keep = [arg.value not in unwanted for arg in call.args]
 
         def rebuild(updated: cst.Call) -> cst.Call:
             kept = [arg for arg, wanted in zip(updated.args, keep, strict=True) if wanted]
-            return _with_arguments(updated, [*kept, *cst.parse_expression(f"f({', '.join(add)})").args])  # type: ignore[attr-defined]
+            for code in add:
+                new = cst.ensure_type(cst.parse_expression(f"f({code})"), cst.Call).args[0]
+                kept.insert(len(kept) if new.keyword else len(syntax.positional(updated)), new)
+            return _with_arguments(updated, kept)
 
         if add or not all(keep):
             self.change(call, rebuild, without=[arg for arg in call.args if arg.value in unwanted])
-
-    def decide(self, branch: cst.If, outcome: bool) -> None:
-        """Keep only what runs when the branch's test has this outcome."""
-        if branch not in self.outcomes:
-            self.outcomes[branch] = outcome
-            self._gone.update(filter(None, (branch.test, branch.orelse if outcome else branch.body)))
 
     def add_after(self, statement: Node, code: str) -> None:
         self.additions[statement].append(code)
@@ -86,7 +85,7 @@ class Edits:
         return node in self._gone or any(ancestor in self._gone for ancestor in self.source.ancestors(node))
 
     def __bool__(self) -> bool:
-        return bool(self.changes or self.outcomes or self.additions)
+        return bool(self.changes or self.additions)
 
 
 def _with_arguments(call: cst.Call, args: list[cst.Arg]) -> cst.Call:

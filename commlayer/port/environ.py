@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from commlayer.port import names, readers, syntax
+from commlayer.port import names, syntax
 from commlayer.port.project import Project
 from commlayer.port.source import Source
 from commlayer.port.syntax import Expression, Node
@@ -18,8 +18,6 @@ class Read(NamedTuple):
     #: Whether a missing variable gives ``default``, or None, and no KeyError.
     optional: bool = False
     default: Expression | None = None
-    #: Whether the script's own helper has already made a number of it.
-    as_number: bool = False
 
 
 class Environ:
@@ -31,14 +29,14 @@ class Environ:
 
     def read(self, node: Node) -> Read | None:
         if isinstance(node, cst.Subscript) and self.is_environ(node.value) and not self._source.is_target(node):
-            variable = self._variable(syntax.index(node))
+            variable = syntax.text(syntax.index(node))
             return Read(variable) if variable else None
         if not isinstance(node, cst.Call):
             return None
         if self._project.name(self._source, node.func) in ("os.environ.get", "os.getenv"):
-            variable = self._variable(syntax.argument(node, "key", 0))
+            variable = syntax.text(syntax.argument(node, "key", 0))
             return Read(variable, True, syntax.argument(node, "default", 1)) if variable else None
-        return self._through_helper(node)
+        return None
 
     @functools.cached_property
     def reads(self) -> dict[Node, Read]:
@@ -74,7 +72,7 @@ class Environ:
         return {name: value for name, value in pairs if name} if all(name for name, _ in pairs) else {}
 
     def asks_for(self, test: Node, *, present: bool = True) -> set[str]:
-        """Give the launchers' variables whose keepalive, or else absence, is all that a test asks about."""
+        """Give the launchers' variables whose presence, or else absence, is all that a test asks about."""
         if isinstance(test, cst.BooleanOperation):
             left, right = (self.asks_for(side, present=present) for side in (test.left, test.right))
             return left | right if left and right else set()
@@ -83,12 +81,12 @@ class Environ:
         variable, read = None, self.read(test) if present else None
         if parts := syntax.comparison(test):
             if isinstance(parts[1], cst.In if present else cst.NotIn) and self.is_environ(parts[2]):
-                variable = self._variable(parts[0])
+                variable = syntax.text(parts[0])
             elif isinstance(parts[1], cst.IsNot if present else cst.Is) and syntax.is_name(parts[2], "None"):
                 read = self.read(parts[0])
             elif isinstance(parts[1], cst.NotEqual if present else cst.Equal) and syntax.number(parts[2]) == -1:
                 return self._with_sentinel(parts[0])
-        if read and read.optional and read.default is None and not read.as_number:
+        if read and read.optional and read.default is None:
             variable = read.variable
         return {variable} if variable and (variable in names.GETTER_FOR or names.FOREIGN.fullmatch(variable)) else set()
 
@@ -99,39 +97,9 @@ class Environ:
             return {read.variable}
         return set()
 
-    def _variable(self, key: Node | None) -> str | None:
-        """Give a literal key, or the first of several equivalent ones that a loop tries."""
-        variable = self._source.variable.get(key) if key is not None else None
-        if variable is None:
-            return syntax.text(key)
-        loops = (loop for loop in self._source.ancestors(key) if isinstance(loop, cst.For))  # type: ignore[arg-type]
-        loop = next((loop for loop in loops if loop.target in variable.bindings), None)
-        return _first_of_a_kind(syntax.elements(loop.iter) or []) if loop else None
-
-    def _through_helper(self, call: cst.Call) -> Read | None:
-        """Recognise a call such as ``env_int("RANK", "SLURM_PROCID", default=0)``."""
+    def passes_variable(self, call: cst.Call) -> str | None:
+        """Give the launcher's variable in a call such as ``env_int("RANK", "SLURM_PROCID", default=0)``."""
         given = [part for arg in call.args for part in syntax.elements(arg.value) or [arg.value]]
-        keys = [part for part in given if (syntax.text(part) or "0").isidentifier()]
-        variable = _first_of_a_kind(keys)
-        callee = self._project.callee(self._source, call.func) if variable else None
-        if variable is None or callee is None:
-            return None
-        inner = {part: self.read(part) for part in given}
-        if any(syntax.may_act(part) and not read for part, read in inner.items()):
-            return None
-        try:
-            default = readers.fallback(self._project, callee, call, [syntax.text(key) or "" for key in keys])
-        except readers.Unsure:
-            return None
-        if isinstance(default, cst.Call) and syntax.is_name(default.func, "int") and len(default.args) == 1:
-            read = inner.get(number := default.args[0].value)
-            if read and read.variable in names.GETTER_FOR:
-                is_plain = read.as_number or not read.optional or syntax.literal(read.default) is not None
-                default = number if is_plain else default  # So that a chain of reads is seen as one.
-        return Read(variable, default is not None, default, as_number=True)
-
-
-def _first_of_a_kind(keys: list[Expression]) -> str | None:
-    variables = [syntax.text(key) or "" for key in keys]
-    getters = {names.GETTER_FOR.get(variable) for variable in variables}
-    return variables[0] if len(getters) == 1 and None not in getters else None
+        variables = [word for part in given if (word := syntax.text(part) or "").isidentifier()]
+        getters = {names.GETTER_FOR.get(variable) for variable in variables}
+        return variables[0] if len(getters) == 1 and None not in getters else None

@@ -16,6 +16,8 @@ _DEVICES = re.compile(r"(cuda_|gpu_|visible_)?devices|(gpu|device)_(ids|list)|gp
 
 class Flag(NamedTuple):
     call: cst.Call
+    spellings: list[str]
+    #: The first long one.
     spelling: str
     #: The attribute that argparse stores it in.
     dest: str
@@ -46,5 +48,5 @@ def flags_of(source: Source) -> list[Flag]:
         if syntax.method(call) == "add_argument" and spellings:
             spelling = next((each for each in spellings if each.startswith("--")), spellings[0])
             dest = syntax.text(syntax.argument(call, "dest")) or spelling.lstrip("-").replace("-", "_")
-            found.append(Flag(call, spelling, dest))
+            found.append(Flag(call, spellings, spelling, dest))
     return found

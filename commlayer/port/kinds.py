@@ -21,8 +21,7 @@ class Kind(enum.IntFlag):
     GPU = enum.auto()
     #: A GPU index made from the rank in the whole job.
     SHIFTED_RANK = enum.auto()
-    #: What the script passes to ``set_device`` or in ``device_ids``, and as its rank to ``init_process_group``.
-    CHOSEN_GPU = enum.auto()
+    #: What the script passes as its rank to ``init_process_group``.
     JOINED_AS = enum.auto()
     #: A multiple of a rank, as when each rank has two GPUs.
     MULTIPLE = enum.auto()
@@ -49,7 +48,7 @@ class Kind(enum.IntFlag):
 
     ANY_RANK = RANK | LOCAL_RANK | INDEX
     BY_RANK = ANY_RANK | GPU
-    OWN_GPU = BY_RANK | CHOSEN_GPU
+    OWN_GPU = BY_RANK | JOINED_AS
     RANK_TEST = ON_FIRST | ON_OTHERS
 
 
@@ -80,7 +79,10 @@ OF_COMMUNICATOR = {
 def arithmetic(node: cst.BinaryOperation, left: Kind, right: Kind) -> Kind:
     both, operator = left | right, node.operator
     if isinstance(operator, cst.Modulo):
-        return Kind.LOCAL_RANK if left & Kind.BY_RANK and not left & Kind.MULTIPLE else left & Kind.MULTIPLE
+        if left & Kind.MULTIPLE or not left & Kind.BY_RANK:
+            return left & Kind.MULTIPLE
+        is_shifted = isinstance(node.left, cst.BinaryOperation) and left & Kind.GPU
+        return Kind.LOCAL_RANK | Kind.GPU * bool(is_shifted or syntax.number(node.right))
     if isinstance(operator, cst.Multiply):
         if both & Kind.BY_RANK:
             return Kind.MULTIPLE

@@ -6,32 +6,16 @@ This looks at the ported text, since what only fed the old set-up is gone by the
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import libcst as cst
 
-from commlayer.port import files, names, syntax
-from commlayer.port.diff import Diff
+from commlayer.port import names, syntax
 from commlayer.port.environ import Environ
-from commlayer.port.finding import Finding
-from commlayer.port.project import Project
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 
-#: A file with none of these has nothing to report, and is not parsed again.
-_SIGNS = (b"RANK", b"WORLD_SIZE", b"MASTER_", b"SLURM_", b"OMPI_", b"PMI", b"HOROVOD_", b"MPI_LOCAL")
 
-
-def variables_left(path: Path, old: bytes, new: bytes) -> Iterator[Finding]:
-    if not any(word in new for word in _SIGNS):
-        return
-    source, lines = Source(path, files.parse(new)), Diff(new, old)
-    by_line = {source.line(node): advice for node, advice in _advice(source)}
-    yield from (Finding(path, lines.new_line(line), "", advice) for line, advice in by_line.items())
-
-
-def _advice(source: Source) -> Iterator[tuple[Node, str]]:
-    environ = Environ(Project([source]), source)
+def variables_left(source: Source, environ: Environ) -> Iterator[tuple[Node, str]]:
     for node, read in environ.reads.items():
         guarded = any(names.FOREIGN.search(syntax.code(test)) for test, _ in source.conditions(node))
         if (names.FOREIGN.fullmatch(read.variable) or read.variable in names.ADDRESS) and not (

@@ -7,6 +7,9 @@ import re
 DIST = "torch.distributed."
 BAGUA = "bagua.torch_api."
 HOROVOD = "horovod.torch."
+OUR_HOROVOD = "commlayer.horovod"
+#: The modules whose public names ``horovod.torch`` has too.
+HOROVOD_MODULES = ("mpi_ops", "compression", "functions", "optimizer", "sync_batch_norm")
 
 INIT = f"{DIST}init_process_group"
 OUR_INIT = "commlayer.init"
@@ -18,6 +21,7 @@ DDP = "torch.nn.parallel.DistributedDataParallel"
 OUR_DDP = "commlayer.nn.DistributedDataParallel"
 BAGUA_DDP = f"{BAGUA}data_parallel.DistributedDataParallel"
 SYNC_BATCH_NORM = "torch.nn.SyncBatchNorm"
+SAMPLER = "torch.utils.data.DistributedSampler"
 SET_DEVICE = frozenset({"torch.cuda.set_device", "torch.accelerator.set_device_index"})
 GPU_COUNT = frozenset({"torch.cuda.device_count", "torch.accelerator.device_count"})
 HAS_GPU = frozenset({"torch.cuda.is_available", "torch.accelerator.is_available"})
@@ -44,6 +48,7 @@ VARIABLES = {
 GETTER_FOR = {variable: getter for getter, variables in VARIABLES.items() for variable in variables}
 TORCHRUN = frozenset(variables[0] for variables in VARIABLES.values())
 ADDRESS = frozenset({"MASTER_ADDR", "MASTER_PORT"})
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 #: Any variable that only one scheduler or launcher sets.
 FOREIGN = re.compile(r"(SLURM|OMPI|PMIX?|HOROVOD)_[A-Z_]+|MPI_LOCAL[A-Z]+")
 
@@ -83,7 +88,8 @@ _SPELLINGS = (
     (f"{BAGUA}communication.", BAGUA),
     (f"{BAGUA}env.", BAGUA),
     (f"{BAGUA}data_parallel.distributed.", f"{BAGUA}data_parallel."),
-    (f"{HOROVOD}mpi_ops.", HOROVOD),
+    (OUR_HOROVOD, HOROVOD.rstrip(".")),
+    *((f"{HOROVOD}{module}.", HOROVOD) for module in HOROVOD_MODULES),
 )
 
 
@@ -97,4 +103,6 @@ def exports(module: str, name: str) -> bool:
         return False
     if name in _HOMES:
         return _HOMES[name] in module and (name != "SyncBatchNorm" or "parallel" not in module)
+    if module.startswith("horovod") and re.fullmatch(r"init|(local_)?(rank|size)|join|Adasum|\w*(_set|Set)", name):
+        return True
     return module.startswith(("torch.distributed", "bagua", "horovod")) and bool(_STARRED.fullmatch(name))

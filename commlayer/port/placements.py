@@ -53,8 +53,7 @@ def device_name(node: Node) -> list[Expression] | None:
     if isinstance(node, cst.FormattedString):
         filled = [part.expression for part in node.parts if isinstance(part, cst.FormattedStringExpression)]
         shape = "".join(part.value if isinstance(part, cst.FormattedStringText) else "{}" for part in node.parts)
-        typed = shape == "{}:{}" and re.search("^acc|type$", syntax.last_name(filled[0]))
-        return filled[-1:] if shape == "cuda:{}" or typed else None
+        return filled if shape == "cuda:{}" else None
     if isinstance(node, cst.BinaryOperation) and re.fullmatch(r"cuda:(%[dis])?", syntax.text(node.left) or ""):
         return syntax.elements(node.right) or [node.right]
     if isinstance(node, cst.Call) and (template := syntax.text(syntax.receiver(node, "format"))):
@@ -65,5 +64,4 @@ def device_name(node: Node) -> list[Expression] | None:
 def wrapped_devices(call: cst.Call) -> list[Expression]:
     """Give the devices in a DDP call's ``device_ids``."""
     ids = syntax.argument(call, "device_ids", 1)
-    arms = [ids.body, ids.orelse] if isinstance(ids, cst.IfExp) else [ids]
-    return [device for arm in arms for device in syntax.elements(arm) or ()]
+    return [device for arm in syntax.arms(ids) for device in syntax.elements(arm) or ()] if ids else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import libcst as cst
@@ -24,7 +24,7 @@ class _Rewriter(cst.CSTTransformer):
         self._above: set[Node] = set()
         #: The statements of blocks that hold an edit themselves, not only in a block below them.
         self._edited: set[Node] = set()
-        for node in (*edits.changes, *edits.outcomes, *edits.additions):
+        for node in (*edits.changes, *edits.additions):
             path = [node, *self._source.ancestors(node)]
             self._above.update(path)
             self._edited.add(next(each for each in path if self._is_block(self._source.parent[each])))
@@ -43,7 +43,7 @@ class _Rewriter(cst.CSTTransformer):
         if self._is_block(original):
             return self._block(original, updated)
         if isinstance(original, cst.If):
-            updated = self._branch(original, updated)
+            updated = _without_empty_branches(updated)
         if original in self._edits.changes:
             updated = self._edits.changes[original](updated)
         if original in self._edits.additions:
@@ -53,7 +53,7 @@ class _Rewriter(cst.CSTTransformer):
             updated = self._line(original, updated)
         if not self._is_block(self._source.parent[original]):
             return updated
-        new = [] if isinstance(updated, cst.RemovalSentinel) else updated if isinstance(updated, list) else [updated]
+        new = [] if isinstance(updated, cst.RemovalSentinel) else [updated]
         self._results[original] = [*new, *self._results.get(original, ())]
         return original  # The block puts the results in its place, since it has to move comments between them.
 
@@ -68,21 +68,6 @@ class _Rewriter(cst.CSTTransformer):
         if body and len(body) != len(original.body):
             body[-1] = body[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)
         return updated.with_changes(body=body)
-
-    def _branch(self, original: cst.If, updated: cst.If) -> Any:
-        outcome, rest = self._edits.outcomes.get(original), updated.orelse
-        if isinstance(rest, cst.Else) and not rest.body.body:
-            updated, rest = updated.with_changes(orelse=None), None
-        if outcome is None and (updated.body.body or rest is not None):
-            return updated
-        if outcome is None and syntax.may_act(updated.test):
-            return updated
-        if not outcome and not isinstance(rest, cst.Else):
-            return cst.RemoveFromParent() if rest is None else _led_by(rest, original.leading_lines)
-        suite = updated.body if outcome or rest is None else rest.body
-        if isinstance(self._source.parent[original], cst.If):
-            return cst.Else(suite, original.leading_lines)
-        return lines_of(suite, original.leading_lines)
 
     def _block(self, original: Any, updated: Any) -> Any:
         body: list[Any] = []
@@ -100,16 +85,10 @@ class _Rewriter(cst.CSTTransformer):
         return updated.with_changes(body=body, footer=footer)
 
 
-def lines_of(suite: cst.BaseSuite, leading_lines: Sequence[cst.EmptyLine]) -> list[Any]:
-    """Give a block's statements, to stand in the place of the statement that held it."""
-    if isinstance(suite, cst.SimpleStatementSuite):
-        return [cst.SimpleStatementLine(suite.body, leading_lines, suite.trailing_whitespace)] if suite.body else []
-    lines: list[Any] = list(suite.body)
-    return [_led_by(lines[0], leading_lines), *lines[1:]] if lines else []
-
-
-def _led_by(statement: Any, lines: Sequence[cst.EmptyLine]) -> Any:
-    return statement.with_changes(leading_lines=_joined(list(lines), list(statement.leading_lines)))
+def _without_empty_branches(branch: cst.If) -> cst.If | cst.RemovalSentinel:
+    if isinstance(branch.orelse, cst.Else) and not branch.orelse.body.body:
+        branch = branch.with_changes(orelse=None)
+    return branch if branch.body.body or branch.orelse or syntax.may_act(branch.test) else cst.RemoveFromParent()
 
 
 def _comments(nodes: Iterable[Node]) -> list[str]:

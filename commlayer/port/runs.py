@@ -12,15 +12,18 @@ from pathlib import Path
 from commlayer.port import checks, files, names, rules
 from commlayer.port.diff import Diff
 from commlayer.port.edits import Edits
-from commlayer.port.finding import Finding, found
+from commlayer.port.finding import Finding
 from commlayer.port.launcher_variables import variables_left
 from commlayer.port.project import Project
 from commlayer.port.rewriting import rewritten
 from commlayer.port.source import Source, Variable
+from commlayer.port.syntax import Node
 from commlayer.port.tidy import tidied
 from commlayer.port.values import Values
 
 UNREADABLE = "CL001"
+#: Two are enough for every program seen so far: one that edits, and one that finds nothing more.
+_MOST_PASSES = 8
 
 
 @dataclasses.dataclass
@@ -48,28 +51,44 @@ def check(paths: Sequence[Path]) -> list[Finding]:
 
 
 def port(paths: Sequence[Path]) -> Outcome:
+    """An edit can make another one safe, so the rules run until they change nothing. A second port then has no work."""
     with _room_for_trees():
         contents, values, findings = _analyse(paths)
-        survey, outcome = rules.Survey(values), Outcome()
-        for source, edits in rules.edits_for(survey).items():
-            try:
-                new = _ported(contents[source], edits, values) if edits else contents[source]
-            except files.Unreadable as error:
-                findings.append(_left_alone(source.path, error))
-                continue
-            if new != contents[source]:
-                outcome.changed[source.path] = contents[source], new
-            findings += [found(source, node, "", advice) for node, advice in edits.notes]
-            if survey.is_portable(survey.targets[source]) and source in survey.distributed:
-                findings += variables_left(source.path, contents[source], new)
+        originals, mistakes = {source.path: raw for source, raw in contents.items()}, list(checks.findings(values))
+        outcome = Outcome()
+        for number in range(_MOST_PASSES):
+            survey, results = rules.Survey(values), {}
+            for source, edits in rules.edits_for(survey).items():
+                old = contents[source]
+                try:
+                    new, result = _ported(old, edits, values) if edits else (old, source)
+                except files.Unreadable as error:
+                    new, result = old, source
+                    findings.append(_left_alone(source.path, error))
+                results[result] = new
+                if number == 0 or new != old:
+                    findings += _at_first_lines(source, edits.notes, old, originals[source.path])
+            if results.keys() == contents.keys():
+                break
+            contents, values = results, Values(Project(list(results)))
+        for source, new in contents.items():
+            if new != originals[source.path]:
+                outcome.changed[source.path] = originals[source.path], new
+            if source in survey.distributed or source in survey.on_horovod:
+                left = variables_left(source, values.environ[source])
+                findings += _at_first_lines(source, list(left), new, originals[source.path])
         findings += [
-            each
-            for each in checks.findings(values)
-            if each.code not in checks.MENDED_BY_PORT or each.path not in outcome.changed
+            each for each in mistakes if each.code not in checks.MENDED_BY_PORT or each.path not in outcome.changed
         ]
         outcome.findings = _in_order(findings)
         outcome.entry_points = dict(_entry_points(survey, contents))
         return outcome
+
+
+def _at_first_lines(source: Source, notes: list[tuple[Node, str]], content: bytes, original: bytes) -> list[Finding]:
+    """Give notes on a file's present content by the lines of its original."""
+    diff = Diff(content, original) if notes else None
+    return [Finding(source.path, diff.new_line(source.line(node)), "", advice) for node, advice in notes if diff]
 
 
 @contextlib.contextmanager
@@ -102,7 +121,7 @@ def _left_alone(path: Path, error: files.Unreadable) -> Finding:
     return Finding(path, error.line, UNREADABLE, f"the file is left alone, since {error}.")
 
 
-def _ported(old: bytes, edits: Edits, values: Values) -> bytes:
+def _ported(old: bytes, edits: Edits, values: Values) -> tuple[bytes, Source]:
     source = edits.source
 
     def used_elsewhere(variable: Variable) -> bool:
@@ -114,10 +133,9 @@ def _ported(old: bytes, edits: Edits, values: Values) -> bytes:
     if source.module.bytes != old:
         new = _with_same_ending(old, source.module.bytes, new)
     try:
-        files.parse(new)
+        return new, source if new == old else Source(source.path, files.parse(new))
     except files.Unreadable as error:
         raise files.Unreadable(f"its port would be faulty ({error}), which is a bug in commlayer") from None
-    return new
 
 
 def _with_same_ending(old: bytes, printed: bytes, new: bytes) -> bytes:
@@ -129,10 +147,11 @@ def _with_same_ending(old: bytes, printed: bytes, new: bytes) -> bytes:
 
 def _entry_points(survey: rules.Survey, contents: dict[Source, bytes]) -> Iterator[tuple[Path, bool]]:
     project = survey.values.project
-    imported = {other for source in survey.starters for other in project.imports[source] if other is not source}
+    starters = {source for source, _ in survey.leading_to(names.OUR_INIT, names.HOROVOD_INIT)} - survey.held
+    imported = {other for source in starters for other in project.imports[source] if other is not source}
     for source in project.sources:
-        spawns = bool(project.calls(source, *names.SPAWN, names.RUN_RANKS))
-        if (spawns or source in survey.starters) and (source not in imported or b"__main__" in contents[source]):
+        spawns = bool(project.calls(source, *names.SPAWN, names.RUN_RANKS)) and source in survey.ported
+        if (spawns or source in starters) and (source not in imported or b"__main__" in contents[source]):
             yield source.path, spawns
 
 

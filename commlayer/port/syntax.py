@@ -120,6 +120,11 @@ def comparison(node: Node) -> tuple[Expression, cst.BaseCompOp, Expression] | No
     return None
 
 
+def arms(node: Node) -> list[Node]:
+    """Give the values that a conditional expression chooses from. Any other node is its own only arm."""
+    return [*arms(node.body), *arms(node.orelse)] if isinstance(node, cst.IfExp) else [node]
+
+
 def negated(node: Node) -> Expression | None:
     return node.expression if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not) else None
 
@@ -137,8 +142,3 @@ def statements(suite: Node) -> list[Node]:
     """Give a block's statements, with each line taken apart at its semicolons."""
     body: Sequence[Node] = getattr(suite, "body", ())
     return [part for line in body for part in (line.body if isinstance(line, cst.SimpleStatementLine) else (line,))]
-
-
-def leaves(suite: Node) -> bool:
-    """Whether the statement after this block is never reached from it."""
-    return isinstance(statements(suite)[-1], cst.Return | cst.Continue | cst.Break | cst.Raise)

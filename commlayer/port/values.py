@@ -18,7 +18,7 @@ from commlayer.port import kinds, names, syntax
 from commlayer.port.environ import Environ
 from commlayer.port.flags import flags_of
 from commlayer.port.kinds import Kind
-from commlayer.port.placements import device_name, wrapped_devices
+from commlayer.port.placements import device_name
 from commlayer.port.project import Project
 from commlayer.port.source import Source, Variable
 from commlayer.port.syntax import Expression, Function, Node
@@ -52,7 +52,8 @@ class Values:
         for source in project.sources:
             for flow in self._spawned(source):
                 self._inflows[flow.target].append(flow)
-        self._settle([flow for flows in self._inflows.values() for flow in flows])
+        self.flows = [flow for flows in self._inflows.values() for flow in flows]
+        self._settle()
 
     def key(self, source: Source, node: Node) -> Hashable | None:
         """Identify the variable or attribute that a node reads or writes."""
@@ -105,7 +106,13 @@ class Values:
         return Kind.CPU if syntax.text(node) == "cpu" else self._of_comparison(source, node)
 
     def asks_for_gpu(self, source: Source, test: Node) -> bool:
-        return any(self.of(source, node) & Kind.HAS_GPU for node in syntax.walk(test))
+        """Whether a test asks if there is a GPU, and nothing else that a user could answer differently."""
+        test = syntax.negated(test) or test
+        origins = self.assigned(self.key(source, test)) or [(source, test)]
+        return all(
+            isinstance(value, cst.Call) and self.project.name(home, value.func) in names.HAS_GPU
+            for home, value in origins
+        )
 
     def _union(self, source: Source, nodes: Iterable[Node]) -> Kind:
         return functools.reduce(operator.or_, (self.of(source, node) for node in nodes), Kind.NONE)
@@ -152,8 +159,10 @@ class Values:
                 return self.of(source, call.func.value) & (Kind.DEVICES_FLAG | Kind.BACKEND_FLAG)
             if method in names.MPI_GETTERS and self.of(source, call.func.value) & Kind.MPI_COMMUNICATOR:
                 return kinds.OF_GETTER[names.MPI_GETTERS[method]]
-        callee = self.project.callee(source, call.func)
-        return Kind.NONE if callee is None else self.of_key((callee[0], None))
+        if (callee := self.project.callee(source, call.func)) is None:
+            return Kind.NONE
+        variable = self.environ[source].passes_variable(call)
+        return kinds.OF_GETTER[names.GETTER_FOR[variable]] if variable else self.of_key((callee[0], None))
 
     def _of_comparison(self, source: Source, node: Node) -> Kind:
         if (parts := syntax.comparison(node)) is None:
@@ -186,10 +195,6 @@ class Values:
 
     def _given_away(self, source: Source) -> Iterator[tuple[Node | None, Kind]]:
         """Give the values whose kind shows in how they are used."""
-        for call in self.project.calls(source, *names.SET_DEVICE):
-            yield syntax.argument(call, "device", 0), Kind.CHOSEN_GPU
-        for call in self.project.calls(source, names.DDP):
-            yield from ((device, Kind.CHOSEN_GPU) for device in wrapped_devices(call))
         for call in self.project.calls(source, names.INIT):
             yield syntax.argument(call, "rank", 4), Kind.JOINED_AS
         for attribute in source.all(cst.Attribute):
@@ -279,10 +284,10 @@ class Values:
                     self.attribute_reads[self.attribute(source, parameter.name.value)].append((source, namespace))
                     yield _Flow(variables[parameter], source, attribute)
 
-    def _settle(self, flows: list[_Flow]) -> None:
+    def _settle(self) -> None:
         """Evaluate a flow again only when something that it read has changed."""
         readers: dict[Hashable, set[_Flow]] = collections.defaultdict(set)
-        pending = collections.OrderedDict.fromkeys(flows)
+        pending = collections.OrderedDict.fromkeys(self.flows)
         while pending:
             flow, self._asked = pending.popitem(last=False)[0], []
             kind = self._of_flow(flow)

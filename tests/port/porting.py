@@ -1,5 +1,6 @@
 """Runs ``commlayer port`` in this process, where it need not import torch again."""
 
+import collections
 import contextlib
 import os
 import re
@@ -43,6 +44,15 @@ def ported(folder, files):
     return {
         name: re.sub(r"(?m)^(import|from) .*\n", "", text.decode()).strip() for name, text in once.items()
     }, report.output
+
+
+def reported(folder, files):
+    """Port the files, and give the report on each line, by the line's text."""
+    _, report = ported(folder, files)
+    found = collections.defaultdict(str)
+    for name, number, advice in re.findall(r"(?m)^(\S+\.py):(\d+): (.*)", report):
+        found[(folder / name).read_text().splitlines()[int(number) - 1].strip()] += advice
+    return dict(found)
 
 
 def after(folder, snippet):

@@ -27,8 +27,9 @@ LEFT = {
     f"{INIT}assert 'MASTER_ADDR' in os.environ": "not every launcher sets MASTER_ADDR",
     f"{INIT}from mpi4py import MPI\nMPI.COMM_WORLD.bcast(x)": "needs mpiexec",
     f"{INIT}import apex\napex.parallel.DistributedDataParallel(m)": f"Write {DDP}",
-    "import horovod.torch as hvd\ntorch.cuda.set_device(hvd.local_rank())\nhvd.init()": "Write commlayer.init()",
-    "torch.nn.parallel.DistributedDataParallel(m)": "none of the given files calls init_process_group",
+    f"{INIT}f(env_int('RANK'))": "RANK is one launcher's only",
+    "torch.nn.parallel.DistributedDataParallel(m)": "not seen to call init_process_group",
+    "import accelerate\naccelerate.Accelerator()": "commlayer run --redirect",
 }
 
 
@@ -56,12 +57,6 @@ def test_a_world_size_of_unknown_origin_is_reported_if_it_is_read_again(tmp_path
     start = "dist.init_process_group('nccl', world_size=cfg.size)\n"
     assert "add cfg.size = commlayer.get_world_size()" in after(tmp_path, f"{start}f(1 / cfg.size)\n")[1]
     assert "cfg.size" not in after(tmp_path, start)[1]
-
-
-def test_horovod_that_other_code_started_is_ended_by_horovod(tmp_path):
-    texts, report = ported(tmp_path, {"a.py": HEAD + INIT, "b.py": "import horovod.torch as hvd\nhvd.shutdown()\n"})
-    assert texts["b.py"] == "hvd.shutdown()"
-    assert "b.py:2: hvd.shutdown needs Horovod" in report
 
 
 def test_processes_that_the_script_numbers_keep_their_ranks(tmp_path):
@@ -95,36 +90,6 @@ def test_a_wrapper_with_a_hook_gets_no_second_group(tmp_path, arguments, is_repo
     assert ("may name a process group" in report) == is_reported
 
 
-@pytest.mark.parametrize(
-    ("test", "expected"),
-    [
-        ("f() and args.horovod", "f() and False"),
-        ("f() or not args.horovod", "f() or True"),
-        ("(y := x) and args.horovod and g()", "(y := x) and False and g()"),
-        ("f() and args.backend == 'horovod'", "f() and False"),
-    ],
-)
-def test_what_runs_before_a_horovod_switch_stays(tmp_path, test, expected):
-    start = f"import horovod.torch as hvd\nif args.horovod: hvd.init()\n{INIT}"
-    text, report = after(tmp_path, f"{start}if {test}:\n    h(1 if {test} else 2)\n")
-    assert text == f"commlayer.init()\nif {expected}:\n    h(1 if {expected} else 2)"
-    assert "has to run" in report
-
-
-def test_merging_the_launchers_branches_keeps_a_test_that_acts(tmp_path):
-    branches = f"""
-        import horovod.torch as hvd
-        if f() and args.horovod:
-            hvd.init()
-            rank = hvd.rank()
-        else:
-            rank = int(os.environ["RANK"])
-            {INIT}
-        g(rank)
-        """
-    assert "if f() and False:" in after(tmp_path, branches)[0]
-
-
 @pytest.mark.parametrize("shared", ["", "import util\n"])
 def test_a_group_that_other_code_started_is_ended_by_torch(tmp_path, shared):
     end = "dist.destroy_process_group()"
@@ -132,7 +97,7 @@ def test_a_group_that_other_code_started_is_ended_by_torch(tmp_path, shared):
     texts, report = ported(tmp_path, files)
     assert texts["a.py"].endswith("commlayer.current().close()")
     assert (tmp_path / "b.py").read_text() == files["b.py"]
-    assert re.search(r"(?m)^b\.py:\d+: destroy_process_group stays", report), report
+    assert re.search(r"(?m)^b\.py:\d+: this file stays", report), report
 
 
 def test_a_group_is_followed_from_one_imported_file_to_another(tmp_path):

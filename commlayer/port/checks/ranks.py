@@ -13,8 +13,6 @@ from commlayer.port.script import Script
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 
-_SAMPLER = "torch.utils.data.DistributedSampler"
-
 
 def check(scripts: Sequence[Script]) -> Iterator[Finding]:
     # Programs in which spawn's index is only the local rank, since they work out another rank to join with.
@@ -38,11 +36,7 @@ def _devices(script: Script) -> list[Node]:
     devices += [index for _, index in placements.device_constructions(project, source)]
     for call in script.calls(names.DDP, names.BAGUA_DDP, names.OUR_DDP):
         devices += placements.wrapped_devices(call)
-    devices += [
-        written["CUDA_VISIBLE_DEVICES"]
-        for written in script.environ.assignments.values()
-        if "CUDA_VISIBLE_DEVICES" in written
-    ]
+    devices += [written[names.VISIBLE] for written in script.environ.assignments.values() if names.VISIBLE in written]
     return devices
 
 
@@ -126,8 +120,8 @@ def _gpu_as_sampler_rank(script: Script, several_hosts: set[Source]) -> Iterator
 def _makes_sampler(script: Script, call: cst.Call) -> bool:
     meaning = script.project.meaning(script.source, call.func)
     if not isinstance(meaning, cst.ClassDef):
-        return meaning == _SAMPLER
-    return any(script.project.name(script.project.home[meaning], base.value) == _SAMPLER for base in meaning.bases)
+        return meaning == names.SAMPLER
+    return any(script.project.name(script.project.home[meaning], base.value) == names.SAMPLER for base in meaning.bases)
 
 
 def _context_as_device(script: Script, devices: list[Node]) -> Iterator[Finding]:

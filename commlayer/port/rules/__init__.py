@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 from commlayer.port.edits import Edits
-from commlayer.port.rules import branches, devices, flags, horovod, ranks, startup, unported, wrappers
-from commlayer.port.rules.survey import Survey, Target
+from commlayer.port.rules import devices, flags, gates, gpus, horovod, ranks, startup, unported, wrappers
+from commlayer.port.rules.survey import Survey
 from commlayer.port.source import Source
 
 __all__ = ["Survey", "edits_for"]
 
-# A rule sees what the earlier ones have removed, in every file.
-_RULES = (
-    horovod.drop_branches,
-    startup.port,
-    branches.merge,
-    horovod.port_calls,
-    ranks.port,
-    flags.port,
-    wrappers.port,
-    devices.port,
-)
-
 
 def edits_for(survey: Survey) -> dict[Source, Edits]:
-    targets: list[Target] = list(survey.targets.values())
-    for rule in _RULES:
-        for target in targets:
-            if survey.is_portable(target):
-                rule(target)
-    for target in targets:
+    """A rule sees what the earlier ones have removed, in every file."""
+    everything = list(survey.targets.values())
+    ported = [target for target in everything if target.source in survey.ported]
+    for rule in (horovod.port_set_up, startup.port, ranks.port, flags.port):
+        for target in ported:
+            rule(target)
+    wrappers.port(ported, everything)
+    for target in ported:
+        devices.port(target)
+    for target in everything:
+        horovod.port_imports(target)
+        horovod.report(target)
         unported.report(target)
-    return {target.source: target.edits for target in targets}
+        if target.source in survey.distributed:
+            gpus.report(target)
+    gates.report(survey)
+    return {target.source: target.edits for target in everything}

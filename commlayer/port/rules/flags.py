@@ -9,15 +9,14 @@ import libcst as cst
 from commlayer.port import syntax
 from commlayer.port.flags import Flag
 from commlayer.port.kinds import Kind
-from commlayer.port.rules.folding import fold
 from commlayer.port.rules.ranks import with_fallback
 from commlayer.port.rules.survey import Target
+
+_DASHED = "--local-rank"
 
 
 def port(target: Target) -> None:
     program = target.program
-    if not program.uses_torch_init:
-        return
     for flag in target.flags:
         if flag.is_local_rank:
             _port_local_rank(target, flag)
@@ -26,14 +25,10 @@ def port(target: Target) -> None:
         elif flag.may_name_backend and (program.backend_is_flag or re.search("nccl|gloo", syntax.code(flag.call))):
             unwanted = [flag.option(keyword) for keyword in ("default", "choices", "required")]
             target.edits.drop_arguments(flag.call, unwanted, ['action=commlayer.setting_flag("backend")'])
-        elif flag.may_list_devices and (program.devices_is_flag or flag.dest == "devices"):
+        elif flag.may_list_devices and program.devices_is_flag:
             _port_devices(target, flag)
     for node in target.source.all(cst.Comparison):
         _port_backend_test(target, node)
-    for statement, written in target.environ.assignments.items():
-        chosen = target.kind(written.get("CUDA_VISIBLE_DEVICES"))
-        if len(written) == 1 and chosen & (Kind.DEVICES_FLAG | Kind.OWN_GPU):
-            target.edits.remove(statement)
 
 
 def _port_backend_test(target: Target, node: cst.Comparison) -> None:
@@ -45,24 +40,26 @@ def _port_backend_test(target: Target, node: cst.Comparison) -> None:
     holds = isinstance(parts[1], cst.Equal | cst.In)
     if words >= {"nccl", "gloo"}:
         target.edits.replace(node, str(holds))
-        fold(target, node, holds)
     elif words & {"nccl", "gloo"}:
         device = "cuda" if "nccl" in words else "cpu"
         target.edits.replace(node, f'commlayer.get_device().type {"==" if holds else "!="} "{device}"')
 
 
 def _port_local_rank(target: Target, flag: Flag) -> None:
-    """Only torch.distributed.launch passes the flag, so its default has to be right."""
-    default = flag.option("default")
-    if target.kind(default) & Kind.LOCAL_RANK:
-        return
-    if not target.live_reads(target.values.attribute(target.source, flag.dest)) and not flag.option("required"):
-        return
-    fallback = default or (None if flag.option("required") else cst.Name("None"))
-    code = with_fallback("get_local_rank", fallback)
-    if default is not None:
-        target.edits.replace(default, code)
-    target.edits.drop_arguments(flag.call, [flag.option("required")], [] if default else [f"default={code}"])
+    """Only torch.distributed.launch passes the flag, so its default has to be right. It spells it with a dash."""
+    default, required, added = flag.option("default"), flag.option("required"), []
+    is_read = target.live_reads(target.values.attribute(target.source, flag.dest))
+    if (is_read or required) and not target.kind(default) & Kind.LOCAL_RANK:
+        code = with_fallback("get_local_rank", default or (None if required else cst.Name("None")))
+        if default is None:
+            added.append(f"default={code}")
+        else:
+            target.edits.replace(default, code)
+    others = (other for each in target.program.targets for other in each.flags)
+    is_taken = any(_DASHED in other.spellings and flag.spelling not in other.spellings for other in others)
+    if _DASHED not in flag.spellings and not is_taken:
+        added.append(syntax.code(flag.call.args[flag.spellings.index(flag.spelling)].value).replace("_", "-"))
+    target.edits.drop_arguments(flag.call, [required], added)
 
 
 def _port_devices(target: Target, flag: Flag) -> None:

@@ -7,26 +7,22 @@ import libcst as cst
 from commlayer.port import names, syntax
 from commlayer.port.environ import Read
 from commlayer.port.kinds import Kind
-from commlayer.port.rewriting import lines_of
 from commlayer.port.rules.survey import Target
 from commlayer.port.syntax import Node
 
 
 def port(target: Target) -> None:
-    if not (target.program.uses_torch_init or target.source in target.survey.distributed):
-        return
     source = target.source
+    _port_only_launcher(target)
     tests: list[Node] = [*source.all(cst.BooleanOperation), *source.all(cst.Comparison), *target.environ.reads]
     for test in sorted(tests, key=source.order.__getitem__):
         _port_presence(target, test)
     for node, read in target.environ.reads.items():
         if read.variable in names.GETTER_FOR and not target.edits.is_gone(node):
             _port_read(target, node, read)
-    for loop in source.all(cst.For):
-        _unroll(target, loop)
     for node in source.all(cst.BinaryOperation):
         per_host = isinstance(node.operator, cst.Modulo) and target.kind(node.right) & Kind.GPU_COUNT
-        if per_host and target.kind(node.left) & Kind.ANY_RANK:
+        if per_host and target.kind(node) & Kind.BY_RANK == Kind.LOCAL_RANK:
             target.edits.replace(node, "commlayer.get_local_rank()")
     for attribute in source.all(cst.Attribute):
         getter = names.MPI_GETTERS.get(attribute.attr.value)
@@ -47,6 +43,18 @@ def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -
     return f"{call} if commlayer.is_launched() else {fallback}"
 
 
+def _port_only_launcher(target: Target) -> None:
+    """In a function that knows nothing of torchrun, the first branch that reads ranks now serves all launchers."""
+    source = target.source
+    reads = {node: read.variable for node, read in target.environ.reads.items() if not target.edits.is_gone(node)}
+    served = {source.scope[node] for node, variable in reads.items() if variable in names.TORCHRUN}
+    for node in (node for node, variable in reads.items() if variable in names.GETTER_FOR):
+        for test, outcome in source.conditions(node):
+            if source.scope[node] not in served and target.environ.asks_for(test, present=outcome):
+                served.add(source.scope[node])
+                target.edits.replace(test, "commlayer.is_launched()" if outcome else "not commlayer.is_launched()")
+
+
 def _port_presence(target: Target, test: Node) -> None:
     parent = target.source.parent[test]
     is_tested = getattr(parent, "test", None) is test or syntax.negated(parent) is test
@@ -64,14 +72,14 @@ def _port_read(target: Target, node: Node, read: Read) -> None:
     parents, reads = target.source.parent, target.environ.reads
     default: Node | None = (read.default or cst.Name("None")) if read.optional else None
     while isinstance(outer := parents[node], cst.BooleanOperation) and isinstance(outer.operator, cst.Or):
-        if outer.left is not node or read.as_number:  # Rank 0 is false as a number, but not as text.
+        if outer.left is not node:
             break
         node, default = outer, outer.right
     while default in reads and reads[default].variable in names.GETTER_FOR:
         inner = reads[default]
         default = (inner.default or cst.Name("None")) if inner.optional else None
     call = parents[parents[node]] if isinstance(parents[node], cst.Arg) else None
-    as_text = not read.as_number and not (isinstance(call, cst.Call) and syntax.method(call) == "add_argument")
+    as_text = not (isinstance(call, cst.Call) and syntax.method(call) == "add_argument")
     if isinstance(call, cst.Call) and target.name(call.func) == "int" and len(call.args) == 1:
         node, as_text = call, False
         if syntax.is_name(default, "None"):
@@ -79,18 +87,3 @@ def _port_read(target: Target, node: Node, read: Read) -> None:
         elif default is not None and syntax.literal(default) is None:
             default = cst.parse_expression(f"int({syntax.code(default)})")
     target.edits.replace(node, with_fallback(names.GETTER_FOR[read.variable], default, as_text=as_text))
-
-
-def _unroll(target: Target, loop: cst.For) -> None:
-    """Reduce a loop that took the first of several variables to its body, which no longer asks which."""
-    variable, body = target.source.variable.get(loop.target), syntax.statements(loop.body)
-    if variable is None or loop.orelse or len(body) != 1 or not isinstance(branch := body[0], cst.If):
-        return
-    reads = [read for read in variable.reads if target.source.within(read, loop)] if syntax.elements(loop.iter) else []
-    if reads and all(map(target.edits.is_gone, reads)) and branch.orelse is None and not target.edits.is_gone(loop):
-        last = syntax.statements(branch.body)[-1]
-        if any(isinstance(node, cst.Break | cst.Continue) and node is not last for node in syntax.walk(branch)):
-            return
-        if isinstance(last, cst.Continue | cst.Break):
-            target.edits.remove(last)
-        target.edits.change(loop, lambda new: lines_of(new.body, new.leading_lines), [loop.iter])

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 import libcst as cst
 
 from commlayer.port import names, syntax
+from commlayer.port.finding import shown
 from commlayer.port.kinds import Kind
 from commlayer.port.rules.survey import Target
-from commlayer.port.source import Variable
 
 _INIT_PARAMETERS = ("backend", "init_method", "timeout", "world_size", "rank", "store", "group_name", "pg_options")
 _OF_A_LAUNCHER = frozenset({*names.TORCHRUN, *names.ADDRESS, "GROUP_RANK", "NODE_RANK"})
@@ -19,39 +17,20 @@ def port(target: Target) -> None:
     edits, program = target.edits, target.program
     for call in target.live(target.calls(names.INIT)):
         _port_init(target, call)
-    ends_ours = all(_obstacle(each, init) is None for each, init in program.inits)
     for call in target.calls(f"{names.DIST}destroy_process_group"):
-        if call.args or not ends_ours:
-            continue
-        if target.source in target.survey.started:
+        if not call.args:
             edits.replace(call, "commlayer.current().close()")
-        else:
-            edits.note(
-                call,
-                "destroy_process_group stays, since this program is not seen to call init_process_group. If "
-                "commlayer.init() starts its group, write commlayer.current().close().",
-            )
     for call in target.calls(f"{names.DIST}new_group"):
         backend = syntax.argument(call, "backend")
         if syntax.text(backend) == "nccl" or target.kind(backend) & Kind.BACKEND_FLAG:
             edits.drop_arguments(call, [backend])
     for call in target.calls(f"{names.DIST}barrier"):
         edits.drop_arguments(call, [syntax.argument(call, "device_ids")])
-    if not program.uses_torch_init:
-        return
     for call in target.calls(*names.SPAWN):
         _port_spawn(target, call)
-    for assignment in target.source.all(cst.Assign):
-        key = target.key(assignment.targets[0].target)
-        if syntax.text(assignment.value) in ("nccl", "gloo") and _only_named_the_backend(target, key):
-            edits.remove(assignment)
     for statement, written in target.environ.assignments.items():
         if written.keys() <= _OF_A_LAUNCHER and not program.numbers_itself:
             edits.remove(statement)
-
-
-def _only_named_the_backend(target: Target, key: Hashable) -> bool:
-    return bool(target.values.reads(key)) and not target.live_reads(key) and not isinstance(key, Variable)
 
 
 def _arguments(call: cst.Call) -> dict[str, cst.BaseExpression]:
@@ -59,22 +38,17 @@ def _arguments(call: cst.Call) -> dict[str, cst.BaseExpression]:
     return given | {arg.keyword.value: arg.value for arg in call.args if arg.keyword}
 
 
-def _obstacle(target: Target, call: cst.Call) -> str | None:
-    if "store" in _arguments(call):
-        return "store="
-    has_stars = any(arg.star for arg in call.args)
-    return "arguments that do not show" if has_stars and not _ranks_come_from_launcher(target) else None
-
-
-def _ranks_come_from_launcher(target: Target) -> bool:
-    return any(read.variable in names.GETTER_FOR for read in target.environ.reads.values())
+def _is_configured(target: Target, backend: cst.BaseExpression) -> bool:
+    """Whether a backend's name comes from where the port cannot turn it into the setting, such as a file."""
+    values = [value for _, value in target.values.assigned(target.key(backend))] or [backend]
+    is_literal = all(syntax.text(arm) for value in values for arm in syntax.arms(value))
+    return not (is_literal or isinstance(backend, cst.Name) or target.kind(backend) & Kind.BACKEND_FLAG)
 
 
 def _port_init(target: Target, call: cst.Call) -> None:
     edits, given = target.edits, _arguments(call)
-    if obstacle := _obstacle(target, call):
-        edits.note(call, f"init_process_group has {obstacle}. Replace it with commlayer.init(), or call that after it.")
-        return
+    if (backend := given.get("backend")) is not None and _is_configured(target, backend):
+        edits.note(call, f"{shown(backend)} no longer chooses the backend. Use the backend setting or --backend.")
     kept = ["timeout"]
     if target.program.numbers_itself:
         kept += ["init_method", "world_size", "rank"]

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import re
 from collections.abc import Hashable
 
 import libcst as cst
 
-from commlayer.port import names, syntax
+from commlayer.port import names, placements, syntax
 from commlayer.port.edits import Edits
 from commlayer.port.kinds import Kind
+from commlayer.port.origins import Origins
 from commlayer.port.project import reachable
 from commlayer.port.script import Script
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 from commlayer.port.values import Values
 
-_HOROVOD_SET_UP = frozenset({names.HOROVOD_INIT, f"{names.HOROVOD}shutdown", *names.HOROVOD_GETTERS})
 _SHARED_WITH_CHILDREN = re.compile(r"multiprocessing\..*(Queue|Pipe|Manager|Lock|Event|Value|Array|Barrier|Semaphore)$")
+_OUR_BACKENDS = ("nccl", "gloo", "mpi", "horovod", "bagua", "commlayer", "cpu", "cuda", "auto", "")
+_ACCELERATOR = "xpu|npu|hpu|mlu|musa|xla"
+#: Words and library names that show a path for hardware which commlayer does not drive.
+_OTHER_HARDWARE = re.compile(
+    rf"([xhm]?ccl|cncl|smddp|{_ACCELERATOR})(:.*)?|torch[._]({_ACCELERATOR})\b.*|.*\.get_default_backend_for_device"
+)
+_DISTRIBUTED = (names.DIST, names.DDP, names.OUR_INIT, names.OUR_DDP, names.RUN_RANKS, "mpi4py.", *names.SPAWN)
+
+Site = tuple[Source, Node]
 
 
 class Target(Script):
@@ -31,6 +41,9 @@ class Target(Script):
     @property
     def program(self) -> Program:
         return self.survey.programs[self.project.program[self.source][0]]
+
+    def is_own(self, node: Node | None) -> bool:
+        return self.survey.origins.is_own(self.source, node)
 
     def live(self, calls: list[cst.Call]) -> list[cst.Call]:
         return [call for call in calls if not self.edits.is_gone(call)]
@@ -48,9 +61,6 @@ class Program:
 
     def __post_init__(self) -> None:
         self.inits = [(target, call) for target in self.targets for call in target.calls(names.INIT)]
-        self.uses_torch_init = self._any_call(names.INIT, names.OUR_INIT)
-        self.uses_horovod = self._any_call(names.HOROVOD_INIT)
-        self.uses_bagua = self._any_call(names.BAGUA_INIT)
         #: Why its ``spawn`` calls have to stay, if they do.
         self.spawn_obstacle = next(filter(None, map(_spawn_obstacle, self.targets)), None)
         #: Whether it starts or numbers its processes in a way that no launcher takes over.
@@ -66,59 +76,114 @@ class Program:
         self.backend_is_flag = any(
             target.kind(syntax.argument(call, "backend", 0)) & Kind.BACKEND_FLAG for target, call in self.inits
         )
-        self.devices_is_flag = any(map(_takes_gpus_from_flag, self.targets))
+        masks = any(map(_masks_gpus, self.targets))
+        self.devices_is_flag = not masks and any(map(_takes_gpus_from_flag, self.targets))
         self.needs_torchs_ddp = any(map(_uses_ddp_internals, self.targets))
-
-    def _any_call(self, *wanted: str) -> bool:
-        return any(target.calls(*wanted) for target in self.targets)
+        #: Whether a class of its own has a ``cuda`` method that ``to`` would not reach.
+        self.defines_cuda = any(
+            name == "cuda" and isinstance(scope, cst.ClassDef) and (scope, "to") not in target.source.variables
+            for target in self.targets
+            for scope, name in target.source.variables
+        )
 
 
 class Survey:
     def __init__(self, values: Values) -> None:
-        self.values, project = values, values.project
+        self.values, self.origins, project = values, Origins(values), values.project
         self.targets = {source: Target(source, self) for source in project.sources}
         self.programs = {
             source: Program([self.targets[member] for member in members])
             for source, members in project.program.items()
             if source is members[0]
         }
-        self.has_set_up = any(program.uses_torch_init for program in self.programs.values())
-        #: The files that start torch.distributed, or call a function that does.
-        self.starters = self._starters()
-        #: The files that run in one process with a starter.
-        self.started = reachable(reachable(self.starters, project.importers), project.imports)
-        users = (target.source for target in self.targets.values() if target.calls(names.DDP, *names.SPAWN))
-        #: In these, "the GPU" means the rank's.
-        self.distributed = reachable([*self.starters, *users], project.imports)
-
-    def is_portable(self, target: Target) -> bool:
-        return self.has_set_up and not self.is_native(target)
-
-    def is_native(self, target: Target) -> bool:
-        """Whether a file is written for Horovod or Bagua, and would break if only its set-up changed."""
-        program = target.program
-        if not program.uses_torch_init or target.calls(names.BAGUA_INIT):
-            return program.uses_horovod or program.uses_bagua
-        beyond_set_up = any(target.name(call.func) not in _HOROVOD_SET_UP for call in target.calls_into(names.HOROVOD))
-        return beyond_set_up and bool(target.calls(names.HOROVOD_INIT)) and not target.calls(names.INIT, names.OUR_INIT)
-
-    def _starters(self) -> set[Source]:
-        project = self.values.project
-        callers: dict[Node, list[tuple[Source, Node]]] = {}
+        #: The calls that run each function.
+        self.callers: dict[Node, list[Site]] = collections.defaultdict(list)
         for source in project.sources:
             for call in source.all(cst.Call):
                 if callee := project.callee(source, call.func):
-                    callers.setdefault(callee[0], []).append((source, call))
-        stack: list[tuple[Source, Node]]
-        stack = [
-            (source, call) for source in project.sources for call in project.calls(source, names.INIT, names.OUR_INIT)
-        ]
-        found = set()
+                    self.callers[callee[0]].append((source, call))
+            for call in project.calls(source, *names.SPAWN, names.RUN_RANKS):
+                for worker, _ in values.workers(source, call):
+                    self.callers[worker].append((source, call))
+        #: The calls that start torch.distributed, themselves or in a function that they run.
+        self.starts = self.leading_to(names.INIT, names.OUR_INIT)
+        starters = {source for source, _ in self.starts}
+        running = reachable(starters, project.imports)
+        other_hardware = {project.program[each][0] for each in running if _names_other_hardware(self.targets[each])}
+        #: The calls of ``init_process_group`` that have to stay, each with the reason.
+        self.obstacles: dict[Site, str] = {
+            (target.source, call): obstacle
+            for first, program in self.programs.items()
+            for target, call in program.inits
+            if (obstacle := _init_obstacle(target, call, first in other_hardware))
+        }
+        #: The files that run with Horovod's set-up. Only their imports change.
+        self.on_horovod = reachable((source for source, _ in self.leading_to(names.HOROVOD_INIT)), project.imports)
+        on_bagua = (source for source in project.sources if project.calls(source, names.BAGUA_INIT))
+        #: These run with a set-up that stays. They stay too, since half a port would break them.
+        self.held = self._running_with({*(source for source, _ in self.obstacles), *on_bagua})
+        #: These run with a set-up that is ported.
+        self.started = self._running_with(starters) - self.held
+        users = {source for source in self.started if source in starters or _is_distributed(self.targets[source])}
+        #: In these, "the GPU" means the rank's.
+        self.distributed = reachable(users, project.imports)
+        #: The files that may change. The others have nothing distributed in them.
+        self.ported = users | {each for each in self.distributed - self.held if _serves_ranks(self.targets[each])}
+
+    def leading_to(self, *wanted: str) -> set[Site]:
+        """Give the calls of these library functions, and every call that runs one of them."""
+        project = self.values.project
+        stack: list[Site] = [(source, call) for source in project.sources for call in project.calls(source, *wanted)]
+        found, scopes = set(), set()
         while stack:
             source, node = stack.pop()
-            found.add(source)
-            stack += callers.pop(source.scope[node], [])
+            found.add((source, node))
+            if (scope := source.scope[node]) not in scopes:
+                scopes.add(scope)
+                stack += self.callers.get(scope, ())
         return found
+
+    def _running_with(self, sources: set[Source]) -> set[Source]:
+        return reachable(reachable(sources, self.values.project.importers), self.values.project.imports)
+
+
+def _is_distributed(target: Target) -> bool:
+    reads_rank = any(read.variable in names.GETTER_FOR for read in target.environ.reads.values())
+    return reads_rank or any(name.startswith(_DISTRIBUTED) for name in target.project.library_calls(target.source))
+
+
+def _serves_ranks(target: Target) -> bool:
+    """Whether a file that makes no distributed call has a flag, a layer or a device for the ranks of another."""
+    devices = [*placements.device_arguments(target.project, target.source)]
+    devices += [index for _, index in placements.device_constructions(target.project, target.source)]
+    return (
+        any(flag.is_local_rank or (flag.may_name_backend and target.program.backend_is_flag) for flag in target.flags)
+        or any(flag.may_list_devices and target.program.devices_is_flag for flag in target.flags)
+        or any(name.startswith(names.SYNC_BATCH_NORM) for name in target.project.library_calls(target.source))
+        or any(target.kind(node) & Kind.BY_RANK and target.is_own(node) for node in devices)
+    )
+
+
+def _names_other_hardware(target: Target) -> bool:
+    words = [syntax.text(node) or "" for node in target.source.all(cst.SimpleString)]
+    words += [node.value for node in target.source.all(cst.FormattedStringText)]
+    return any(map(_OTHER_HARDWARE.fullmatch, (*words, *target.project.library_calls(target.source))))
+
+
+def _init_obstacle(target: Target, call: cst.Call, has_other_hardware: bool) -> str | None:
+    if syntax.argument(call, "store", 5):
+        return "it has store="
+    has_ranks = any(read.variable in names.GETTER_FOR for read in target.environ.reads.values())
+    if any(arg.star for arg in call.args) and not has_ranks:
+        return "its arguments do not show"
+    backend = syntax.argument(call, "backend", 0)
+    if backend is not None:
+        values = [value for _, value in target.values.assigned(target.key(backend))] or [backend]
+        words = [syntax.text(arm) or "" for value in values for arm in syntax.arms(value)]
+        if other := [word for word in words if not set(re.split("[:,]", word.lower())) <= set(_OUR_BACKENDS)]:
+            return f"commlayer has no backend {other[0]!r}"
+    may_use_it = has_other_hardware and syntax.text(backend) != "nccl"
+    return "the program also runs on hardware that commlayer has no backend for" if may_use_it else None
 
 
 def _spawn_obstacle(target: Target) -> str | None:
@@ -152,10 +217,14 @@ def _numbers_itself(target: Target) -> bool:
     return any(rank and syntax.literal(rank) is None and not target.kind(rank) & Kind.BY_RANK for rank in given)
 
 
+def _masks_gpus(target: Target) -> bool:
+    visible = [written.get(names.VISIBLE) for written in target.environ.assignments.values()]
+    return any(target.kind(node) & Kind.DEVICES_FLAG for node in visible)
+
+
 def _takes_gpus_from_flag(target: Target) -> bool:
-    visible = [written.get("CUDA_VISIBLE_DEVICES") for written in target.environ.assignments.values()]
     indexed = [node.value for node in target.source.all(cst.Subscript) if target.kind(node) & Kind.GPU]
-    return any(target.kind(node) & Kind.DEVICES_FLAG for node in (*visible, *indexed))
+    return any(target.kind(node) & Kind.DEVICES_FLAG for node in indexed)
 
 
 def _uses_ddp_internals(target: Target) -> bool:

@@ -1,0 +1,130 @@
+"""Tells a GPU index that is always the rank's from one that the user may choose.
+
+`values` says what a variable may hold. An index can be replaced only if it holds nothing else, on any path.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Hashable, Iterator
+
+import libcst as cst
+
+from commlayer.port import names, placements, syntax
+from commlayer.port.kinds import Kind
+from commlayer.port.source import Source
+from commlayer.port.syntax import Node
+from commlayer.port.values import Values
+
+#: The origin of every value that is not seen to be a rank.
+_UNKNOWN = object()
+#: Without a launcher these mean the first GPU or none, as the rank's device does.
+_NEUTRAL = re.compile(r"""["']?(0|-1|cpu|cuda(:0)?)["']?""")
+#: Objects whose attributes are all assigned in the code or by a flag. Others may be loaded from a file.
+_IN_SIGHT = re.compile(r"self|_?(args?|opts?|options|flags)", re.IGNORECASE)
+
+
+class Origins:
+    def __init__(self, values: Values) -> None:
+        self._values, project = values, values.project
+        self._feeds: dict[Hashable, list[Hashable]] = collections.defaultdict(list)
+        self._chosen: set[Hashable] = set()
+        for source in project.sources:
+            for key, value in self._other_inflows(source):
+                self._link(key, [_UNKNOWN] if value is None else list(self._of(source, value)))
+        for flow in values.flows:
+            if flow.position is None:
+                self._link(flow.target, list(self._of(flow.source, flow.value)))
+            else:
+                callee = project.callee(flow.source, flow.value.func) if isinstance(flow.value, cst.Call) else None
+                self._link(flow.target, [(callee[0], flow.position) if callee else _UNKNOWN])
+        self._spread(_UNKNOWN)
+        for source in project.sources:
+            for call in project.calls(source, *names.SET_DEVICE, "torch.cuda.device"):
+                if not self.is_own(source, syntax.argument(call, "device", 0)):
+                    self._spread(self._current_gpu(source))
+
+    def is_own(self, source: Source, node: Node | None) -> bool:
+        """Whether an index or a device is the rank's own, whatever the command line says."""
+        kind = self._values.of(source, node)
+        if node is None or not kind & (Kind.OWN_GPU | Kind.DEVICE) or kind & Kind.MULTIPLE:
+            return False
+        return self._chosen.isdisjoint(self._of(source, node))
+
+    def switches_gpu(self, source: Source) -> bool:
+        """Whether a file's program may make another GPU than the rank's the current one."""
+        return self._current_gpu(source) in self._chosen
+
+    def _current_gpu(self, source: Source) -> Hashable:
+        return self._values.attribute(source, "current_device()")
+
+    def _link(self, key: Hashable, origins: list[Hashable]) -> None:
+        for origin in origins:
+            self._feeds[origin].append(key)
+
+    def _spread(self, start: Hashable) -> None:
+        stack = [start]
+        while stack:
+            self._chosen.add(key := stack.pop())
+            stack += self._feeds.pop(key, ())
+
+    def _other_inflows(self, source: Source) -> Iterator[tuple[Hashable, Node | None]]:
+        """Give what flags, defaults and loops put into variables. None stands for any value."""
+        for flag in self._values.flags[source]:
+            if not flag.is_local_rank or flag.option("default") is not None:
+                yield self._values.attribute(source, flag.dest), flag.option("default") if flag.is_local_rank else None
+        yield from ((source.variable[each], each.default) for each in source.all(cst.Param) if each.default)
+        loops: list[cst.For | cst.CompFor] = [*source.all(cst.For), *source.all(cst.CompFor)]
+        yield from ((source.variable.get(node), None) for loop in loops for node in syntax.walk(loop.target))
+
+    def _of(self, source: Source, node: Node) -> Iterator[Hashable]:
+        """Give the variables and results that an expression may take its value from."""
+        values, parts = self._values, self._parts(source, node)
+        if parts is not None:
+            yield from (origin for part in parts for origin in self._of(source, part))
+            return
+        is_ranked = values.of(source, node) & (Kind.OWN_GPU | Kind.DEVICE)
+        if isinstance(node, cst.Call):
+            name, callee = values.project.name(source, node.func), values.project.callee(source, node.func)
+            if name == "torch.cuda.current_device":
+                yield self._current_gpu(source)
+            elif callee and not values.environ[source].passes_variable(node) and values.assigned((callee[0], None)):
+                yield callee[0], None
+            elif not is_ranked or name == "getattr":
+                yield _UNKNOWN
+        elif (key := values.key(source, node)) is not None:
+            is_seen = (is_ranked or values.assigned(key)) and not self._may_be_loaded(source, node, key)
+            yield key if is_seen else _UNKNOWN
+        elif not is_ranked and not (_is_literal(node) and _NEUTRAL.fullmatch(syntax.code(node))):
+            yield _UNKNOWN
+
+    def _parts(self, source: Source, node: Node) -> list[Node] | None:
+        """Give the expressions whose value an expression passes on, or None if it is not of that kind."""
+        values = self._values
+        if syntax.is_name(node, "None"):
+            return []
+        if (read := values.environ[source].read(node)) and read.variable in names.GETTER_FOR:
+            return [read.default] if read.default else []
+        if isinstance(node, cst.IfExp | cst.BooleanOperation):
+            return [node.body, node.orelse] if isinstance(node, cst.IfExp) else [node.left, node.right]
+        if (filled := placements.device_name(node)) is not None:
+            return list(filled)
+        if isinstance(node, cst.Call) and values.project.name(source, node.func) in ("int", "str", "torch.device"):
+            return [arg.value for arg in node.args]
+        if isinstance(node, cst.Attribute) and node.attr.value == "index":
+            return [node.value]
+        if isinstance(node, cst.BinaryOperation) and values.of(source, node) & Kind.GPU:
+            return [side for side in (node.left, node.right) if values.of(source, side) & Kind.BY_RANK]
+        return None
+
+    def _may_be_loaded(self, source: Source, node: Node, key: Hashable) -> bool:
+        """As ``config.gpu`` may, or a tensor's ``device``, though the code assigns a rank to that name somewhere."""
+        if not isinstance(node, cst.Attribute | cst.Subscript) or not isinstance(key, tuple):
+            return False
+        is_in_sight = _IN_SIGHT.fullmatch(syntax.last_name(node.value)) or "rank" in syntax.last_name(node).lower()
+        return not is_in_sight and not self._values.of(source, node.value) & Kind.COMMUNICATOR
+
+
+def _is_literal(node: Node) -> bool:
+    return isinstance(node, cst.SimpleString) or syntax.number(node) is not None

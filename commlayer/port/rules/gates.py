@@ -1,0 +1,107 @@
+"""Reports the tests that could keep launched ranks from training together, though the script runs without an error."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Hashable, Iterator
+
+import libcst as cst
+
+from commlayer.port import names, syntax
+from commlayer.port.kinds import Kind
+from commlayer.port.rules.survey import Survey, Target
+from commlayer.port.source import Source
+from commlayer.port.syntax import Node
+
+#: The steps that every rank has to reach, each with what happens otherwise.
+_STEPS = {
+    (names.INIT, names.OUR_INIT, names.HOROVOD_INIT): "whether the ranks connect, so CPU ranks may each train alone",
+    (*names.SPAWN, names.RUN_RANKS): "whether ranks are started, so on the CPU one process may train alone",
+    (names.DDP, names.OUR_DDP): "whether the model is wrapped, so CPU ranks would train apart",
+    (names.SAMPLER,): "whether the data is divided, so CPU ranks may all take the same samples",
+}
+#: How many assignments back a test's value is followed.
+_DEPTH = 5
+
+
+def report(survey: Survey) -> None:
+    gates = _Gates(survey)
+    for calls, consequence in _STEPS.items():
+        sites = survey.leading_to(*calls)
+        found = {
+            (source, *gate) for source, call in sites if source in survey.ported for gate in gates.of(source, call)
+        }
+        for source, test, outcome in found:
+            target = survey.targets[source]
+            if (source, test, not outcome) in found or target.edits.is_gone(test):
+                continue
+            if gates.counts_gpus(source, test, _DEPTH):
+                target.edits.note(test, f"the GPUs decide {consequence}. Test commlayer.is_launched() instead.")
+            elif names.INIT in calls:
+                _report_start(target, test, outcome)
+
+
+def _needs_no_launcher(target: Target, tests: dict[cst.BaseExpression, bool]) -> bool:
+    """Whether only a process without a launcher passes these tests."""
+    return any(target.environ.asks_for(test, present=not holds) & names.TORCHRUN for test, holds in tests.items())
+
+
+def _report_start(target: Target, test: Node, outcome: bool) -> None:
+    if outcome and (variables := target.environ.asks_for(test)):
+        advice = "Test commlayer.is_launched() instead, or under any other each rank trains alone."
+        target.edits.note(test, f"the ranks connect only under the launcher that sets {min(variables)}. {advice}")
+    elif any(target.kind(node) == Kind.OWN for node in syntax.walk(test)):
+        target.edits.note(test, "a flag decides whether the ranks connect. Pass it, or each will train alone.")
+
+
+class _Gates:
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._values = survey, survey.values
+        self._from_gpus = functools.cache(self._follow)
+        self._returns: dict[Node, list[cst.Return]] = collections.defaultdict(list)
+        for source in survey.ported:
+            for node in source.all(cst.Return):
+                self._returns[source.scope[node]].append(node)
+
+    def of(self, source: Source, call: Node) -> Iterator[tuple[Node, bool]]:
+        """Give the tests around a call, and those that return before it, with the outcome that leads to the call."""
+        target, around = self._survey.targets[source], dict(source.conditions(call))
+        if _needs_no_launcher(target, around):
+            return
+        yield from around.items()
+        for early in self._returns[source.scope[call]]:
+            tests = dict(source.conditions(early))
+            is_apart = any(around.get(test, outcome) != outcome for test, outcome in tests.items())
+            is_before = source.order[early] < source.order[call] and not source.within(call, early)
+            if is_before and not is_apart and not _needs_no_launcher(target, tests):
+                yield from ((test, not outcome) for test, outcome in tests.items() if test not in around)
+
+    def counts_gpus(self, source: Source, node: Node, depth: int) -> bool:
+        """Whether a value depends on how many GPUs there are, after the port too."""
+        target = self._survey.targets[source]
+        if target.edits.is_gone(node):
+            return False
+        if isinstance(node, cst.Call) and target.name(node.func) in names.GPU_COUNT | names.HAS_GPU:
+            return True
+        if re.fullmatch(rf"cuda|cpu|{names.VISIBLE}", syntax.text(node) or syntax.last_name(node)):
+            return True
+        callee = target.project.callee(source, node.func) if isinstance(node, cst.Call) else None
+        key = (callee[0], None) if callee else target.key(node)
+        if key is not None:
+            return depth > 0 and self._from_gpus(key, depth - 1)
+        return any(self.counts_gpus(source, child, depth) for child in syntax.children(node))
+
+    def _follow(self, key: Hashable, depth: int) -> bool:
+        """A constant depends on the tests under which it is assigned."""
+        return any(
+            self.counts_gpus(source, node, depth)
+            for source, value in self._values.assigned(key)
+            if value in source.parent
+            for node in (value, *(test for test, _ in source.conditions(value) if _is_constant(value)))
+        )
+
+
+def _is_constant(node: Node) -> bool:
+    return syntax.is_name(node, "True", "False") or syntax.number(node) is not None
