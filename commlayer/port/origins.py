@@ -21,8 +21,8 @@ from commlayer.port.values import Values
 _UNKNOWN = object()
 #: Without a launcher these mean the first GPU or none, as the rank's device does.
 _NEUTRAL = re.compile(r"""["']?(0|-1|cpu|cuda(:0)?)["']?""")
-#: Objects whose attributes are all assigned in the code or by a flag. Others may be loaded from a file.
-_IN_SIGHT = re.compile(r"self|_?(args?|opts?|options|flags)", re.IGNORECASE)
+#: The usual names of argparse's result. Other objects but ``self`` may get their attributes from a file.
+_PARSED = re.compile(r"_?(args?|opts?|options|flags)", re.IGNORECASE)
 
 
 class Origins:
@@ -30,6 +30,7 @@ class Origins:
         self._values, project = values, values.project
         self._feeds: dict[Hashable, list[Hashable]] = collections.defaultdict(list)
         self._chosen: set[Hashable] = set()
+        self._with_flags = {project.program[source][0] for source in project.sources if values.flags[source]}
         for source in project.sources:
             for key, value in self._other_inflows(source):
                 self._link(key, [_UNKNOWN] if value is None else list(self._of(source, value)))
@@ -70,13 +71,19 @@ class Origins:
             stack += self._feeds.pop(key, ())
 
     def _other_inflows(self, source: Source) -> Iterator[tuple[Hashable, Node | None]]:
-        """Give what flags, defaults and loops put into variables. None stands for any value."""
-        for flag in self._values.flags[source]:
+        """Give what variables get that `values` does not follow. None stands for any value."""
+        values = self._values
+        for flag in values.flags[source]:
             if not flag.is_local_rank or flag.option("default") is not None:
-                yield self._values.attribute(source, flag.dest), flag.option("default") if flag.is_local_rank else None
-        yield from ((source.variable[each], each.default) for each in source.all(cst.Param) if each.default)
-        loops: list[cst.For | cst.CompFor] = [*source.all(cst.For), *source.all(cst.CompFor)]
-        yield from ((source.variable.get(node), None) for loop in loops for node in syntax.walk(loop.target))
+                yield values.attribute(source, flag.dest), flag.option("default") if flag.is_local_rank else None
+        for variable in source.variables.values():
+            given = [
+                value for home, value in values.assigned(variable) if not isinstance(home.parent.get(value), cst.Param)
+            ]
+            if len(given) < len(variable.bindings) - bool(values.of_key(variable) & Kind.INDEX):
+                yield variable, None  # A loop binds it, or a caller that is not in sight.
+            if isinstance(variable.scope, cst.ClassDef):
+                yield from ((values.attribute(source, variable.name), value) for value in given)
 
     def _of(self, source: Source, node: Node) -> Iterator[Hashable]:
         """Give the variables and results that an expression may take its value from."""
@@ -122,7 +129,9 @@ class Origins:
         """As ``config.gpu`` may, or a tensor's ``device``, though the code assigns a rank to that name somewhere."""
         if not isinstance(node, cst.Attribute | cst.Subscript) or not isinstance(key, tuple):
             return False
-        is_in_sight = _IN_SIGHT.fullmatch(syntax.last_name(node.value)) or "rank" in syntax.last_name(node).lower()
+        owner = syntax.last_name(node.value)
+        is_parsed = _PARSED.fullmatch(owner) and key[0] in self._with_flags
+        is_in_sight = owner == "self" or is_parsed or "rank" in syntax.last_name(node).lower()
         return not is_in_sight and not self._values.of(source, node.value) & Kind.COMMUNICATOR
 
 

@@ -98,12 +98,6 @@ def _remove_imports(source: Source, dead: set[Node], edits: Edits) -> None:
             return updated.with_changes(names=[*kept[:-1], kept[-1].with_changes(comma=updated.names[-1].comma)])
 
         edits.change(statement, rebuild)
-    for attempt in source.all(cst.Try):
-        blocks = [attempt.body, *(handler.body for handler in attempt.handlers)]
-        parts = [part for block in blocks for part in syntax.statements(block)]
-        emptied = all(edits.is_gone(part) or isinstance(part, cst.Pass) for part in parts)
-        if emptied and any(map(edits.is_gone, parts)) and not (attempt.orelse or attempt.finalbody):
-            edits.remove(attempt)
 
 
 def _needs_import(source: Source, name: str, old: dict[Hashable, Variable]) -> bool:

@@ -180,8 +180,6 @@ class Values:
             key = self.attribute(source, flag.dest)
             self._kinds[key] |= Kind.LOCAL_RANK if flag.is_local_rank else Kind.OWN
             self._kinds[key] |= Kind.BACKEND_FLAG * flag.may_name_backend | Kind.DEVICES_FLAG * flag.may_list_devices
-        for parameter in source.all(cst.Param):
-            self._kinds[source.variable[parameter]] |= self.of(source, parameter.default) & Kind.TORCH_OP
         for node, kind in self._given_away(source):
             if node is not None and (given := self.key(source, node)) is not None:
                 self._kinds[given] |= kind
@@ -243,6 +241,9 @@ class Values:
             plain = {cst.AddAssign: cst.Add(), cst.ModuloAssign: cst.Modulo()}.get(type(node.operator))
             if plain is not None and (key := self.key(source, node.target)) is not None:
                 yield _Flow(key, source, cst.BinaryOperation(node.target, plain, node.value))
+        yield from (
+            _Flow(source.variable[each], source, each.default) for each in source.all(cst.Param) if each.default
+        )
         for item in source.all(cst.DictElement):
             if name := syntax.text(item.key):
                 yield _Flow(self.attribute(source, name), source, item.value)

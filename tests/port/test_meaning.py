@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import commlayer
-from tests.port.porting import DDP, HEAD, INIT, after, contents, port, ported, reported, write
+from tests.port.porting import DDP, HEAD, INIT, after, contents, port, reported, write
 
 DEVICE = "commlayer.get_device()"
 LOCAL = 'int(os.environ["LOCAL_RANK"])'
@@ -52,12 +52,16 @@ def test_both_spellings_of_the_local_rank_flag_are_accepted(tmp_path, monkeypatc
         'class Options: target: str = "cuda"',
         'options = {"target": "cuda"}',
         'load(path, "cuda")',
+        'load(path, "cuda" if fast else "cpu")',
         'x.to(getattr(options, "target", "cuda"))',
         'torch.set_default_device("cuda")',
         'torch.set_default_tensor_type("torch.cuda.FloatTensor")',
         'torch.Generator("cuda")',
         'x.to(f"cuda:{options.card}")',
         "x.cuda(options.card)",
+        "def noise(size, on=0): return torch.rand(size, device=on)",
+        "x.to(dist.get_rank() // 2)",
+        'x.to(f"{options.kind}:{dist.get_rank()}")',
         "x.cuda(**options)",
         "moved = map(torch.Tensor.cuda, batch)",
     ],
@@ -85,6 +89,10 @@ CHOICES = {
     "a settings file": f"if many: config.card = {LOCAL}\ncard = config.card",
     "another caller": f"def pick(index): return index\npick({LOCAL})\ncard = pick(5)",
     "a parameter's default": f"def pick(index=5): return index\npick({LOCAL})\ncard = pick()",
+    "a caller that is not in sight": f"def pick(index=0):\n  if many: index = {LOCAL}\n  return index\ncard = pick()",
+    "a field": f"class A:\n  gpu = 3\n  def pick(self):\n    if many: self.gpu = {LOCAL}\n    return self.gpu\n"
+    "card = A().pick()",
+    "options that argparse did not make": f"if many: args.card = {LOCAL}\ncard = args.card",
     "a loop": f"card = {LOCAL}\nfor card in range(4): f()",
     "an unpacked result": f"card = {LOCAL}\ncard, _ = elsewhere()",
 }
@@ -109,6 +117,26 @@ def test_the_current_gpu_stays_current_where_the_user_may_choose_it(tmp_path):
     text, _ = after(tmp_path, f"{INIT}torch.cuda.set_device(options.card)\n{uses}\n")
     kind = f"{DEVICE}.type"
     assert text.endswith(f"x.to({kind}), x.to({kind}), x.to(torch.device({kind})), torch.cuda.current_device()")
+
+
+def test_a_device_that_the_parent_makes_is_tied_to_no_gpu(tmp_path):
+    snippet = f"def work(rank, device): {INIT}torch.multiprocessing.spawn(work, (torch.device('cuda'),))\n"
+    assert after(tmp_path, snippet)[0].endswith(f"(work, (torch.device({DEVICE}.type),))")
+
+
+def test_a_process_that_the_script_numbers_keeps_its_gpu(tmp_path):
+    snippet = """
+        def work(rank):
+            model.cuda(rank)
+            dist.init_process_group("nccl", rank=rank)
+        torch.multiprocessing.spawn(work, join=False)
+        """
+    assert "rank stays" in left(tmp_path, snippet)["model.cuda(rank)"]
+
+
+def test_one_launchers_branch_stays_its_own_in_a_script_that_runs_under_torchrun(tmp_path):
+    quiet = 'if "SLURM_PROCID" in os.environ:\n    mute(int(os.environ["SLURM_PROCID"]))\n'
+    assert 'if "SLURM_PROCID" in os.environ:' in after(tmp_path, INIT + quiet)[0]
 
 
 def test_a_switch_to_the_cpu_keeps_its_effect(tmp_path):
@@ -150,6 +178,10 @@ def test_a_thread_still_takes_its_gpu(tmp_path, thread):
     assert f'if {DEVICE}.type == "cuda": torch.cuda.set_device({DEVICE})' in " ".join(text.split())
 
 
+def test_a_set_up_that_may_be_skipped_does_not_replace_set_device(tmp_path):
+    assert "set_device" in after(tmp_path, f"if not ready: {INIT}torch.cuda.set_device({LOCAL})\n")[0]
+
+
 def test_the_gpu_is_still_taken_before_what_precedes_the_set_up(tmp_path):
     assert "set_device" in after(tmp_path, f"torch.cuda.set_device({LOCAL})\nbuild()\n{INIT}")[0]
     assert "set_device" not in after(tmp_path, f"torch.cuda.set_device({LOCAL})\nprint()\n{INIT}")[0]
@@ -159,8 +191,11 @@ GATES = {
     "if torch.cuda.is_available():": f"{{}}\n    {INIT}",
     "if many:": f"cards = torch.cuda.device_count()\nmany = cards >= 2\n{{}}\n    {INIT}",
     "if args.many:": f"if torch.cuda.device_count() > 1: args.many = True\n{{}}\n    {INIT}",
+    "if h.cards > 1:": f"if torch.cuda.is_available(): h.cards = count()\n{{}}\n    {INIT}",
     "if several():": f"def several(): return torch.cuda.device_count() > 1\ndef go(): {INIT}{{}}\n    go()",
     "if torch.cuda.device_count() < 2:": f"def go():\n    {{}}\n        return\n    {INIT}",
+    "if not torch.cuda.is_available():": f"{{}}\n    exit(alone())\n{INIT}",
+    "if listed:": f"listed = os.getenv('CUDA_VISIBLE_DEVICES').split(',')[1:]\n{{}}\n    {INIT}",
     'if device.type == "cuda":': f"{{}}\n    {INIT}",
     "if torch.cuda.device_count() > 1:": f"{INIT}{{}}\n    m = {WRAP}(m)",
     "if torch.cuda.device_count() != 1:": f"{INIT}{{}}\n    s = torch.utils.data.DistributedSampler(d)",
@@ -213,13 +248,15 @@ def test_a_wrapper_whose_exact_type_is_tested_stays_torchs(tmp_path, test):
         "name = 'ucc' if fast else 'nccl'\ndist.init_process_group(name)",
         "parser.add_argument('--backend', choices=['nccl', 'ccl'])\ndist.init_process_group(args.backend)",
         "dist.init_process_group(dist.get_default_backend_for_device(device))",
+        "torch.accelerator.set_device_index(index)\ndist.init_process_group()",
+        "def go(name='xccl'):\n    dist.init_process_group(name)",
         "if intel: torch.xpu.set_device(0)\ndist.init_process_group()",
         "x.to(f'npu:{index}')\ndist.init_process_group(options.backend)",
     ],
 )
 def test_a_program_for_other_hardware_stays_whole(tmp_path, start):
     files = {"a.py": f"{HEAD}import b\n{start}\n", "b.py": f"{HEAD}x.to({LOCAL}), dist.barrier()\n"}
-    assert "--redirect" in reported(tmp_path, files)[start.splitlines()[-1]]
+    assert "--redirect" in reported(tmp_path, files)[start.splitlines()[-1].strip()]
     assert contents(tmp_path) == {name: text.encode() for name, text in files.items()}
 
 
@@ -267,5 +304,5 @@ def test_files_with_nothing_distributed_are_not_touched(tmp_path):
 
 
 def test_one_run_makes_the_edits_that_its_own_edits_allow(tmp_path):
-    snippet = f"{INIT}device = torch.device('cuda')\nx.cuda(device)\n"
-    assert ported(tmp_path, {"a.py": HEAD + snippet})[0]["a.py"].endswith(f"device = {DEVICE}\nx.to(device)")
+    text, _ = after(tmp_path, "dist.init_process_group('nccl', timeout=wait(int(os.environ['WORLD_SIZE'])))\n")
+    assert text == "commlayer.init(timeout=wait(commlayer.get_world_size()))"

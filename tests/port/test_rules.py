@@ -20,6 +20,7 @@ LINES = {
     "torch.ones(1, device='cuda:%d' % local)": f"torch.ones(1, device={DEVICE})",
     "f('cuda:{}'.format(local), 'cuda:' + str(local))": f"f(str({DEVICE}), str({DEVICE}))",
     "f(torch.device(type='cuda', index=local))": f"f({DEVICE})",
+    "f(torch.device('cuda' if torch.cuda.is_available() else 'cpu'))": f"f(torch.device({DEVICE}.type))",
     "f('cuda' if torch.cuda.is_available() else 'cpu')": f"f({DEVICE}.type)",
     "f(torch.device(f'cuda:{local}' if gpu else 'cpu'))": f"f(torch.device(str({DEVICE}) if gpu else 'cpu'))",
     "torch.load(p, {'cuda:0': f'cuda:{local}'})": f"torch.load(p, {{'cuda:0': str({DEVICE})}})",

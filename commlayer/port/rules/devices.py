@@ -47,11 +47,11 @@ class _Placements:
     def __init__(self, target: Target) -> None:
         self._target, self._source, self._edits = target, target.source, target.edits
         #: If so, a bare "cuda" is not always the rank's GPU, and only the type of device may change.
-        self._switches_gpu = target.survey.origins.switches_gpu(self._source)
+        self._switches_gpu = target.survey.origins.switches_gpu(self._source) or target.program.numbers_itself
         self._arguments = [
             arm for node in placements.device_arguments(target.project, self._source) for arm in self._arms(node)
         ]
-        self._has_told_offset = False
+        self._told: set[str] = set()
         self._ported: set[Node] = set()
 
     def port(self) -> None:
@@ -111,7 +111,9 @@ class _Placements:
             form, index = self._form(first), syntax.argument(node, "index", 1)
             if index is not None:
                 return _Form.OBJECT if form is _Form.TYPE and self._form(index) is _Form.INDEX else None
-            return None if form is None or (form is _Form.TYPE and self._switches_gpu) else _Form.OBJECT
+            return (
+                None if form in (None, _Form.TYPE) else _Form.OBJECT
+            )  # Without an index, it may be passed to any rank.
         kind = target.kind(node)
         is_index = kind & Kind.OWN_GPU and not kind & Kind.CPU and syntax.last_name(node) != "index"
         return _Form.INDEX if is_index and target.is_own(node) else None
@@ -126,13 +128,11 @@ class _Placements:
         self._edits.replace(node, form.value if code is None or (form is _Form.TYPE and self._switches_gpu) else code)
 
     def _report_offset(self, node: Node) -> None:
-        """Say once for each file that a setting replaces the script's own sum."""
-        target = self._target
-        parts = (part for part in syntax.walk(node) if syntax.last_name(part) != "index")
-        if self._has_told_offset or target.program.devices_is_flag:
-            return
-        if any(target.kind(part) & Kind.GPU for part in parts):
-            self._has_told_offset = True
+        """Say once for each of the script's own sums that a setting replaces it."""
+        target, code = self._target, syntax.code(node)
+        is_offset = any(target.kind(part) & Kind.GPU for part in syntax.walk(node) if syntax.last_name(part) != "index")
+        if is_offset and code not in self._told and not target.program.devices_is_flag:
+            self._told.add(code)
             line = next(each for each in self._source.ancestors(node) if isinstance(each, cst.BaseStatement))
             advice = "the GPU index that the script works out is no longer used. Choose GPUs as in devices = [2, 3]."
             self._edits.note(line, advice)
@@ -154,7 +154,7 @@ class _Placements:
         for other in syntax.walk(source.scope[call]):
             if isinstance(other, cst.Call) and source.scope[other] is source.scope[call]:
                 if (source, other) in self._target.survey.starts:
-                    return not may_place
+                    return not may_place and set(source.conditions(other)) <= set(source.conditions(call))
                 is_harmless = _BEFORE_SET_UP.fullmatch(self._target.name(other.func) or syntax.method(other))
                 may_place |= source.order[other] > source.order[call] and not is_harmless
         return False

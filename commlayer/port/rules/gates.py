@@ -43,6 +43,10 @@ def report(survey: Survey) -> None:
                 _report_start(target, test, outcome)
 
 
+def _is_failure(exit_call: cst.Call) -> bool:
+    return any(isinstance(status, cst.BaseString) or syntax.number(status) for status in syntax.positional(exit_call))
+
+
 def _needs_no_launcher(target: Target, tests: dict[cst.BaseExpression, bool]) -> bool:
     """Whether only a process without a launcher passes these tests."""
     return any(target.environ.asks_for(test, present=not holds) & names.TORCHRUN for test, holds in tests.items())
@@ -60,18 +64,19 @@ class _Gates:
     def __init__(self, survey: Survey) -> None:
         self._survey, self._values = survey, survey.values
         self._from_gpus = functools.cache(self._follow)
-        self._returns: dict[Node, list[cst.Return]] = collections.defaultdict(list)
+        self._exits: dict[Node, list[Node]] = collections.defaultdict(list)
         for source in survey.ported:
-            for node in source.all(cst.Return):
-                self._returns[source.scope[node]].append(node)
+            calls = survey.targets[source].calls("sys.exit", "exit", "quit")
+            for node in (*source.all(cst.Return), *(call for call in calls if not _is_failure(call))):
+                self._exits[source.scope[node]].append(node)
 
     def of(self, source: Source, call: Node) -> Iterator[tuple[Node, bool]]:
-        """Give the tests around a call, and those that return before it, with the outcome that leads to the call."""
+        """Give the tests around a call, and those that leave before it, with the outcome that leads to the call."""
         target, around = self._survey.targets[source], dict(source.conditions(call))
         if _needs_no_launcher(target, around):
             return
         yield from around.items()
-        for early in self._returns[source.scope[call]]:
+        for early in self._exits[source.scope[call]]:
             tests = dict(source.conditions(early))
             is_apart = any(around.get(test, outcome) != outcome for test, outcome in tests.items())
             is_before = source.order[early] < source.order[call] and not source.within(call, early)
@@ -89,19 +94,15 @@ class _Gates:
             return True
         callee = target.project.callee(source, node.func) if isinstance(node, cst.Call) else None
         key = (callee[0], None) if callee else target.key(node)
-        if key is not None:
+        if key is not None and getattr(source.parent[node], "func", None) is not node:
             return depth > 0 and self._from_gpus(key, depth - 1)
         return any(self.counts_gpus(source, child, depth) for child in syntax.children(node))
 
     def _follow(self, key: Hashable, depth: int) -> bool:
-        """A constant depends on the tests under which it is assigned."""
+        """A value also depends on the tests under which it is assigned."""
         return any(
             self.counts_gpus(source, node, depth)
             for source, value in self._values.assigned(key)
             if value in source.parent
-            for node in (value, *(test for test, _ in source.conditions(value) if _is_constant(value)))
+            for node in (value, *(test for test, _ in source.conditions(value)))
         )
-
-
-def _is_constant(node: Node) -> bool:
-    return syntax.is_name(node, "True", "False") or syntax.number(node) is not None

@@ -18,6 +18,7 @@ _FINE_WITHOUT_GPU = re.compile(
 )
 #: Calls in which "cuda" places no tensor.
 _NO_PLACEMENT = re.compile(r".*(autocast|GradScaler|custom_[fb]wd)|print|startswith|find|(has|get)attr|replace|split")
+_FIXED = f"every rank takes this same GPU. For a rank's own, write {DEVICE}."
 _GPU_NAME = re.compile(r"cuda(:.*)?|torch\.cuda\.\w+Tensor")
 
 
@@ -54,11 +55,14 @@ def _indices(target: Target) -> list[tuple[Node, str]]:
     for given in (*filter(None, certain), *possible):
         kind, name = target.kind(given), syntax.last_name(given)
         is_tensors = name in ("device", "index") and not re.match(r"(self|args?|opts?)\.", syntax.code(given))
-        is_index = kind & Kind.OWN_GPU or (kind & Kind.OWN and re.search("gpu|rank|_id", name, re.IGNORECASE))
+        parts = syntax.walk(given) if isinstance(given, cst.FormattedString | cst.BinaryOperation) else [given]
+        is_index = any(target.kind(part) & Kind.OWN_GPU for part in parts)
+        is_index |= bool(kind & Kind.OWN and re.search("gpu|rank|_id", name, re.IGNORECASE))
+        is_index |= any(syntax.number(value) is not None for _, value in target.values.assigned(target.key(given)))
         if kind & Kind.MULTIPLE:
             text = "a rank seems to use several GPUs, which is left as it is. Set devices to each rank's first."
         elif syntax.number(given) is not None:
-            text = f"every rank takes this same GPU. For a rank's own, write {DEVICE}."
+            text = _FIXED
         elif (is_tensors and isinstance(given, cst.Attribute)) or (target.is_own(given) and not kind & Kind.OWN_GPU):
             continue
         elif is_index or (given in indices and not syntax.is_name(given, "None")):
@@ -85,10 +89,10 @@ def _bare_uses(target: Target) -> list[tuple[Node, str]]:
     for node in strings:
         word = syntax.text(node) or node.value
         if _GPU_NAME.fullmatch(word) and _may_place(target, node):
-            if re.fullmatch(r"cuda:\d+", word):
-                found.append((node, f"every rank takes this same GPU. For a rank's own, write {DEVICE}."))
-            elif not any(target.kind(test) & Kind.HAS_GPU for test, _ in source.conditions(node)):
-                found.append((node, f'"{word}" stays a GPU, wherever the rank runs. Write {DEVICE}.'))
+            is_fixed = re.fullmatch(r"cuda:\d+", word)
+            found.append(
+                (node, _FIXED if is_fixed else f'"{word}" stays a GPU, wherever the rank runs. Write {DEVICE}.')
+            )
     return found
 
 

@@ -13,7 +13,8 @@ from commlayer.port.syntax import Node
 
 def port(target: Target) -> None:
     source = target.source
-    _port_only_launcher(target)
+    if target.program.lacks_torchrun:
+        _port_only_launcher(target)
     tests: list[Node] = [*source.all(cst.BooleanOperation), *source.all(cst.Comparison), *target.environ.reads]
     for test in sorted(tests, key=source.order.__getitem__):
         _port_presence(target, test)
@@ -22,7 +23,7 @@ def port(target: Target) -> None:
             _port_read(target, node, read)
     for node in source.all(cst.BinaryOperation):
         per_host = isinstance(node.operator, cst.Modulo) and target.kind(node.right) & Kind.GPU_COUNT
-        if per_host and target.kind(node) & Kind.BY_RANK == Kind.LOCAL_RANK:
+        if per_host and target.kind(node) & Kind.BY_RANK == Kind.LOCAL_RANK and not target.program.numbers_itself:
             target.edits.replace(node, "commlayer.get_local_rank()")
     for attribute in source.all(cst.Attribute):
         getter = names.MPI_GETTERS.get(attribute.attr.value)
@@ -44,11 +45,10 @@ def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -
 
 
 def _port_only_launcher(target: Target) -> None:
-    """In a function that knows nothing of torchrun, the first branch that reads ranks now serves all launchers."""
-    source = target.source
-    reads = {node: read.variable for node, read in target.environ.reads.items() if not target.edits.is_gone(node)}
-    served = {source.scope[node] for node, variable in reads.items() if variable in names.TORCHRUN}
-    for node in (node for node, variable in reads.items() if variable in names.GETTER_FOR):
+    """The first branch that reads ranks in each function now serves all launchers."""
+    source, served = target.source, set()
+    reads = (node for node, read in target.environ.reads.items() if read.variable in names.GETTER_FOR)
+    for node in filter(target.edits.is_kept, reads):
         for test, outcome in source.conditions(node):
             if source.scope[node] not in served and target.environ.asks_for(test, present=outcome):
                 served.add(source.scope[node])

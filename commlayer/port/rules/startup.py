@@ -42,7 +42,7 @@ def _is_configured(target: Target, backend: cst.BaseExpression) -> bool:
     """Whether a backend's name comes from where the port cannot turn it into the setting, such as a file."""
     values = [value for _, value in target.values.assigned(target.key(backend))] or [backend]
     is_literal = all(syntax.text(arm) for value in values for arm in syntax.arms(value))
-    return not (is_literal or isinstance(backend, cst.Name) or target.kind(backend) & Kind.BACKEND_FLAG)
+    return not (is_literal or target.kind(backend) & Kind.BACKEND_FLAG)
 
 
 def _port_init(target: Target, call: cst.Call) -> None:

@@ -24,7 +24,8 @@ _OUR_BACKENDS = ("nccl", "gloo", "mpi", "horovod", "bagua", "commlayer", "cpu", 
 _ACCELERATOR = "xpu|npu|hpu|mlu|musa|xla"
 #: Words and library names that show a path for hardware which commlayer does not drive.
 _OTHER_HARDWARE = re.compile(
-    rf"([xhm]?ccl|cncl|smddp|{_ACCELERATOR})(:.*)?|torch[._]({_ACCELERATOR})\b.*|.*\.get_default_backend_for_device"
+    rf"([xhm]?ccl|cncl|smddp|{_ACCELERATOR})(:.*)?|torch[._]({_ACCELERATOR}|accelerator)\b.*"
+    r"|.*\.get_default_backend_for_device"
 )
 _DISTRIBUTED = (names.DIST, names.DDP, names.OUR_INIT, names.OUR_DDP, names.RUN_RANKS, "mpi4py.", *names.SPAWN)
 
@@ -43,7 +44,8 @@ class Target(Script):
         return self.survey.programs[self.project.program[self.source][0]]
 
     def is_own(self, node: Node | None) -> bool:
-        return self.survey.origins.is_own(self.source, node)
+        """Whether ``get_device()`` can stand for an index. Without a launcher it knows no rank until ``init()``."""
+        return not self.program.numbers_itself and self.survey.origins.is_own(self.source, node)
 
     def live(self, calls: list[cst.Call]) -> list[cst.Call]:
         return [call for call in calls if not self.edits.is_gone(call)]
@@ -78,6 +80,10 @@ class Program:
         )
         masks = any(map(_masks_gpus, self.targets))
         self.devices_is_flag = not masks and any(map(_takes_gpus_from_flag, self.targets))
+        variables = {read.variable for target in self.targets for read in target.environ.reads.values()}
+        passes_rank = all(syntax.argument(call, "rank", 4) for _, call in self.inits)
+        #: Whether it has never run under torchrun, but only under another launcher.
+        self.lacks_torchrun = passes_rank and variables.isdisjoint(names.TORCHRUN)
         self.needs_torchs_ddp = any(map(_uses_ddp_internals, self.targets))
         #: Whether a class of its own has a ``cuda`` method that ``to`` would not reach.
         self.defines_cuda = any(
