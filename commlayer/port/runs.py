@@ -22,7 +22,7 @@ from commlayer.port.tidy import tidied
 from commlayer.port.values import Values
 
 UNREADABLE = "CL001"
-#: Two are enough for every program seen so far: one that edits, and one that finds nothing more.
+#: Most ports take two: one that edits, and one that finds nothing more.
 _MOST_PASSES = 8
 
 
@@ -77,10 +77,8 @@ def port(paths: Sequence[Path]) -> Outcome:
             if source in survey.distributed or source in survey.on_horovod:
                 left = variables_left(source, values.environ[source])
                 findings += _at_first_lines(source, list(left), new, originals[source.path])
-        findings += [
-            each for each in mistakes if each.code not in checks.MENDED_BY_PORT or each.path not in outcome.changed
-        ]
-        outcome.findings = _in_order(findings)
+        kept = (each for each in mistakes if each.code not in checks.MENDED_BY_PORT or each.path not in outcome.changed)
+        outcome.findings = _in_order([*findings, *kept])
         outcome.entry_points = dict(_entry_points(survey, contents))
         return outcome
 

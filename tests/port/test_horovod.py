@@ -2,6 +2,7 @@
 
 import pytest
 
+import commlayer.horovod
 from tests.port.porting import HEAD, INIT, after, port, reported, write
 
 BODY = "hvd.init()\ntorch.cuda.set_device(hvd.local_rank())\nmodel.cuda()\n"
@@ -29,12 +30,12 @@ MISSING = {
     "op = hvd.Adasum if fast else hvd.Average": "has no Adasum. Use op=hvd.Average",
     "hvd.join()": "has no join",
     "group = hvd.add_process_set([0, 1])": "split(color)",
-    "hvd.allreduce(x, process_set=group)": "has no process sets",
-    "hvd.init([0, 1])": "has no process sets",
+    "hvd.allreduce(x, process_set=group)": "has no process_set",
+    "hvd.init([0, 1])": "has no process_set",
     "state = hvd.elastic.TorchState(model)": "has no elastic",
     "hvd.start_timeline(path)": "has no start_timeline",
     "hvd.mpi_ops.poll(handle)": "has no mpi_ops",
-    "from commlayer.horovod import sparse_allreduce_async": "has no sparse_allreduce_async",
+    "from commlayer.horovod import mpi_enabled": "has no mpi_enabled",
     "from horovod.torch.elastic import run": "still needs Horovod",
     "from horovod import run, torch": "still needs Horovod",
     "import horovod.spark": "still needs Horovod",
@@ -48,6 +49,13 @@ def test_what_the_stand_in_lacks_is_reported(tmp_path, line):
     found = reported(tmp_path, {"a.py": f"import os\nimport horovod.torch as hvd\nhvd.init()\n{line}\n"})
     assert list(found) == [line]
     assert MISSING[line] in found[line]
+
+
+def test_only_the_names_that_raise_are_reported(tmp_path):
+    uses = "".join(f"hvd.{name}\n" for name in commlayer.horovod.__all__)
+    found = reported(tmp_path, {"a.py": f"import horovod.torch as hvd\n{uses}"})
+    sets = ("ProcessSet", "add_process_set", "remove_process_set", "global_process_set")
+    assert set(found) == {f"hvd.{name}" for name in ("Adasum", "join", "elastic", *sets)}
 
 
 def test_a_use_is_followed_to_the_file_that_imports_horovod(tmp_path):
@@ -64,7 +72,7 @@ def test_a_horovod_branch_beside_a_torch_one_stays_a_branch(tmp_path):
 
 def test_two_starts_in_a_row_are_reported(tmp_path):
     script = f"{HEAD}import horovod.torch as hvd\nhvd.init()\n{INIT}hvd.allreduce(x)\n"
-    assert "If commlayer.init() runs after it" in reported(tmp_path, {"a.py": script})["hvd.init()"]
+    assert "Move that call above it" in reported(tmp_path, {"a.py": script})["hvd.init()"]
 
 
 def test_the_launch_command_is_given(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import commlayer
-from tests.port.porting import DDP, HEAD, INIT, after, contents, port, reported, write
+from tests.port.porting import DDP, HEAD, INIT, after, contents, port, ported, reported, write
 
 DEVICE = "commlayer.get_device()"
 LOCAL = 'int(os.environ["LOCAL_RANK"])'
@@ -301,6 +301,13 @@ def test_files_with_nothing_distributed_are_not_touched(tmp_path):
     assert list(reported(tmp_path, plain | files)) == ["def mask(): return torch.ones(2).cuda()"]
     assert all((tmp_path / name).read_text() == text for name, text in plain.items())
     assert (tmp_path / "train.py").read_text().endswith(f"model.to({DEVICE})\n")
+
+
+def test_a_script_that_reads_the_local_rank_flag_is_ported_though_its_set_up_is_not_in_sight(tmp_path):
+    script = f"{HEAD}import start\n{PARSER}parser.add_argument('--local_rank')\nplugin.run(args.local_rank, x.cuda())\n"
+    texts, _ = ported(tmp_path, {"a.py": script, "start.py": f"{HEAD}def go(): {INIT}"})
+    assert "'--local-rank'" in texts["a.py"]
+    assert texts["a.py"].endswith(f"x.to({DEVICE}))")
 
 
 def test_one_run_makes_the_edits_that_its_own_edits_allow(tmp_path):

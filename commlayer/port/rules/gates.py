@@ -17,7 +17,7 @@ from commlayer.port.syntax import Node
 
 #: The steps that every rank has to reach, each with what happens otherwise.
 _STEPS = {
-    (names.INIT, names.OUR_INIT, names.HOROVOD_INIT): "whether the ranks connect, so CPU ranks may each train alone",
+    (names.INIT, names.OUR_INIT): "whether the ranks connect, so CPU ranks may each train alone",
     (*names.SPAWN, names.RUN_RANKS): "whether ranks are started, so on the CPU one process may train alone",
     (names.DDP, names.OUR_DDP): "whether the model is wrapped, so CPU ranks would train apart",
     (names.SAMPLER,): "whether the data is divided, so CPU ranks may all take the same samples",
@@ -29,10 +29,8 @@ _DEPTH = 5
 def report(survey: Survey) -> None:
     gates = _Gates(survey)
     for calls, consequence in _STEPS.items():
-        sites = survey.leading_to(*calls)
-        found = {
-            (source, *gate) for source, call in sites if source in survey.ported for gate in gates.of(source, call)
-        }
+        sites = [(source, call) for source, call in survey.leading_to(*calls) if source in survey.ported]
+        found = {(source, *gate) for source, call in sites for gate in gates.of(source, call)}
         for source, test, outcome in found:
             target = survey.targets[source]
             if (source, test, not outcome) in found or target.edits.is_gone(test):

@@ -43,15 +43,13 @@ def _indices(target: Target) -> list[tuple[Node, str]]:
     project, source = target.project, target.source
     certain = [syntax.argument(call, "device", 0) for call in target.calls(*names.SET_DEVICE, "torch.cuda.device")]
     certain += [syntax.argument(call, "device", 0) for call in source.all(cst.Call) if syntax.method(call) == "cuda"]
-    certain += [
-        device for call in target.calls(names.DDP, names.OUR_DDP) for device in placements.wrapped_devices(call)
-    ]
+    wrappers = target.calls(names.DDP, names.OUR_DDP)
+    certain += [device for call in wrappers for device in placements.wrapped_devices(call)]
     possible = [arm for node in placements.device_arguments(project, source) for arm in syntax.arms(node)]
     for node, index in placements.device_constructions(project, source):
         is_name = placements.device_name(node) or (isinstance(node, cst.Call) and len(node.args) > 1)
         (certain if is_name else possible).append(index)
-    found: list[tuple[Node, str]] = []
-    indices = set(certain)
+    found, indices = list[tuple[Node, str]](), set(certain)
     for given in (*filter(None, certain), *possible):
         kind, name = target.kind(given), syntax.last_name(given)
         is_tensors = name in ("device", "index") and not re.match(r"(self|args?|opts?)\.", syntax.code(given))
@@ -89,10 +87,8 @@ def _bare_uses(target: Target) -> list[tuple[Node, str]]:
     for node in strings:
         word = syntax.text(node) or node.value
         if _GPU_NAME.fullmatch(word) and _may_place(target, node):
-            is_fixed = re.fullmatch(r"cuda:\d+", word)
-            found.append(
-                (node, _FIXED if is_fixed else f'"{word}" stays a GPU, wherever the rank runs. Write {DEVICE}.')
-            )
+            advice = f'"{word}" stays a GPU, wherever the rank runs. Write {DEVICE}.'
+            found.append((node, _FIXED if re.fullmatch(r"cuda:\d+", word) else advice))
     return found
 
 
@@ -117,7 +113,5 @@ def _cuda_calls(target: Target) -> list[tuple[Node, str]]:
         needs_gpu = owner == "torch.cuda" and (is_asserted or not _FINE_WITHOUT_GPU.fullmatch(name))
         if needs_gpu and not target.edits.is_gone(node) and not runs_on_gpu_only(target, node):
             first.setdefault(name, node)
-    return [
-        (use, f"torch.cuda.{name} needs a GPU here. To run on the CPU too, test {ON_GPU}.")
-        for name, use in first.items()
-    ]
+    cure = f"To run on the CPU too, test {ON_GPU}."
+    return [(use, f"torch.cuda.{name} needs a GPU here. {cure}") for name, use in first.items()]

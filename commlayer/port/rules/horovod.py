@@ -16,11 +16,11 @@ _PACKAGE = names.HOROVOD.rstrip(".")
 _MODULES = frozenset({_PACKAGE, *(names.HOROVOD + module for module in names.HOROVOD_MODULES)})
 _SET_UP = frozenset({names.HOROVOD_INIT, *names.HOROVOD_GETTERS})
 #: The names that work in commlayer.horovod.
-PROVIDED = re.compile(
+_PROVIDED = re.compile(
     r"init|shutdown|is_initialized|(local_|cross_)?(rank|size)|((grouped_)?allreduce|broadcast)(_async)?_?"
     r"|(allgather|alltoall|reducescatter)(_async)?|synchronize|poll|barrier|broadcast_(parameters|optimizer_state)"
     r"|(broadcast|allgather)_object|DistributedOptimizer|Compression|SyncBatchNorm|Average|Sum|Min|Max|Product"
-    r"|(mpi|gloo|nccl|ddl|ccl|cuda|rocm)_built"
+    r"|(mpi|gloo|nccl|ddl|ccl|cuda|rocm)_built|sparse_allreduce_async|HorovodInternalError"
 )
 _CURES = {
     "Adasum": "Use op=hvd.Average, and scale the learning rate by the number of ranks.",
@@ -33,61 +33,67 @@ _CURES = {
 
 
 def port_imports(target: Target) -> None:
-    source = target.source
-    for statement in source.all(cst.ImportFrom):
-        if not statement.relative and module_name(statement) in _MODULES - {_PACKAGE} | _whole(statement):
-            target.edits.replace(statement.module, names.OUR_HOROVOD)  # type: ignore[arg-type]
-    for alias in source.all(cst.ImportAlias):
-        statement = source.parent[alias]  # type: ignore[assignment]
-        is_plain = isinstance(statement, cst.Import)
-        dots, name = (0, alias.evaluated_name) if is_plain else source.imported(alias)
+    for alias in target.source.all(cst.ImportAlias):
+        statement = target.source.parent[alias]
+        dots, name = (
+            target.source.imported(alias) if isinstance(statement, cst.ImportFrom) else (0, alias.evaluated_name)
+        )
         if dots or name.partition(".")[0] != "horovod":
             continue
-        if name in _MODULES and is_plain and alias.asname:
-            target.edits.replace(alias.name, names.OUR_HOROVOD)
-        elif name in _MODULES and is_plain:
-            _port_full_names(target, alias)
-        elif name in _MODULES and len(statement.names) == 1:  # type: ignore[arg-type]
-            bound = alias.evaluated_alias or alias.evaluated_name
-            new = syntax.statements(cst.parse_module(f"import {names.OUR_HOROVOD} as {bound}"))[0]
-            target.edits.change(statement, lambda old, new=new: new.with_changes(semicolon=old.semicolon))  # type: ignore[misc]
-        elif is_plain or name in _MODULES or module_name(statement) not in _MODULES:
+        attempts = (outer for outer in target.source.ancestors(alias) if isinstance(outer, cst.Try))
+        if not _port_alias(target, alias, name):
             advice = f"Only {_PACKAGE} has a stand-in: write import {names.OUR_HOROVOD} as hvd, and use its names."
             target.edits.note(alias, f"{name} still needs Horovod. {advice}")
-            continue
-        attempts = (outer for outer in source.ancestors(alias) if isinstance(outer, cst.Try))
-        if target.program.inits and any(attempt.handlers for attempt in attempts):
+        elif target.program.inits and any(attempt.handlers for attempt in attempts):
             target.edits.note(statement, "this import no longer fails. Check what is chosen by whether it succeeds.")
+    for statement in target.source.all(cst.ImportFrom):
+        if statement.module is not None and _takes_names(statement):
+            target.edits.replace(statement.module, names.OUR_HOROVOD)
 
 
-def _whole(statement: cst.ImportFrom) -> set[str]:
-    """Give the package if an import takes names from it, and none of its modules."""
-    taken = () if isinstance(statement.names, cst.ImportStar) else statement.names
-    return set() if any(alias.evaluated_name in names.HOROVOD_MODULES for alias in taken) else {_PACKAGE}
+def _takes_names(statement: cst.ImportFrom) -> bool:
+    """Whether an import takes names from ``horovod.torch``, and none of its modules."""
+    taken = () if isinstance(statement.names, cst.ImportStar) else [alias.evaluated_name for alias in statement.names]
+    return (
+        not statement.relative and module_name(statement) in _MODULES and set(taken).isdisjoint(names.HOROVOD_MODULES)
+    )
 
 
-def _port_full_names(target: Target, alias: cst.ImportAlias) -> None:
+def _port_alias(target: Target, alias: cst.ImportAlias, name: str) -> bool:
+    """Port an import of the package or one of its modules, and give whether the name no longer needs Horovod."""
+    statement = target.source.parent[alias]
+    if name not in _MODULES:
+        return isinstance(statement, cst.ImportFrom) and _takes_names(statement)
+    if isinstance(statement, cst.Import) and alias.asname is None:
+        return _port_full_names(target, alias)
+    if isinstance(statement, cst.Import):
+        target.edits.replace(alias.name, names.OUR_HOROVOD)
+        return True
+    if sum(isinstance(child, cst.ImportAlias) for child in syntax.children(statement)) > 1:
+        return False
+    code = f"import {names.OUR_HOROVOD} as {alias.evaluated_alias or alias.evaluated_name}"
+    new = syntax.statements(cst.parse_module(code))[0]
+    target.edits.change(statement, lambda old: new.with_changes(semicolon=old.semicolon))
+    return True
+
+
+def _port_full_names(target: Target, alias: cst.ImportAlias) -> bool:
     """After a bare ``import horovod.torch``, each use spells the package out."""
-    source, edits = target.source, target.edits
-    uses = [source.parent[read] for read in source.variable[alias].reads]
+    uses = [target.source.parent[read] for read in target.source.variable[alias].reads]
     if any(target.name(use) != _PACKAGE for use in uses):
-        edits.note(alias, f"other parts of Horovod are used too. Write import {names.OUR_HOROVOD} as hvd, and use hvd.")
-        return
+        return False
     for node in (alias.name, *uses):
-        is_inner = node is not alias.name and target.name(source.parent[node]) in _MODULES
-        edits.replace(source.parent[node] if is_inner else node, names.OUR_HOROVOD)
+        target.edits.replace(node, names.OUR_HOROVOD)
+    return True
 
 
 def port_set_up(target: Target) -> None:
     """Port a file that asks Horovod for its ranks only to start torch.distributed. Both would start commlayer."""
     source, edits = target.source, target.edits
     for call in target.calls(names.HOROVOD_INIT):
-        conditions = set(source.conditions(call))
-        if not any(
-            source.scope[start] is source.scope[call] and set(source.conditions(start)) <= conditions
-            for start in source.all(cst.Call)
-            if (source, start) in target.survey.starts
-        ):
+        scope, tests = source.scope[call], set(source.conditions(call))
+        starts = (each for home, each in target.survey.starts if home is source)
+        if not any(source.scope[each] is scope and set(source.conditions(each)) <= tests for each in starts):
             continue
         used = {each.name(use.func) for each in target.program.targets for use in each.calls_into(names.HOROVOD)}
         if used <= _SET_UP and target.statement(call):
@@ -97,7 +103,7 @@ def port_set_up(target: Target) -> None:
                     for use in each.calls(name):
                         each.edits.replace(use, f"commlayer.{getter}()")
         else:
-            edits.note(call, "this starts torch.distributed too. If commlayer.init() runs after it, remove that call.")
+            edits.note(call, "this starts commlayer, so a later commlayer.init() raises. Move that call above it.")
 
 
 def report(target: Target) -> None:
@@ -105,15 +111,13 @@ def report(target: Target) -> None:
     uses: list[Node] = [*source.all(cst.Name), *source.all(cst.Attribute), *source.all(cst.ImportAlias)]
     for node in uses:
         owner, _, name = target.name(node).rpartition(".")
-        is_module = name in names.HOROVOD_MODULES and not (
-            isinstance(node, cst.Attribute) and target.edits.is_kept(node)
-        )
-        if owner == _PACKAGE and not (PROVIDED.fullmatch(name) or is_module or name.startswith("__")):
+        is_ported_module = name in names.HOROVOD_MODULES and not isinstance(node, cst.Attribute)
+        if owner == _PACKAGE and not (_PROVIDED.fullmatch(name) or is_ported_module or name.startswith("__")):
             _report_missing(target, node, name)
     for call in target.calls_into(names.HOROVOD):
         sets = syntax.argument(call, "process_set") or syntax.argument(call, "process_sets")
         if sets is not None or (target.name(call.func) == names.HOROVOD_INIT and call.args):
-            _report_missing(target, sets or call, "process sets")
+            _report_missing(target, sets or call, "process_set")
     for call in target.calls("importlib.import_module", "__import__"):
         if (syntax.text(syntax.argument(call, "name", 0)) or "").startswith("horovod"):
             advice = f'Name "{names.OUR_HOROVOD}", or start the script with commlayer run --redirect.'
@@ -121,7 +125,5 @@ def report(target: Target) -> None:
 
 
 def _report_missing(target: Target, node: Node, name: str) -> None:
-    cure = next(
-        cure for pattern, cure in _CURES.items() if re.fullmatch(pattern, name.replace(" ", "_"), re.IGNORECASE)
-    )
+    cure = next(cure for pattern, cure in _CURES.items() if re.fullmatch(pattern, name, re.IGNORECASE))
     target.edits.note(node, f"{names.OUR_HOROVOD} has no {name}. {cure}")

@@ -155,6 +155,8 @@ class Survey:
 
 def _is_distributed(target: Target) -> bool:
     reads_rank = any(read.variable in names.GETTER_FOR for read in target.environ.reads.values())
+    flags = (target.values.attribute(target.source, flag.dest) for flag in target.flags if flag.is_local_rank)
+    reads_rank = reads_rank or any(map(target.values.reads, flags))
     return reads_rank or any(name.startswith(_DISTRIBUTED) for name in target.project.library_calls(target.source))
 
 
