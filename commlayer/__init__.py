@@ -43,6 +43,7 @@ __all__ = [
     "get_local_world_size",
     "get_rank",
     "get_world_size",
+    "horovod",
     "init",
     "is_launched",
     "launch",
@@ -54,7 +55,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from commlayer import data, launch, nn, optim
+    from commlayer import data, horovod, launch, nn, optim
     from commlayer.backend import ReduceOp
     from commlayer.core.communicator import Communicator
     from commlayer.core.registry import available_backends
@@ -98,6 +99,9 @@ else:
         if name not in _HOMES:
             return import_module(f"{__name__}.{name}")
         value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        for other, home in _HOMES.items():  # torch.compile in torch 2.1 sees only the names that are bound.
+            if hasattr(module := sys.modules.get(f"{__name__}.{home}"), other):
+                globals().setdefault(other, getattr(module, other))
         return value
 
     def __dir__():

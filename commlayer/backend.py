@@ -33,6 +33,7 @@ from commlayer.errors import (
     PeerLostError,
     UnsupportedError,
 )
+from commlayer.imports import unaliased
 from commlayer.options import Option, boolean, one_of, word
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "loopback_interface",
     "mpi_launcher",
     "one_of",
+    "unaliased",
     "variables",
     "word",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import io
 import math
@@ -13,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from commlayer.backend import BackendUnavailableError, Group, LaunchError, mpi_launcher, variables
+from commlayer.backend import BackendUnavailableError, Group, LaunchError, mpi_launcher, unaliased, variables
 
 BUILD = "python -m commlayer_horovod.build"
 # Horovod sleeps this long between looks at its queue. Its own default of 1 ms is most of a small call's time, and 0
@@ -21,8 +22,10 @@ BUILD = "python -m commlayer_horovod.build"
 _MPI_CYCLE_MS = 0.1
 
 
+@functools.cache
+@unaliased()
 def load() -> Any:
-    """Give ``horovod.torch.mpi_ops``, without starting anything."""
+    """Give the real ``horovod.torch.mpi_ops``, under ``redirect`` too, without starting anything."""
     if importlib.util.find_spec("horovod") is None:
         raise BackendUnavailableError("Horovod is not installed.", BUILD)
     try:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer import compat
+from commlayer import compat, dynamo
 from commlayer.bridge import collectives
 from commlayer.bridge.barrier import monitored_barrier
 from commlayer.bridge.collectives import our_op
@@ -31,6 +31,7 @@ Lists = Sequence[Tensors]
 Work = dist.Work
 
 
+@dynamo.untraced_methods
 class BridgeGroup(dist.ProcessGroup):
     """It owns its communicator, whose thread carries out the calls while the caller computes.
 

@@ -22,17 +22,22 @@ _registering: list[Communicator] = []
 _default_groups = itertools.count()
 
 
-def start_torch_distributed(comm: Communicator) -> None:
+def start_torch_distributed(comm: Communicator, *, over_bridge: bool = False) -> None:
     """Make ``comm``'s backend torch's default process group, until ``comm`` closes."""
     group = comm.context.group
     hook = sys.excepthook
-    with _backend_for(comm) as backend:
+    with _backend_for(comm, over_bridge) as backend:
         store = dist.PrefixStore("torch", group.store)
         dist.init_process_group(backend, store=store, rank=comm.rank, world_size=comm.world_size, timeout=group.timeout)
     if comm.world_size == 1:
         sys.excepthook = hook  # torch's own puts "[rank0]:" before each line of a traceback.
     assert dist.group.WORLD is not None
     _adopt(comm, dist.group.WORLD)
+
+
+def is_registering() -> bool:
+    """Whether commlayer itself is asking torch for a group."""
+    return bool(_registering)
 
 
 def process_group(comm: Communicator) -> dist.ProcessGroup:
@@ -56,12 +61,12 @@ def _adopt(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
 
 
 @contextlib.contextmanager
-def _backend_for(comm: Communicator) -> Iterator[str]:
+def _backend_for(comm: Communicator, over_bridge: bool = False) -> Iterator[str]:
     """Give the name under which torch makes a group for ``comm``."""
     _registering.append(comm)
     try:
         # Only the bridge compares calls, and gives them the contract's layouts.
-        yield NAME if comm.context.check else comm.context.adapter.torch_backend or NAME
+        yield NAME if over_bridge or comm.context.check else comm.context.adapter.torch_backend or NAME
     finally:
         _registering.pop()
 

@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from commlayer import dynamo
 from commlayer.compat import recent_work
 from commlayer.core.work import Work
 from commlayer.errors import CommError, CommTimeoutError
 
 
+@dynamo.untraced_methods
 class BridgeWork(dist.Work):
     """Stands for any number of calls. torch can make a handle from a future too, but that one swallows errors."""
 

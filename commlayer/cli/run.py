@@ -29,6 +29,9 @@ def run(
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Where the ranks compute.")] = None,
     devices: Annotated[str | None, typer.Option(metavar="2,3", help="A GPU index for each rank.")] = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="The limit for a call, such as 10m.")] = None,
+    redirect: Annotated[
+        bool, typer.Option("--redirect", help="Have SCRIPT's own init_process_group or Horovod use the backend.")
+    ] = False,
     module: Annotated[bool, typer.Option("-m", "--module", help="SCRIPT names a module, as for python -m.")] = False,
     nnodes: Annotated[int, typer.Option(min=1, metavar="N", help="The number of hosts that run this command.")] = 1,
     node_rank: Annotated[int | None, typer.Option(min=0, metavar="I", help="This host's place among them.")] = None,
@@ -55,13 +58,16 @@ def run(
     from commlayer.core.settings import load_settings
     from commlayer.launch import mpiexec
     from commlayer.launch.job import Job, Nodes
+    from commlayer.launch.redirect import variables as redirect_variables
 
     given = {"backend": backend, "device": device, "devices": devices, "timeout": timeout}
     flags = {key: value for key, value in given.items() if value is not None}
-    settings = load_settings(flags, config)
+    settings = load_settings(flags | {"redirect": redirect or None}, config)
     if settings["devices"] is not None and len(settings["devices"]) < nprocs and hostfile is None:
         raise LaunchError(f"devices = {list(settings['devices'])} must list a GPU for each of the {nprocs} ranks.")
     variables = {f"COMMLAYER_{key.upper()}": value for key, value in flags.items()}
+    if settings["redirect"]:
+        variables |= redirect_variables()
     if settings.file is not None:
         variables["COMMLAYER_CONFIG"] = str(settings.file)
 
@@ -92,6 +98,12 @@ def _supervise(new_job: "Callable[[], Job]", command: list[str], variables: dict
         failure = job.wait(interrupted=asked_to_stop)
         interruption = received.pop(0) if asked_to_stop() else None
         job.stop(interruption or signal.SIGTERM, impatient=asked_to_stop)
+        if failure is None and (unused := job.unused_backend()):
+            print(
+                f"commlayer: the program never started commlayer, so it did not run on {unused}. To have its own "
+                "init_process_group or hvd.init start that backend, pass --redirect.",
+                file=sys.stderr,
+            )
     if interruption is not None:
         raise typer.Exit(128 + interruption)
     if failure is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,10 +31,23 @@ class BitwiseOp(str, enum.Enum):
 Op = ReduceOp | BitwiseOp
 
 
+class WithSplits(NamedTuple):
+    """An op and its splits, where a plain tuple would be a wrong op."""
+
+    op: Any
+    splits: tuple[int, ...] | None
+
+
 def is_defined(op: ReduceOp, dtype: torch.dtype) -> bool:
     if op is ReduceOp.AVG:
         return dtype.is_floating_point or dtype.is_complex
     return op is ReduceOp.SUM or not dtype.is_complex
+
+
+def op_name(op: Any) -> Any:
+    """Give the name of one of our ops or of torch's. Anything else comes back as it is."""
+    kind = getattr(op, "op", op)  # An instance of torch's ReduceOp holds one of its constants.
+    return kind.name.lower() if isinstance(kind, (_TORCH_OP, enum.Enum)) else kind
 
 
 def even_splits(rows: int, parts: int) -> list[int]:
@@ -109,9 +122,7 @@ class Arguments:
         raise self.wrong_type(f"{op} is not available for {dtype}. Complex numbers take sum and avg.")
 
     def _unusual_op(self, value: Any) -> ReduceOp:
-        kind: Any = getattr(value, "op", value)  # An instance of torch's ReduceOp holds one of its constants.
-        name = kind.name if type(kind) is _TORCH_OP else kind
-        expected = f"Use one of {', '.join(ReduceOp)}."
+        name, expected = op_name(value), f"Use one of {', '.join(ReduceOp)}."
         if not isinstance(name, str):
             raise self.wrong_type(f"op is {value!r}, not a string or a ReduceOp. {expected}")
         if name.lower() not in _OPS:
@@ -173,6 +184,8 @@ class Checks(dict[str, Arguments]):
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._place = rank, world_size
+        # torch.compile traces their lookup, and would compile again once an entry had appeared.
+        self.update({call: self[call] for call in ("reduce", "all_gather", "reduce_scatter", "all_to_all")})
 
     def __missing__(self, call: str) -> Arguments:
         return self.setdefault(call, Arguments(call, *self._place))

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from commlayer.core import rows
-from commlayer.core.arguments import Arguments
+from commlayer.core.arguments import Arguments, WithSplits
 from commlayer.core.call import Call, Route
 from commlayer.core.context import Context
 from commlayer.core.transport import Transport
@@ -69,10 +69,6 @@ def reduce_scatter(transport: Transport, check: Arguments, t: Any, out: Any, arg
     primitive, arguments = rows.primitive_for("reduce_scatter", counts, x.shape)
     signature = ("reduce_scatter", x.dtype, x.shape, op, *([Listed(counts)] if arguments else []))
     return Call(signature, x.nbytes, transport.binder(primitive, arguments, op), shape)
-
-
-class WithSplits(tuple[Any, Counts]):
-    """An op and its splits, where a plain tuple would be a wrong op."""
 
 
 def all_to_all(transport: Transport, check: Arguments, t: Any, out: Any, counts: tuple[Counts, Counts, bool]) -> Call:

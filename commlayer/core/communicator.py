@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import pickle
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, Literal, NoReturn, TypeVar, overload
+from typing import Any, Literal, NoReturn, TypeVar, cast, overload
 
 import torch
 
+from commlayer import dynamo
 from commlayer.backend import Backend
-from commlayer.core import buckets, collectives, objects
+from commlayer.core import buckets, collectives, custom_ops, objects, traced
+from commlayer.core.arguments import WithSplits
 from commlayer.core.context import Context
 from commlayer.core.operands import Operand
 from commlayer.core.work import Work
@@ -56,6 +59,8 @@ class Communicator:
         #: For the layers above, such as the bridge and ``nn``.
         self.context = context
         self._checks, self._transport, self._splits = context.checks, context.transport, itertools.count(1)
+        context.name = custom_ops.register(self)
+        context.after_close.enter_context(contextlib.nullcontext(self))  # A graph holds the name alone.
 
     def __repr__(self) -> str:
         state = ", closed" if self.context.monitor.state is CLOSED else ""
@@ -71,6 +76,7 @@ class Communicator:
     def broadcast(self, t: T, src: int = 0, *, async_op: Blocking = False) -> T: ...
     @overload
     def broadcast(self, t: T, src: int = 0, *, async_op: Async) -> Work[T]: ...
+    @dynamo.inlined
     def broadcast(self, t: Any, src: int = 0, *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with rank ``src``'s, and return it."""
         return self.context.call(collectives.broadcast, t, None, src, async_op)
@@ -79,6 +85,7 @@ class Communicator:
     def all_reduce(self, t: T, op: Op = "sum", *, async_op: Blocking = False) -> T: ...
     @overload
     def all_reduce(self, t: T, op: Op = "sum", *, async_op: Async) -> Work[T]: ...
+    @dynamo.inlined
     def all_reduce(self, t: Any, op: Op = "sum", *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with the reduction over all ranks, and return it."""
         return self.context.call(collectives.all_reduce, t, None, op, async_op)
@@ -89,6 +96,7 @@ class Communicator:
     def reduce(self, t: T, dst: int = 0, op: Op = "sum", *, async_op: Blocking = False) -> T: ...
     @overload
     def reduce(self, t: T, dst: int = 0, op: Op = "sum", *, async_op: Async) -> Work[T]: ...
+    @dynamo.inlined
     def reduce(self, t: Any, dst: int = 0, op: Op = "sum", *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with the reduction on rank ``dst``, leave it unchanged elsewhere, and return it."""
         return self.context.call(collectives.reduce, t, None, (self._checks["reduce"].root(dst, "dst"), op), async_op)
@@ -101,6 +109,7 @@ class Communicator:
     def all_gather(
         self, t: T, *, out: T | None = None, splits: Rows = None, uneven: bool = False, async_op: Async
     ) -> Work[T]: ...
+    @dynamo.inlined
     def all_gather(
         self, t: Any, *, out: Any = None, splits: Rows = None, uneven: bool = False, async_op: bool = False
     ) -> Any:
@@ -119,12 +128,13 @@ class Communicator:
     def reduce_scatter(
         self, t: T, op: Op = "sum", *, out: T | None = None, splits: Rows = None, async_op: Async
     ) -> Work[T]: ...
+    @dynamo.inlined
     def reduce_scatter(
         self, t: Any, op: Op = "sum", *, out: Any = None, splits: Rows = None, async_op: bool = False
     ) -> Any:
         """Give this rank's rows of the reduction, split by ``splits`` or as ``torch.tensor_split`` does."""
         if splits is not None:
-            op = collectives.WithSplits((op, self._checks["reduce_scatter"].key(splits, "splits")))
+            op = WithSplits(op, self._checks["reduce_scatter"].key(splits, "splits"))
         return self.context.call(collectives.reduce_scatter, t, out, op, async_op)
 
     @overload
@@ -135,6 +145,7 @@ class Communicator:
     def all_to_all(
         self, t: T, splits: Rows = None, *, recv_splits: Rows = None, out: T | None = None, async_op: Async
     ) -> Work[T]: ...
+    @dynamo.inlined
     def all_to_all(
         self, t: Any, splits: Rows = None, *, recv_splits: Rows = None, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -150,8 +161,11 @@ class Communicator:
     def all_reduce_many(self, tensors: Iterable[T], op: Op = "sum", *, async_op: Blocking = False) -> list[T]: ...
     @overload
     def all_reduce_many(self, tensors: Iterable[T], op: Op = "sum", *, async_op: Async) -> Work[list[T]]: ...
+    @dynamo.inlined
     def all_reduce_many(self, tensors: Iterable[Any], op: Op = "sum", *, async_op: bool = False) -> Any:
         """`all_reduce` each tensor, in few calls, and return them as a list."""
+        if dynamo.is_tracing():
+            return traced.many(self.context, "all_reduce_many", tensors, async_op, op=op)
         check = self._checks["all_reduce_many"]
         xs = check.tensors(tensors)
         for dtype in {x.dtype for x in xs} or {torch.float32}:
@@ -163,8 +177,11 @@ class Communicator:
     def broadcast_many(self, tensors: Iterable[T], src: int = 0, *, async_op: Blocking = False) -> list[T]: ...
     @overload
     def broadcast_many(self, tensors: Iterable[T], src: int = 0, *, async_op: Async) -> Work[list[T]]: ...
+    @dynamo.inlined
     def broadcast_many(self, tensors: Iterable[Any], src: int = 0, *, async_op: bool = False) -> Any:
         """`broadcast` each tensor, in few calls, and return them as a list."""
+        if dynamo.is_tracing():
+            return traced.many(self.context, "broadcast_many", tensors, async_op, src=src)
         check = self._checks["broadcast_many"]
         xs, src = check.tensors(tensors), check.root(src, "src")
         step = functools.partial(buckets.broadcast, self._transport, src=src)
@@ -174,6 +191,7 @@ class Communicator:
     def gather(self, t: T, dst: int = 0, *, out: T | None = None, async_op: Blocking = False) -> T | None: ...
     @overload
     def gather(self, t: T, dst: int = 0, *, out: T | None = None, async_op: Async) -> Work[T | None]: ...
+    @dynamo.inlined
     def gather(self, t: Any, dst: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """Give the ranks' tensors joined on dim 0 on rank ``dst``, and None elsewhere. Row counts may differ.
 
@@ -185,6 +203,7 @@ class Communicator:
     def scatter(self, t: T, src: int = 0, *, out: T | None = None, async_op: Blocking = False) -> T: ...
     @overload
     def scatter(self, t: T, src: int = 0, *, out: T | None = None, async_op: Async) -> Work[T]: ...
+    @dynamo.inlined
     def scatter(self, t: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """Give this rank's rows of rank ``src``'s ``t``, split as ``torch.tensor_split`` does.
 
@@ -194,23 +213,35 @@ class Communicator:
             t = torch.empty((), dtype=t.dtype, device=self.device).expand(t.shape)
         return self.context.call(collectives.scatter, t, out, src, async_op)
 
+    @dynamo.inlined
     def send(self, t: Any, dst: int) -> None:
         """Send ``t`` to a `recv` on rank ``dst``. This may wait for that call, but for no other."""
-        check = self._checks["send"]
-        self.context.message("send", check.tensor(t), check.peer(dst, "dst"))
+        if dynamo.is_tracing():
+            traced.through_op(self.context, "send", None, t=t, dst=dst)
+        else:
+            check = self._checks["send"]
+            self.context.message("send", check.tensor(t), check.peer(dst, "dst"))
 
+    @dynamo.inlined
     def recv(self, t: T, src: int) -> T:
         """Overwrite ``t`` with what rank ``src`` sends next, and return it."""
+        if dynamo.is_tracing():
+            return cast(T, traced.through_op(self.context, "recv", t, t=t, src=src))
         check = self._checks["recv"]
         self.context.message("recv", x := check.tensor(t, written=True), check.peer(src, "src"))
         x.result()  # For CuPy, this orders its stream after the write.
         return t
 
+    @dynamo.inlined
     def barrier(self) -> None:
         """Return once every rank has made this call. It raises `MismatchError` if their calls so far differ."""
-        self.context.collective(("barrier",), self.context.executor.compare_digests, None)
-        self.context.executor.raise_unseen("barrier")
+        if dynamo.is_tracing():
+            traced.through_op(self.context, "barrier", None)
+        else:
+            self.context.collective(("barrier",), self.context.executor.compare_digests, None)
+            self.context.executor.raise_unseen("barrier")
 
+    @dynamo.untraced
     def broadcast_object(self, obj: Any, src: int = 0) -> Any:
         """Give rank ``src``'s object. It travels pickled, so that rank must be trusted."""
         check = self._checks["broadcast_object"]
@@ -220,6 +251,7 @@ class Communicator:
         received = self.context.collective(("broadcast_object", src), step, payload, len(payload))
         return obj if src == self.rank else pickle.loads(received)
 
+    @dynamo.untraced
     def all_gather_object(self, obj: T) -> list[T]:
         """Give every rank's object, in rank order. They travel pickled, so the ranks must be trusted."""
         return self._all_gather_object("all_gather_object", obj)
@@ -229,6 +261,7 @@ class Communicator:
         step = functools.partial(objects.all_gather_bytes, self._transport)
         return [pickle.loads(item) for item in self.context.collective((call,), step, payload, len(payload))]
 
+    @dynamo.untraced
     def split(self, color: int | str | None, key: int | None = None) -> Communicator | None:
         """Give a communicator of the ranks that pass the same ``color``, or None for ``color=None``.
 
@@ -245,10 +278,12 @@ class Communicator:
         members = sorted((key, rank) for rank, (other, key) in enumerate(everyone) if other == color)
         return self.over(self.context.subgroup([rank for _, rank in members], f"split-{number}-{members[0][1]}"))
 
+    @dynamo.untraced
     def stats(self) -> dict[str, CallStats]:
         """Give, by the name of the call, how many were made, the bytes passed to them, and the host's time in them."""
         return self.context.counters.snapshot()
 
+    @dynamo.untraced
     def close(self) -> None:
         """Finish this rank's pending calls and free the library's resources. It does not wait for the other ranks.
 
@@ -259,6 +294,7 @@ class Communicator:
     def __enter__(self) -> Communicator:
         return self
 
+    @dynamo.untraced
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, SystemExit):
             exits.follow(error)

@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from commlayer import compat
+from commlayer import compat, dynamo
 from commlayer.backend import Backend
-from commlayer.core import subgroups
+from commlayer.core import subgroups, traced
 from commlayer.core.arguments import Arguments, Checks
 from commlayer.core.call import Call, Route
 from commlayer.core.executor import Executor
@@ -67,6 +67,8 @@ class Context:
         self.monitor = Monitor(group, backend, adapter)
         self._watchdog = watchdog if group.world_size > 1 else None
         self.executor = Executor(self.transport, self.monitor, self._watchdog, check=check)
+        #: The communicator's name in compiled graphs.
+        self.name = ""
         #: torch's group of the same ranks, once the bridge has made one.
         self.process_group: torch.distributed.ProcessGroup | None = None
         #: `close` calls these first, with whether it aborts.
@@ -82,6 +84,7 @@ class Context:
         if self._watchdog is not None:
             self._watchdog.watch(self.monitor)
 
+    @dynamo.traced_as(traced.call)
     def call(self, prepare: Prepare, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
         """Make a tensor collective. Each line up to the executor shows in a small call's time."""
         key: Any = None

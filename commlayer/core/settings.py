@@ -37,6 +37,7 @@ _OPTIONS = {
     "devices": Option(None, indices),
     "timeout": Option(600.0, duration),
     "check": Option(False, boolean),
+    "redirect": Option(False, boolean),
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from commlayer import compat
+from commlayer import compat, dynamo
 from commlayer.backend import Pending
 from commlayer.core.operands import delivered
 
@@ -38,6 +38,7 @@ class Work(Generic[T]):
         self._running = threading.Lock()
         self._running.acquire()
 
+    @dynamo.untraced
     def wait(self) -> T:
         """Give what the blocking call would have returned, or raise its error.
 
@@ -96,6 +97,17 @@ class Launched(Work[T]):
 
     def is_completed(self) -> bool:
         return self.pending.is_completed()
+
+
+class Finished(Work[T]):
+    """An async call in a compiled graph, which has ended."""
+
+    def __init__(self, result: T) -> None:
+        self._value, self._is_done = result, True
+
+    def wait(self) -> T:
+        result: T = self._value
+        return result
 
 
 class OnSideStream(NamedTuple):

@@ -19,12 +19,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from commlayer import compat
+from commlayer.core import registry
 from commlayer.core.settings import Settings
 from commlayer.environment import usable_cores
 from commlayer.errors import LaunchError
 from commlayer.launch import guard, mpiexec, rendezvous, stores
 from commlayer.launch.addresses import LOOPBACK
-from commlayer.launch.launchers import LAUNCHERS
+from commlayer.launch.launchers import LAUNCHERS, STARTED_FILE
 from commlayer.launch.startup import choose_backend
 
 _POLL_SECONDS = 0.02
@@ -69,8 +70,10 @@ class Job:
     """
 
     def __init__(self, nprocs: int, settings: Settings, nodes: Nodes | None = None) -> None:
-        name, adapter, _ = choose_backend(settings)
+        name, adapter, device_type = choose_backend(settings)
         self.nprocs = nprocs
+        # A program that never starts commlayer runs on the device's default, as torch chooses it.
+        self._named = None if name == registry.DEFAULTS[device_type] or settings["redirect"] else name
         if nodes is not None and adapter.mpiexec_only:
             raise LaunchError(
                 f"Backend {name!r} needs one mpiexec for the whole job, so it does not go with --nnodes. On one host, "
@@ -98,6 +101,7 @@ class Job:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             stores.LAUNCHERS_PORT: str(self._store.port),
             "TORCHELASTIC_RESTART_COUNT": "0",
+            STARTED_FILE: str(self.folder / "started"),
             **(variables or {}),
         }
         if self._nodes is not None:
@@ -129,6 +133,11 @@ class Job:
     def _start_through_mpiexec(self, command: list[str], env: dict[str, str]) -> None:
         env = mpiexec.on_loopback() | mpiexec.environment() | env
         self._processes = [subprocess.Popen(command, env=env, start_new_session=True)]
+
+    def unused_backend(self) -> str | None:
+        """Give the backend that the settings name, if the program has not started it. Only the first host tells."""
+        is_first = self._nodes is None or self._nodes.node_rank == 0
+        return self._named if is_first and not (self.folder / "started").exists() else None
 
     def running(self) -> bool:
         return None in [process.poll() for process in self._processes]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from commlayer.errors import LaunchError
@@ -47,6 +49,9 @@ LAUNCHERS = {
 #: Set by launchers that tell only MPI itself how many ranks there are: PMIx, Cray's PALS, and Hydra's -pmi-port.
 RANK_ALONE = ("PMIX_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK")
 
+#: Names a file that a rank creates when it starts commlayer, so that `commlayer run` can tell when none has.
+STARTED_FILE = "COMMLAYER_LAUNCHERS_MARKER"
+
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here.
 
 
@@ -62,6 +67,12 @@ def detect(env: Mapping[str, str] | None = None) -> Launch:
     return replace(
         launch, master_addr=env.get("MASTER_ADDR", launch.master_addr), master_port=port or launch.master_port
     )
+
+
+def report_start() -> None:
+    if STARTED_FILE in os.environ:
+        with contextlib.suppress(OSError):  # The process may have outlived the job whose variable it inherited.
+            Path(os.environ[STARTED_FILE]).touch()
 
 
 def _number(env: Mapping[str, str], name: str) -> int | None:

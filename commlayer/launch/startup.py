@@ -7,7 +7,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -21,7 +21,7 @@ from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
 from commlayer.environment import loopback_interface, register_torch_backend, unlink_mpich_segments
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
-from commlayer.launch import rendezvous, shutdown
+from commlayer.launch import launchers, rendezvous, shutdown
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch
@@ -47,17 +47,53 @@ def init(
     """
     if world.is_open() and not world.belongs_to_torch():
         raise ConfigError(f"init() was called while {world.current()} is open. Use commlayer.current(), or close it.")
-    chosen = load_settings({"backend": backend, **settings}, config)
+    comm = open_world({"backend": backend, **settings}, config, rank, world_size, init_method)
+    if not dist.is_initialized():
+        _start_torch_distributed(comm, over_bridge=False)
+    return comm
+
+
+def open_world(
+    settings: Mapping[str, Any],
+    config: str | os.PathLike[str] | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    init_method: str | None = None,
+    *,
+    for_torch: bool = False,
+) -> Communicator:
+    """As `init`, and leave torch.distributed alone. A world that is ``for_torch`` ends with torch's default group."""
+    chosen = load_settings(settings, config)
     launch = rendezvous.place(rank, world_size, init_method)
-    comm = _open(chosen, launch, functools.partial(rendezvous.meet, launch, init_method), for_torch=False)
+    return _open(chosen, launch, functools.partial(rendezvous.meet, launch, init_method), for_torch=for_torch)
+
+
+def init_for_torch(original: Callable[..., None], asked: str, arguments: dict[str, Any]) -> None:
+    """Serve a redirected ``init_process_group``, which ``asked`` for one of torch's own backends."""
+    if bridge.is_registering() or dist.is_initialized():  # commlayer's own call, or one that torch refuses.
+        original(**arguments)
+        return
+    init_method, timeout = arguments.get("init_method"), arguments.get("timeout")
+    if arguments.get("store") is not None or "?" in (init_method or "") or world.is_open():
+        register_torch_backend(create_torch_group)
+        original(**arguments | {"backend": "commlayer", "pg_options": None})
+        return
+    rank, size = (None if arguments.get(name, -1) == -1 else arguments[name] for name in ("rank", "world_size"))
+    settings = {"timeout": None if timeout == dist.default_pg_timeout else timeout}
+    comm = open_world(settings, None, rank, size, init_method, for_torch=True)
+    # A library's own group takes one device's tensors. The program may count on another's, which the bridge moves.
+    _start_torch_distributed(
+        comm, over_bridge=comm.device.type != "cpu" and asked != comm.context.adapter.torch_backend
+    )
+
+
+def _start_torch_distributed(comm: Communicator, *, over_bridge: bool) -> None:
     with contextlib.ExitStack() as undo:
         undo.push(comm)
-        if not dist.is_initialized():
-            key = comm.context.monitor.begin(("init",))
-            bridge.start_torch_distributed(comm)
-            comm.context.monitor.end(key)
+        key = comm.context.monitor.begin(("init",))
+        bridge.start_torch_distributed(comm, over_bridge=over_bridge)
+        comm.context.monitor.end(key)
         undo.pop_all()
-    return comm
 
 
 def create_torch_group(request: Any, _options: object) -> Any:
@@ -75,6 +111,7 @@ def _open_for_torch(request: Any) -> Communicator:
 def _open(
     settings: Settings, launch: Launch, meet: Callable[[timedelta, str], rendezvous.Meeting], *, for_torch: bool
 ) -> Communicator:
+    launchers.report_start()
     name, adapter, device_type = choose_backend(settings)
     timeout = timedelta(seconds=settings["timeout"])
     register_torch_backend(create_torch_group)

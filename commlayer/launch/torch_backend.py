@@ -1,4 +1,4 @@
-"""Makes ``init_process_group("commlayer")`` work.
+"""Makes ``init_process_group("commlayer")`` work, and the ``redirect`` setting under any launcher.
 
 From torch 2.5 every ``import torch`` runs `register`, through an entry point. So this module loads nothing until a
 group is made, and a failure stays silent here: asking for the backend then reports it as unknown.
@@ -10,11 +10,14 @@ import contextlib
 from typing import Any
 
 from commlayer.environment import register_torch_backend
+from commlayer.launch import redirect
 
 
 def register() -> None:
     with contextlib.suppress(Exception):
         register_torch_backend(_create)
+        if redirect.is_mentioned():
+            redirect.install()
 
 
 def _create(request: Any, options: object) -> Any:

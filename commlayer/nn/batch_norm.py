@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from commlayer import dynamo
 from commlayer.core import world
 from commlayer.core.communicator import Communicator
+from commlayer.nn import traced
+
+
+class Ranks(Protocol):
+    """What the layer needs of a Communicator."""
+
+    world_size: int
+
+    def all_gather(self, t: Tensor, /) -> Tensor: ...
+    def all_reduce(self, t: Tensor, /) -> Tensor: ...
 
 
 class _TorchGroup:
-    """The two calls that the layer makes, on one of torch's process groups."""
-
     def __init__(self, group: Any) -> None:
         self._group = group
         self.world_size = dist.get_world_size(group)
@@ -104,46 +113,62 @@ class SyncBatchNorm(_BatchNorm):
         if isinstance(x, Tensor) and (x.dim() < 2 or x.shape[1] != self.num_features):  # torch.fx passes a proxy.
             raise ValueError(f"SyncBatchNorm: the input has shape {list(x.shape)}, not [N, {self.num_features}, ...].")
 
-    def _ranks(self) -> Communicator | _TorchGroup | None:
+    def ranks(self) -> Ranks | None:
+        """Give what the layer communicates over."""
         if self.process_group is None and (self.comm is not None or world.is_open()):
             return self.comm or world.current()
         return _TorchGroup(self.process_group) if dist.is_initialized() else None
 
     def forward(self, input: Tensor) -> Tensor:
-        ranks = self._ranks() if self.training else None
+        ranks = self.ranks() if self.training else None
         if ranks is None or ranks.world_size == 1:
             return super().forward(input)
+        return self._synchronised(input, ranks)
+
+    @dynamo.inlined
+    def _synchronised(self, input: Tensor, ranks: Ranks) -> Tensor:
         self._check_input_dim(input)
         needs_grad = input.requires_grad and torch.is_grad_enabled()
         with torch.no_grad():
             count, mean, variance, any_needs_grad = _joined_statistics(input, needs_grad, ranks)
             # Reading the count waits for the GPU, and only a rank with next to no values has to.
-            few = int(count) if input.numel() <= self.num_features else None
-            if few == 1:
-                raise ValueError("SyncBatchNorm: the ranks hold 1 value for each channel together; training needs 2.")
+            if input.numel() <= self.num_features:
+                _refuse(
+                    count == 1, "SyncBatchNorm: the ranks hold 1 value for each channel together; training needs 2."
+                )
             if self.track_running_stats:
-                self._track(None if few == 0 else (mean, variance * (count / (count - 1))))
-        if torch.is_grad_enabled() and not needs_grad and any_needs_grad:
-            input = input.detach().requires_grad_()  # A placeholder's rank has to join the backward pass's collective.
+                self._track(count, mean, variance * (count / (count - 1)))
+        if torch.is_grad_enabled() and not needs_grad:
+            input = _joining(input, any_needs_grad, "SyncBatchNorm")
         output: Tensor = _Normalise.apply(input, self.weight, self.bias, count, mean, variance, self.eps, ranks)  # type: ignore[no-untyped-call]
         return output
 
-    def _track(self, statistics: tuple[Tensor, Tensor] | None) -> None:
+    def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
         assert self.num_batches_tracked is not None
         self.num_batches_tracked.add_(1)
-        share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        for running, value in zip((self.running_mean, self.running_var), statistics or (), strict=False):
+        share = 1 / self.num_batches_tracked.to(mean.dtype) if self.momentum is None else self.momentum
+        for running, value in ((self.running_mean, mean), (self.running_var, variance)):
             if running is not None:
-                running.copy_(running.to(value.dtype).lerp(value, share))
+                running.copy_(running.to(value.dtype).lerp(value, (count > 0).to(value.dtype) * share))
+
+
+@dynamo.traced_as(traced.refuse)
+def _refuse(condition: Tensor, message: str) -> None:
+    if condition:
+        raise ValueError(message)
+
+
+@dynamo.traced_as(traced.joining)
+def _joining(t: Tensor, any_needs_grad: Tensor, _call: str) -> Tensor:
+    """A placeholder's rank has to join the backward pass's collective."""
+    return t.detach().requires_grad_() if any_needs_grad else t
 
 
 def _precise(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _joined_statistics(
-    x: Tensor, needs_grad: bool, ranks: Communicator | _TorchGroup
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _joined_statistics(x: Tensor, needs_grad: bool, ranks: Ranks) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Give the count, each channel's mean and variance, and whether any rank's input needs a gradient.
 
     Sums of squares would cancel where the mean is large, so means and variances travel. They do so in float64, since
@@ -174,7 +199,7 @@ class _Normalise(torch.autograd.Function):
         mean: Tensor,
         variance: Tensor,
         eps: float,
-        ranks: Communicator | _TorchGroup,
+        ranks: Ranks,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, count, mean, variance)
         ctx.eps, ctx.ranks = eps, ranks
@@ -183,6 +208,7 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @dynamo.inlined
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, count, mean, variance = ctx.saved_tensors
         by_channel, others = (-1, *[1] * (x.dim() - 2)), (0, *range(2, x.dim()))

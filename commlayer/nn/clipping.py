@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from commlayer import dynamo
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.nn import shards
@@ -15,6 +16,7 @@ from commlayer.optim.rows import summed
 
 
 @torch.no_grad()
+@dynamo.untraced
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from commlayer import compat
+from commlayer import compat, dynamo
 from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError, UnsupportedError
@@ -66,6 +66,11 @@ class EngineRunner:
         weakref.finalize(self, self._gradients.close).atexit = False
 
     def forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], *, synchronise: bool) -> Any:
+        inputs, kwargs = self._before_forward(inputs, kwargs, synchronise)
+        return self._module(*inputs, **kwargs)
+
+    @dynamo.untraced
+    def _before_forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], synchronise: bool) -> tuple[Any, Any]:
         if thawed := [name for name, parameter in self._all_frozen.items() if parameter.requires_grad]:
             raise UnsupportedError(
                 f"DistributedDataParallel: {thawed[0]} was frozen when the model was wrapped, so its gradient would "
@@ -82,9 +87,7 @@ class EngineRunner:
         if self._last_forward_synchronised:
             # In eval mode a backward pass seldom follows, and a step that never ends would leave the peers waiting.
             self._gradients.expect(start_now=self._module.training)
-        if self._moves_inputs:
-            inputs, kwargs = compat.moved_like_ddp(inputs, kwargs, self._comm.device)
-        return self._module(*inputs, **kwargs)
+        return compat.moved_like_ddp(inputs, kwargs, self._comm.device) if self._moves_inputs else (inputs, kwargs)
 
     def _buffers(self) -> list[torch.Tensor]:
         named = self._module.named_buffers() if self._broadcasts_buffers else ()
@@ -120,6 +123,7 @@ class _Gradients:
             self._started = True
             self._engine.start_step()
 
+    @dynamo.untraced
     def _arrive(self, name: str, _parameter: torch.Tensor) -> None:
         if not self._expected:
             return
@@ -133,6 +137,7 @@ class _Gradients:
             self._wait = self._monitors.begin(("DistributedDataParallel.backward",))
             compat.after_backward(self._end_step)
 
+    @dynamo.untraced
     def _end_step(self) -> None:
         """The engine waits for the peers in a callback that comes after this one, and before one that this queues."""
         self._engine.listen(False)

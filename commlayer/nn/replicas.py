@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from commlayer import compat
+from commlayer import compat, dynamo
 from commlayer.core import collectives
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
@@ -18,6 +18,7 @@ from commlayer.nn.partial_fc import PartialFC
 _NONE, _DENSE = 0, 255
 
 
+@dynamo.untraced
 def broadcast_parameters(module: torch.nn.Module, src: int = 0, *, comm: Communicator | None = None) -> None:
     """Overwrite the parameters and buffers with rank ``src``'s. The shard of a `PartialFC` stays as it is."""
     comm = comm or current()
@@ -28,6 +29,7 @@ def broadcast_parameters(module: torch.nn.Module, src: int = 0, *, comm: Communi
 
 
 @torch.no_grad()
+@dynamo.untraced
 def average_gradients(module: torch.nn.Module, *, comm: Communicator | None = None) -> None:
     """Average the gradients over the ranks, in few calls, apart from that of a `PartialFC`'s shard.
 

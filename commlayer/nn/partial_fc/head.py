@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlayer import compat
+from commlayer import compat, dynamo
 from commlayer.core.arguments import Arguments, even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
@@ -91,6 +91,7 @@ class PartialFC(Sharded):
         options = f"sample_rate={self.sample_rate}, sparse={self.sparse}, class_range={self.class_range}"
         return f"{self.embedding_size}, {self.num_classes}, {self.margin}, {options}"
 
+    @dynamo.untraced
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         embeddings = self._checked_embeddings(embeddings)
         rate = float(self.sample_rate if self.training else 1)
@@ -106,6 +107,7 @@ class PartialFC(Sharded):
         return margin_softmax(embeddings, self.weight, Step(batch, selection, self.margin, self.sparse, budget))
 
     @torch.no_grad()
+    @dynamo.untraced
     def predict(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         """Give, for this rank's embeddings, the ``k`` highest cosines over all classes, and those classes."""
         if not 1 <= (k := self._check.integer(k, "k")) <= self.num_classes:

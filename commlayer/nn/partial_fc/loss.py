@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from commlayer import compat
+from commlayer import compat, dynamo
 from commlayer.nn.margins import Margin
 from commlayer.nn.partial_fc.batch import GlobalBatch
 from commlayer.nn.partial_fc.centres import Selection, inverse_norms
@@ -64,6 +64,7 @@ class _MarginSoftmax(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @dynamo.untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         weight, units, slopes, others, own = ctx.saved_tensors
         step: Step = ctx.step

@@ -1,0 +1,79 @@
+"""What torch.compile traces where a Communicator would make a call: a custom op, and a copy where the call writes.
+
+An async call ends before the graph goes on. A graph cannot let memory change behind it, so a result that arrived later
+would be lost wherever a program waits for the last of its handles alone.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commlayer import dynamo
+from commlayer.core import custom_ops
+from commlayer.core.arguments import WithSplits, op_name
+from commlayer.core.work import Finished
+
+
+def call(context: Any, prepare: Any, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
+    """Stand in for `Context.call`."""
+    name, arguments = prepare.__name__, {"t": t, "out": out}
+    if name in ("broadcast", "all_reduce", "reduce"):
+        arguments, out = {"t": t}, t
+    if name in ("broadcast", "scatter"):
+        arguments["src"] = argument
+    elif name == "all_reduce":
+        arguments["op"] = argument
+    elif name == "reduce":
+        arguments["dst"], arguments["op"] = argument
+    elif name == "all_gather":
+        arguments["splits"], arguments["uneven"] = (None, True) if argument is True else (argument, False)
+    elif name == "reduce_scatter":
+        arguments["op"], arguments["splits"] = argument if isinstance(argument, WithSplits) else (argument, None)
+    elif name == "all_to_all":
+        arguments["splits"], arguments["recv_splits"], _ = argument
+    else:
+        arguments["dst"] = argument
+    result = through_op(context, name, out, **arguments)
+    result = None if name == "gather" and argument != context.group.rank else result
+    return Finished(result) if async_op else result
+
+
+def many(context: Any, name: str, tensors: Any, async_op: bool, **arguments: Any) -> Any:
+    tensors = tensors if hasattr(tensors, "shape") else list(tensors)
+    result = through_op(context, name, tensors, tensors=tensors, **arguments)
+    return Finished(result) if async_op else result
+
+
+def through_op(context: Any, name: str, written: Any, **arguments: Any) -> Any:
+    """Make a call whose ``arguments`` come in its op's order, and copy the result to ``written`` if there is one."""
+    dynamo.give_up_on_checkpoint()
+    if not all(_fits_an_op(key, value) for key, value in arguments.items()):
+        return _eagerly(context.name, name, arguments)
+    with torch.no_grad():
+        values = [op_name(value) if key == "op" else value for key, value in arguments.items()]
+        result = getattr(custom_ops, name)(context.name, *values)
+        if isinstance(written, list):
+            for t, value in zip(written, result, strict=True):
+                t.copy_(value)
+        elif written is not None:
+            written.copy_(result)
+    return result if written is None else written
+
+
+def _fits_an_op(name: str, value: Any) -> bool:
+    """Whether an op takes this argument. The method itself takes the rest, such as arrays, or names their fault."""
+    if name in ("t", "out"):
+        return (isinstance(value, Tensor) and not value.is_meta) or (name == "out" and value is None)
+    if name == "tensors":
+        return isinstance(value, list) and len(value) > 0 and all(_fits_an_op("t", t) for t in value)
+    if name in ("src", "dst"):
+        return isinstance(value, int) and not isinstance(value, bool)
+    return name != "op" or isinstance(op_name(value), str)
+
+
+@dynamo.untraced
+def _eagerly(comm: str, name: str, arguments: dict[str, Any]) -> Any:
+    return getattr(custom_ops.communicator(comm), name)(**arguments)

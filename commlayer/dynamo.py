@@ -1,0 +1,148 @@
+"""Tells torch.compile what to make of commlayer's functions, without wrapping them, so that eager calls pay nothing.
+
+``torch.compiler.disable`` and ``is_compiling`` would each show in a small call's time, and the first imports the whole
+compiler. So this module sets the marks that they stand on, which are private to torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: Whether torch keeps a custom op's calls in order. Otherwise every collective runs between two graphs.
+HAS_OPS = torch.__version__ >= "2.13"
+
+_frames: Any = torch._C._dynamo.eval_frame
+_library = torch.library.Library("commlayer", "DEF")
+
+
+def untraced(function: F) -> F:
+    """End the graph where ``function`` is called, and compile nothing that it runs."""
+    if not hasattr(_frames, "set_code_exec_strategy"):  # Before torch 2.7.
+        return _with_compiler_off(function)
+    vars(_skipped(function))["_torchdynamo_disable"] = True
+    return function
+
+
+def untraced_methods(kind: F) -> F:
+    for name, method in list(vars(kind).items()):
+        if inspect.isfunction(method):
+            setattr(kind, name, untraced(method))
+    return kind
+
+
+def inlined(function: F) -> F:
+    """Trace ``function`` as part of its caller's graph. If that fails, run it as it is, and compile nothing in it."""
+    if HAS_OPS:
+        return _skipped(function)
+    vars(function)["_torchdynamo_disable_msg"] = "A graph through commlayer's calls needs torch 2.13 or later."
+    return untraced(function)
+
+
+def traced_as(substitute: Callable[..., Any]) -> Callable[[F], F]:
+    """As `inlined`, but trace ``substitute`` in the function's place.
+
+    A method with a substitute is for `inlined` functions to call: at a graph break, the compiler forgets its ``self``.
+    """
+
+    def mark(function: F) -> F:
+        if HAS_OPS:
+            vars(function)["_torchdynamo_inline"] = substitute
+        return inlined(function)
+
+    return mark
+
+
+def ordered_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define ``torch.ops.commlayer.<name>``, whose calls the compiler neither drops, repeats nor reorders.
+
+    ``run`` must leave its inputs unchanged, and give new tensors. ``fake`` gives empty ones like them.
+    """
+    if not HAS_OPS:
+        return None
+    from torch._library.effects import EffectType
+
+    def traced(*arguments: Any) -> Any:
+        _mend_graphs_cut_for_ddp()
+        return fake(*arguments)
+
+    _library.define(f"{name}{schema}", tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, untraced(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"commlayer::{name}", traced, lib=_library)
+    _library._register_effectful_op(f"commlayer::{name}", EffectType.ORDERED)
+    return getattr(torch.ops.commlayer, name).default
+
+
+def give_up_on_checkpoint() -> None:
+    """While tracing, have a surrounding ``checkpoint`` run eagerly: the compiler cannot recompute an ordered op."""
+    if _is_tracing_a_checkpoint():
+        _a_collective_in_a_checkpoint_is_not_compiled()
+
+
+def _is_tracing_a_checkpoint() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracers = InstructionTranslator.current_tx().output.tracers
+    return any(getattr(each.source_target, "__name__", "") == "tag_activation_checkpoint" for each in tracers)
+
+
+vars(_is_tracing_a_checkpoint)["_dynamo_marked_constant"] = True  # The compiler runs it, and keeps the answer.
+
+
+@functools.cache
+def _mend_graphs_cut_for_ddp() -> None:
+    """torch takes the token that orders the ops for a piece's first result, unless its default compiler removed it."""
+    if torch.__version__ >= "2.15":
+        return
+    from torch._functorch._aot_autograd.runtime_wrappers import FakifiedOutWrapper
+
+    original = FakifiedOutWrapper.pre_compile
+
+    def pre_compile(self: Any, *arguments: Any, fw_metadata: Any) -> None:
+        original(self, *arguments, fw_metadata=fw_metadata)
+        del self.out_metas[: len(fw_metadata.tokens)]
+
+    FakifiedOutWrapper.pre_compile = pre_compile  # type: ignore[method-assign, assignment]
+
+
+def _skipped(function: F) -> F:
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _with_compiler_off(function: F) -> F:
+    set_compiler = _frames.set_eval_frame
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # With fullgraph=True, torch's error quotes the next line.
+        compiler = set_compiler(None)  # A graph through commlayer's calls needs torch 2.13 or later.
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_compiler(compiler)
+
+    _frames.skip_code(wrapper.__code__)
+    return cast(F, wrapper)
+
+
+@untraced
+def _a_collective_in_a_checkpoint_is_not_compiled() -> None:
+    """Its name is the reason that torch gives for the graph break."""
+
+
+def _yes() -> bool:
+    return True
+
+
+@traced_as(_yes)
+def is_tracing() -> bool:
+    """For calls that are long enough not to notice the question."""
+    return False

@@ -1,0 +1,141 @@
+"""Starting and stopping, a rank's place, and Horovod's constants."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from commlayer import dynamo
+from commlayer.core import world
+from commlayer.core.communicator import Communicator
+from commlayer.errors import ConfigError, UnsupportedError
+from commlayer.horovod.matching import Matcher
+from commlayer.launch import startup
+
+Average, Sum, Adasum, Min, Max, Product = range(6)
+
+_matcher: Matcher | None = None
+#: The communicator that `shutdown` closes: the world if `init` opened it, else the matcher's own.
+_owned: Communicator | None = None
+
+
+class NotInitializedError(ConfigError, ValueError):
+    """Programs ask whether Horovod runs by catching the ValueError of ``hvd.rank()``."""
+
+
+def init(comm: Any = None, process_sets: Any = None) -> None:
+    """Start the configured backend, or use the communicator that is open. A second call does nothing."""
+    global _matcher, _owned
+    if comm not in (None, []) or process_sets:
+        _no_process_sets()
+    if not is_initialized():
+        opened = None if world.is_open() else startup.open_world({})
+        _matcher = Matcher(world.current())
+        _owned = opened or _matcher.comm
+
+
+def shutdown() -> None:
+    if _owned is not None:
+        _owned.close()
+
+
+def is_initialized() -> bool:
+    return _matcher is not None and not _matcher.is_closed
+
+
+def matcher(process_set: Any = None) -> Matcher:
+    if process_set is not None and process_set is not global_process_set:
+        _no_process_sets()
+    if _matcher is None or _matcher.is_closed:
+        raise NotInitializedError("Horovod is not initialized. Call hvd.init() first.")
+    return _matcher
+
+
+def rank() -> int:
+    return matcher().comm.rank
+
+
+def size() -> int:
+    return matcher().comm.world_size
+
+
+def local_rank() -> int:
+    return matcher().comm.local_rank
+
+
+def local_size() -> int:
+    return matcher().comm.local_world_size
+
+
+def cross_rank() -> int:
+    """Give this rank's place among those with its local rank, one on each host."""
+    return _across_hosts().index(rank())
+
+
+def cross_size() -> int:
+    return len(_across_hosts())
+
+
+@dynamo.untraced
+def _across_hosts() -> list[int]:
+    hosts = matcher().comm.context.group.hosts()
+    return [members[local_rank()] for members in hosts if local_rank() < len(members)]
+
+
+def mpi_built() -> bool:
+    return importlib.util.find_spec("mpi4py") is not None
+
+
+def gloo_built() -> bool:
+    return dist.is_gloo_available()
+
+
+def nccl_built() -> bool:
+    return dist.is_nccl_available()
+
+
+def cuda_built() -> bool:
+    return torch.version.cuda is not None
+
+
+def rocm_built() -> bool:
+    return torch.version.hip is not None
+
+
+def ddl_built() -> bool:
+    return False
+
+
+def ccl_built() -> bool:
+    return False
+
+
+class _AllRanks:
+    process_set_id = 0
+    rank, size = staticmethod(rank), staticmethod(size)
+
+    def included(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return "global_process_set"
+
+
+global_process_set = _AllRanks()
+
+
+def _no_process_sets(*_: object, **__: object) -> NoReturn:
+    raise UnsupportedError("Process sets are not available. For some of the ranks, use commlayer.current().split().")
+
+
+ProcessSet = add_process_set = remove_process_set = _no_process_sets
+
+
+def join(device: int = -1) -> NoReturn:
+    raise UnsupportedError(
+        "hvd.join() is not available. Give every rank the same number of steps, as DistributedSampler does. Where it "
+        "only waits for the others, use hvd.barrier()."
+    )

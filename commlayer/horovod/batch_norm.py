@@ -1,0 +1,28 @@
+"""SyncBatchNorm over Horovod's calls."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from commlayer import nn
+from commlayer.horovod import basics, blocking
+
+
+class _Ranks:
+    """The layer's calls go through the matcher: on a GPU they must not cross the optimizer's."""
+
+    def __init__(self) -> None:
+        self.world_size = basics.size()
+
+    def all_gather(self, t: Tensor) -> Tensor:
+        return blocking.allgather(t)
+
+    def all_reduce(self, t: Tensor) -> Tensor:
+        return blocking.allreduce_(t, op=basics.Sum)
+
+
+class SyncBatchNorm(nn.SyncBatchNorm):
+    """BatchNorm on the batch that all ranks hold together. It runs on the CPU too."""
+
+    def ranks(self) -> _Ranks:
+        return _Ranks()

@@ -1,0 +1,188 @@
+"""Matches the ranks' calls by name, and runs each once all ranks have made it.
+
+While a rank has a call pending, its communicator's thread takes part in rounds. In each, the ranks tell each other
+their new calls, so all hold the same table, and all run the calls that it completes in the same order.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from commlayer import dynamo
+from commlayer.core.communicator import Communicator
+from commlayer.core.work import Work
+from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
+
+#: After a round in which nobody had news, the next waits this long for a call, and each further one twice as long.
+_PAUSE_SECONDS = (0.0001, 0.01)
+_NAMES_SHOWN = 5
+_starts = itertools.count()
+
+
+@dataclass(eq=False)
+class Request:
+    """One rank's call."""
+
+    kind: str
+    #: Carries out requests that have this function and equal `options`, all at once. It gives their results.
+    run: Callable[[Communicator, list[Request]], Sequence[Any]]
+    tensors: list[Tensor]
+    #: What the ranks must agree on, beside `options`.
+    layout: str = ""
+    options: tuple[Any, ...] = ()
+    #: What the other ranks have to know of this one, such as its rows.
+    told: Any = None
+
+    #: What each rank has `told`, once all have made the call.
+    everyone: list[Any] = field(init=False)
+    handle: Work[Any] = field(default_factory=lambda: Work(lambda _: None))
+    made_at: float = field(default_factory=time.monotonic)
+    #: For each GPU that holds a tensor: the caller's stream, and an event after which the tensors are ready.
+    streams: dict[torch.device, tuple[Any, Any]] = field(init=False)
+
+
+class _News(NamedTuple):
+    #: By name, what must agree and what is told.
+    calls: dict[str, tuple[str, Any]]
+    #: The calls that have waited for longer than the timeout.
+    overdue: list[str]
+    is_closing: bool
+
+
+class Matcher:
+    def __init__(self, world: Communicator) -> None:
+        #: An order of calls of its own, so that the program may use the world's communicator meanwhile.
+        self.comm = Communicator.over(world.context.duplicate(f"horovod-{next(_starts)}"))
+        self.is_closed = self._is_serving = False
+        self._executor = self.comm.context.executor
+        self._changed = threading.Condition()
+        self._pending: dict[str, Request] = {}
+        self._untold: dict[str, tuple[str, Any]] = {}
+        self._unnamed = collections.Counter[str]()
+        #: The calls that some ranks have made, by name and rank.
+        self._table: dict[str, dict[int, tuple[str, Any]]] = {}
+        self.comm.context.before_close.append(lambda _: setattr(self, "is_closed", True))
+
+    @dynamo.untraced
+    def submit(self, request: Request, name: str | None) -> Work[Any]:
+        """Calls without a name are matched in the order in which each rank makes them."""
+        self._executor.require_open(request.kind)
+        streams = {t.device: torch.cuda.current_stream(t.device) for t in request.tensors if t.is_cuda}
+        request.streams = {gpu: (stream, stream.record_event()) for gpu, stream in streams.items()}
+        with self._changed:
+            self._unnamed[request.kind] += name is None
+            key = f"{request.kind} " + (f"number {self._unnamed[request.kind]}" if name is None else repr(name))
+            if key in self._pending:
+                raise ValueError(f"{key} is still under way. Synchronize it first, or give this call another name.")
+            self._pending[key] = request
+            self._untold[key] = ", ".join([request.layout, *map(str, request.options)]), request.told
+            self._changed.notify()
+            if not self._is_serving:
+                self._executor.submit(request.kind, self._serve, (), ())
+                self._is_serving = True
+        return request.handle
+
+    def _serve(self) -> None:
+        pause = _PAUSE_SECONDS[0]
+        try:
+            while (mine := self._news()) is not None:
+                everyone = self.comm.all_gather_object(mine)
+                self._run(self._completed(everyone))
+                self._give_up(everyone)
+                if any(news.calls for news in everyone):
+                    pause = _PAUSE_SECONDS[0]
+                    continue
+                with self._changed:
+                    self._changed.wait_for(lambda: self._untold or not self._pending, pause)
+                pause = min(2 * pause, _PAUSE_SECONDS[1])
+        except Exception as error:
+            with self._changed:
+                self._is_serving, names = False, list(self._pending)
+                kind = type(error) if isinstance(error, CommError) else CommError
+                for name in names:
+                    self._finish(name, error=kind(f"{name} did not end. {error}"))
+
+    def _news(self) -> _News | None:
+        with self._changed:
+            if not self._pending:
+                self._is_serving = False
+                return None
+            calls, self._untold = self._untold, {}
+            made_by = time.monotonic() - self.comm.context.group.timeout.total_seconds()
+            overdue = itertools.takewhile(lambda name: self._pending[name].made_at < made_by, self._pending)
+            return _News(calls, list(overdue), self.is_closed)
+
+    def _completed(self, everyone: list[_News]) -> list[str]:
+        """Enter a round's calls. Give those that all ranks have now made alike."""
+        ready = []
+        for rank, news in enumerate(everyone):
+            for name, call in news.calls.items():
+                self._table.setdefault(name, {})[rank] = call
+                if len(self._table[name]) < len(everyone):
+                    continue
+                descriptions, told = zip(*(call for _, call in sorted(self._table.pop(name).items())), strict=True)
+                other = next((index for index, each in enumerate(descriptions) if each != descriptions[0]), None)
+                if other is None:
+                    self._pending[name].everyone = list(told)
+                    ready.append(name)
+                else:
+                    difference = f"rank 0 has {descriptions[0]}, and rank {other} has {descriptions[other]}"
+                    self._finish(name, error=MismatchError(f"{name} differs between ranks: {difference}."))
+        return ready
+
+    def _run(self, names: list[str]) -> None:
+        batches = collections.defaultdict[Any, list[str]](list)
+        for name in names:
+            batches[self._pending[name].run, self._pending[name].options].append(name)
+        for (run, _), batch in batches.items():
+            requests = [self._pending[name] for name in batch]
+            for gpu, (_, event) in (item for request in requests for item in request.streams.items()):
+                torch.cuda.current_stream(gpu).wait_event(event)
+            results = run(self.comm, requests)
+            for gpu in {gpu for request in requests for gpu in request.streams}:
+                torch.cuda.current_stream(gpu).synchronize()
+            for name, request, result in zip(batch, requests, results, strict=True):
+                for t in (result if isinstance(result, tuple) else (result,)) if request.streams else ():
+                    if t.is_cuda:  # This thread's stream may have allocated it, and would reuse the memory.
+                        t.record_stream(request.streams[t.device][0])
+                self._finish(name, result)
+
+    def _give_up(self, everyone: list[_News]) -> None:
+        """End the calls that are overdue, or that a closing rank has not made."""
+        overdue = {name for news in everyone for name in news.overdue}
+        closing = {rank for rank, news in enumerate(everyone) if news.is_closing}
+        if not (overdue or closing):
+            return
+        table = dict(self._table)
+        for name, makers in table.items():
+            missing = [rank for rank in range(len(everyone)) if rank not in makers]
+            gone = closing.intersection(missing)
+            if name not in overdue and not gone:
+                continue
+            del self._table[name]
+            if self.comm.rank in makers:
+                absent = min(gone or missing)
+                theirs = [other for other in table if absent in table[other]][:_NAMES_SHOWN]
+                when = (
+                    "before it shut down" if gone else f"within {self.comm.context.group.timeout.total_seconds():g} s"
+                )
+                problem = f"{name} on rank {self.comm.rank}: rank {absent} did not make that call {when}."
+                problem += f" It waits in {', '.join(theirs)}. Give a call the same name on every rank." * bool(theirs)
+                self._finish(name, error=(PeerLostError if gone else CommTimeoutError)(problem))
+
+    def _finish(self, name: str, result: Any = None, error: BaseException | None = None) -> None:
+        with self._changed:
+            handle = self._pending.pop(name).handle
+            self._untold.pop(name, None)
+        if error is not None:
+            self._executor.note_failure(handle)
+        handle.finish(result, error)

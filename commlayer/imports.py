@@ -1,0 +1,111 @@
+"""Hooks into Python's imports, for programs that do not import commlayer. It loads at start-up, without torch."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_aliases: list[_Aliases] = []
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
+    """Pass a module to ``callback`` once it has been imported, which may be now or never."""
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+def alias(targets: Mapping[str, str], is_wanted: Callable[[], bool]) -> None:
+    """Have the import of each name give its target. Their top-level package need not be installed."""
+    _aliases.append(finder := _Aliases(targets, is_wanted))
+    sys.meta_path.insert(0, finder)
+
+
+@contextlib.contextmanager
+def unaliased() -> Iterator[None]:
+    """Import the modules that aliases hide. Keep what the block imports: afterwards their names are aliases again."""
+    with contextlib.ExitStack() as stack:
+        for finder in _aliases:
+            stack.enter_context(finder.suspended())
+        yield
+
+
+class _Watcher:
+    def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        self._name, self._callback, self._is_searching = name, callback, False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None:
+            spec.loader = _Notifying(spec.loader, self._callback)
+        return spec  # type: ignore[no-any-return]
+
+
+class _Notifying:
+    def __init__(self, loader: Any, callback: Callable[[ModuleType], object]) -> None:
+        self._loader, self._callback = loader, callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._callback(module)
+
+
+class _Aliases:
+    def __init__(self, targets: Mapping[str, str], is_wanted: Callable[[], bool]) -> None:
+        self._targets, self._is_wanted, self._is_suspended = targets, is_wanted, False
+        self._packages = {name.partition(".")[0] for name in targets}
+        self._made_up: set[str] = set()
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if self._is_suspended or not (name in self._targets or name in self._packages) or not self._is_wanted():
+            return None
+        if name in self._packages:
+            with self.suspended():
+                if importlib.util.find_spec(name) is not None:
+                    return None
+            self._made_up.add(name)
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ in self._targets:
+            sys.modules[module.__name__] = importlib.import_module(self._targets[module.__name__])
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        if self._is_suspended or not self._is_wanted():
+            yield
+            return
+        hidden, self._is_suspended = self._swap({}), True
+        try:
+            yield
+        finally:
+            self._is_suspended = False
+            self._swap(hidden)
+
+    def _swap(self, modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
+        """Put ``modules`` under the aliased names, and give those that were there."""
+        before = {name: sys.modules.pop(name) for name in {*self._targets, *self._made_up} if name in sys.modules}
+        sys.modules.update(modules)
+        for package, _, child in (name.rpartition(".") for name in self._targets):
+            if package in self._packages and package in sys.modules:  # ``from package import child`` looks here first.
+                vars(sys.modules[package]).pop(child, None)
+        return before

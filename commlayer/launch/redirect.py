@@ -1,0 +1,97 @@
+"""The ``redirect`` setting: a program's own ``init_process_group`` and ``horovod.torch`` start the configured backend.
+
+`install` runs before the program does, so this module loads nothing else until one of its hooks is reached.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from commlayer import imports
+
+_HOROVOD = {
+    **dict.fromkeys(("", ".mpi_ops", ".functions", ".sync_batch_norm"), ""),
+    **{name: name for name in (".compression", ".optimizer", ".elastic")},
+}
+#: torch's names for its own backends. Others, such as "fake" or a vendor's, are the program's considered choice.
+_TORCH_BACKENDS = {"nccl", "gloo", "mpi", "undefined"}
+
+
+def variables() -> dict[str, str]:
+    """Give the variables that `install` the hooks in a Python process, and in those that it starts."""
+    paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+    return {"COMMLAYER_REDIRECT": "true", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def is_mentioned() -> bool:
+    """Whether the setting could be on. Every ``import torch`` asks, so this parses nothing."""
+    if "COMMLAYER_REDIRECT" in os.environ:
+        return True
+    named, folders = os.environ.get("COMMLAYER_CONFIG", "").strip(), (Path.cwd(), *Path.cwd().parents)
+    nearby = [folder / name for folder in folders for name in ("commlayer.toml", "pyproject.toml")]
+    for file in filter(os.path.isfile, [Path(named).expanduser()] if named else nearby):
+        with file.open("rb") as stream:
+            text = stream.read(1 << 20).replace(b"\0", b"").lower()
+        if b"redirect" in text and (file.name != "pyproject.toml" or b"commlayer" in text):
+            return True
+    return False
+
+
+@functools.cache
+def install() -> None:
+    """Set the hooks. They read the settings when they are reached, and do nothing if ``redirect`` is off."""
+    if "horovod.torch" in sys.modules and _is_on():
+        warnings.warn(
+            "redirect comes too late for horovod.torch. Import torch first, or use commlayer run.", stacklevel=1
+        )
+    imports.alias({f"horovod.torch{name}": f"commlayer.horovod{ours}" for name, ours in _HOROVOD.items()}, _is_on)
+    imports.when_imported("torch.distributed", _replace_functions)
+
+
+@functools.cache
+def _is_on() -> bool:
+    from commlayer.core.settings import load_settings
+
+    return bool(load_settings({})["redirect"])
+
+
+def _replace_functions(dist: Any) -> None:
+    for name, redirected in (("init_process_group", _init_process_group), ("new_group", _new_group)):
+        original = getattr(dist, name)
+        wrapper = _redirecting(original, redirected)
+        for module in [each for key, each in sys.modules.items() if key.startswith("torch.distributed")]:
+            if vars(module).get(name) is original:
+                setattr(module, name, wrapper)
+
+
+def _redirecting(original: Callable[..., Any], redirected: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+        asked = str(arguments.get("backend") or "undefined").lower()
+        if {pair.rpartition(":")[2] for pair in asked.split(",")} <= _TORCH_BACKENDS and _is_on():
+            return redirected(original, asked, arguments)
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def _init_process_group(original: Callable[..., Any], asked: str, arguments: dict[str, Any]) -> None:
+    from commlayer.launch import startup
+
+    startup.init_for_torch(original, asked, arguments)
+
+
+def _new_group(original: Callable[..., Any], asked: str, arguments: dict[str, Any]) -> Any:
+    import torch.distributed as dist
+
+    # Beside NCCL's own default group, a group on gloo is there for the CPU's tensors.
+    is_kept = dist.is_initialized() and asked == "gloo" and dist.get_backend() != "commlayer"
+    return original(**arguments if is_kept else arguments | {"backend": None, "pg_options": None})

@@ -1,0 +1,1 @@
+"""Goes on PYTHONPATH under ``commlayer run --redirect``."""

@@ -1,0 +1,17 @@
+"""Python runs this at start-up. It sets commlayer's hooks, then runs the ``sitecustomize`` that it has hidden."""
+
+import importlib.util
+import os
+import sys
+
+sys.path.remove(os.path.dirname(__file__))  # noqa: PTH120
+if importlib.util.find_spec("commlayer") is not None:  # A rank may start another environment's Python.
+    from commlayer.launch import redirect
+
+    redirect.install()
+_this = sys.modules.pop("sitecustomize")
+try:
+    if importlib.util.find_spec("sitecustomize") is not None:
+        importlib.import_module("sitecustomize")
+finally:
+    sys.modules.setdefault("sitecustomize", _this)

@@ -1,0 +1,15 @@
+import torch
+
+from commlayer import dynamo
+
+HAS_OPS = dynamo.HAS_OPS
+
+
+def compiled(function, backend="aot_eager", **options):
+    """aot_eager traces, functionalises and prunes as the default compiler does, and generates no code."""
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, **{"fullgraph": HAS_OPS, **options})
+
+
+def values(comm, *shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(comm.rank), dtype=dtype).to(comm.device)
