@@ -11,7 +11,7 @@ SLOW := slow or matrix or root
 CORE := setup.py $(wildcard backends/commlayer_shm/native/*)
 PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-slow test-newest test-oldest test-oldest-slow test-bagua test-gpu gpu-report test-install test-large lint cupy horovod bagua openmpi
+.PHONY: demo test test-slow test-newest test-oldest test-oldest-slow test-bagua test-gpu gpu-report test-install test-large lint cupy horovod frameworks bagua openmpi
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
@@ -65,6 +65,9 @@ cupy: $(VENV)/.ready
 
 horovod: $(VENV)/.ready
 	PIP_CONSTRAINT="$(CONSTRAINTS)" $(BIN)/python -m commlayer_horovod.build
+
+frameworks: $(VENV)/.ready
+	$(PIP) lightning accelerate transformers pytorch-ignite
 
 # In an environment of its own, since its files have the same names as MPICH's.
 openmpi: .venv-openmpi/.ready

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -35,7 +36,9 @@ def package_at(revision):
         for name in [name for name in sys.modules if name.startswith("commlayer")]:
             del sys.modules[name]
         sys.path[:0] = [folder, f"{folder}/backends"]
-        yield importlib.import_module("commlayer")
+        # torch lets a process define an op once, and nothing is compiled here.
+        with mock.patch.multiple(torch.library, Library=mock.DEFAULT, register_fake=mock.DEFAULT, create=True):
+            yield importlib.import_module("commlayer")
 
 
 def calls(comm):

@@ -21,6 +21,13 @@ def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
         sys.meta_path.insert(0, _Watcher(name, callback))
 
 
+def replace(old: Callable[..., Any], new: Callable[..., Any], *, within: tuple[str, ...]) -> None:
+    """Replace a function in every loaded module that has imported it, and whose name starts with one of ``within``."""
+    for module in [each for name, each in list(sys.modules.items()) if name.startswith(within)]:
+        if getattr(module, "__dict__", {}).get(old.__name__) is old:
+            setattr(module, old.__name__, new)
+
+
 def alias(targets: Mapping[str, str], is_wanted: Callable[[], bool]) -> None:
     """Have the import of each name give its target. Their top-level package need not be installed."""
     _aliases.append(finder := _Aliases(targets, is_wanted))

@@ -58,7 +58,7 @@ def run_snippets(comm, page, folder):
     optimizer = commlayer.optim.SGD(head.parameters(), lr=0.1)
     names = {"commlayer": commlayer, "nn": nn, "comm": comm, "t": torch.ones(2), "folder": folder, "head": head}
     names |= {"backbone": backbone, "model": backbone, "images": images, "labels": labels, "optimizer": optimizer}
-    names["saved_by_rank_0"] = optimizer.state_dict()
+    names |= {"saved_by_rank_0": optimizer.state_dict(), "torch": torch}
     for block in blocks(page, "python"):
         exec(block.replace("2_000_000", "2_000"), names)
     return {"t": names["t"].tolist(), "trained": backbone.weight.grad is not None, "model": type(names["model"])}
@@ -68,6 +68,16 @@ def run_snippets(comm, page, folder):
 def test_snippets(page, expected, tmp_path):
     for outcome in pool(2, "shm").run(run_snippets, page, tmp_path):
         assert outcome.items() >= expected.items()
+
+
+def test_the_horovod_snippet(tmp_path):
+    assert (ranks := pool(2, "shm", timeout=61)).run(run_snippets, "existing-programs", tmp_path)[0]["t"] == [1, 1]
+    ranks.close()
+
+
+@pytest.mark.matrix
+def test_the_compiled_snippet(tmp_path):
+    assert all(outcome["trained"] for outcome in pool(2, "shm").run(run_snippets, "compile", tmp_path))
 
 
 def test_the_checkpoint_snippets_write_the_manifest_that_is_shown(tmp_path):
@@ -127,7 +137,7 @@ def test_the_adapter_installs_as_a_package_of_its_own_and_passes_the_suite(tmp_p
 def test_no_page_has_code_that_nothing_runs():
     """`test_ported_scripts` runs the porting page's."""
     covered = {"README", "adapters", "backends", "checkpoints", "contract", "launching", "partial-fc", "porting"}
-    covered |= {"torch-distributed"}
+    covered |= {"torch-distributed", "compile", "existing-programs"}
     assert {page for page in PAGES if blocks(page, "python")} == covered
 
 
@@ -141,6 +151,7 @@ SHORTER = {
     "benchmarks/overhead.py": "--collectives broadcast --seconds 0.001",
     "benchmarks/call_paths.py": "--seconds 0.001",
     "benchmarks/ddp_step.py": "--rounds 1",
+    "benchmarks/horovod_drop_in.py": "--seconds 0.001",
     "benchmarks/soak.py": "--calls 100 --splits 10",
 }
 #: `.ci/run` and `test_install` carry these out.
@@ -163,6 +174,7 @@ def folder(tmp_path):
     (tmp_path / "docs").mkdir()
     (tmp_path / "project").mkdir()
     (tmp_path / "train.py").write_text(blocks("porting", "python")[0])
+    (tmp_path / "ddp.py").write_text('import torch.distributed as d; d.init_process_group("nccl"); print(d.get_rank())')
     shutil.copy(tmp_path / "train.py", tmp_path / "project")
     row = {"backend": "gloo", "collective": "all_reduce", "dtype": "float32", "op": "sum", "world_size": 2, "wrong": 0}
     for name, time in (("monday", 1), ("friday", 2)):

@@ -4,6 +4,8 @@ Signatures, defaults and gradients are those of Horovod 0.28. Calls are matched 
 in different orders. Adasum, ``join``, process sets and elastic training raise `commlayer.UnsupportedError`.
 """
 
+import sys
+
 from commlayer.errors import CommError as HorovodInternalError
 from commlayer.horovod import elastic
 from commlayer.horovod.asynchronous import (
@@ -65,6 +67,8 @@ from commlayer.horovod.blocking import (
 from commlayer.horovod.compression import Compression
 from commlayer.horovod.optimizer import DistributedOptimizer
 from commlayer.horovod.state import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
+
+mpi_ops = sys.modules[__name__]  # Horovod's module of that name has the same calls, and programs reach into it.
 
 __all__ = [
     "Adasum",

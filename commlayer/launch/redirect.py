@@ -65,10 +65,7 @@ def _is_on() -> bool:
 def _replace_functions(dist: Any) -> None:
     for name, redirected in (("init_process_group", _init_process_group), ("new_group", _new_group)):
         original = getattr(dist, name)
-        wrapper = _redirecting(original, redirected)
-        for module in [each for key, each in sys.modules.items() if key.startswith("torch.distributed")]:
-            if vars(module).get(name) is original:
-                setattr(module, name, wrapper)
+        imports.replace(original, _redirecting(original, redirected), within=("torch.distributed",))
 
 
 def _redirecting(original: Callable[..., Any], redirected: Callable[..., Any]) -> Callable[..., Any]:

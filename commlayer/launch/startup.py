@@ -21,7 +21,7 @@ from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
 from commlayer.environment import loopback_interface, register_torch_backend, unlink_mpich_segments
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
-from commlayer.launch import launchers, rendezvous, shutdown
+from commlayer.launch import frameworks, launchers, rendezvous, shutdown
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch
@@ -116,6 +116,7 @@ def _open(
     timeout = timedelta(seconds=settings["timeout"])
     register_torch_backend(create_torch_group)
     shutdown.handle_exit()
+    frameworks.install()
     if device_type == "cuda" and launch.local_rank is not None:
         # Meeting may start MPI, and a CUDA-aware MPI binds to the GPU that is current at that moment.
         torch.cuda.set_device(choose_gpu(launch.local_rank, settings))

@@ -1,0 +1,44 @@
+"""Keeps two training frameworks from running unsynchronised on commlayer's process group. It imports neither."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch.distributed as dist
+
+from commlayer import bridge, imports
+from commlayer.errors import LaunchError
+
+
+@functools.cache
+def install() -> None:
+    imports.when_imported("ignite.distributed.comp_models.native", _name_a_backend_that_ignite_knows)
+    for package in ("lightning.fabric", "lightning_fabric"):
+        imports.when_imported(f"{package}.utilities.distributed", _compare_lightnings_ranks)
+
+
+def _name_a_backend_that_ignite_knows(native: Any) -> None:
+    """``auto_model`` leaves a model unwrapped, without a word, unless the backend is one of torch's own three."""
+    if (model := getattr(native, "_NativeDistModel", None)) is not None:
+        original = model.backend
+        model.backend = lambda self: "gloo" if original(self) == bridge.NAME else original(self)
+
+
+def _compare_lightnings_ranks(module: Any) -> None:
+    """Lightning starts processes of its own, and then takes any default group for theirs, even a world of one."""
+    if (original := getattr(module, "_init_dist_connection", None)) is None:
+        return
+
+    @functools.wraps(original)
+    def connect(cluster_environment: Any, *args: Any, **kwargs: Any) -> Any:
+        expected = cluster_environment.world_size()
+        if dist.is_initialized() and dist.get_world_size() < expected:
+            raise LaunchError(
+                f"Lightning runs {expected} processes, but commlayer.init() came first and joined "
+                f"{dist.get_world_size()}, so they would train apart. Start the script with: commlayer run -n "
+                f"{expected} SCRIPT. Or leave out init(), and set COMMLAYER_REDIRECT=true."
+            )
+        return original(cluster_environment, *args, **kwargs)
+
+    imports.replace(original, connect, within=("lightning", "pytorch_lightning"))

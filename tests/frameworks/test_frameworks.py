@@ -1,0 +1,60 @@
+"""Each framework trains over commlayer to the weights that it reaches on torch's own gloo."""
+
+import functools
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.programs import launcher, run, succeeds
+
+pytestmark = pytest.mark.matrix
+
+SCRIPT = Path(__file__).with_name("train.py")
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    if importlib.util.find_spec("lightning") is None:
+        pytest.skip("The frameworks are not installed. To add them: make frameworks")
+
+    @functools.cache
+    def train(framework, *words, init=False, **env):
+        folder = tmp_path_factory.mktemp(framework)
+        succeeds(*words, SCRIPT, framework, folder, *["init"] * init, env=OFFLINE | env, cwd=folder, deadline=300)
+        (first, backend), (second, _) = (torch.load(folder / f"{rank}.pt") for rank in range(2))
+        torch.testing.assert_close(first, second, atol=0, rtol=0)
+        return first, backend
+
+    return train
+
+
+def assert_as_on_gloo(train, framework, result):
+    native = train(framework, *launcher("commlayer"))
+    assert (result[1], native[1]) == ("commlayer", "gloo")
+    torch.testing.assert_close(result[0], native[0])
+
+
+@pytest.mark.parametrize("framework", ["lightning", "fabric", "accelerate", "transformers", "ignite"])
+@pytest.mark.parametrize("way", ["redirected to mpi", "after init on shm"])
+def test_a_framework(train, framework, way):
+    flags = ["--redirect", "--backend", "mpi"] if way == "redirected to mpi" else ["--backend", "shm"]
+    result = train(framework, *launcher("commlayer"), *flags, init="--redirect" not in flags)
+    assert_as_on_gloo(train, framework, result)
+
+
+def test_lightnings_own_launcher_is_redirected(train):
+    result = train("lightning", sys.executable, COMMLAYER_REDIRECT="true", COMMLAYER_BACKEND="shm")
+    assert_as_on_gloo(train, "lightning", result)
+
+
+@pytest.mark.usefixtures("train")
+@pytest.mark.parametrize("framework", ["lightning", "fabric"])
+def test_lightnings_own_launcher_after_init_stops_with_the_cure(framework, tmp_path):
+    done = run(sys.executable, SCRIPT, framework, tmp_path, "init", env=OFFLINE, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "would train apart. Start the script with: commlayer run -n 2" in done.stderr
+    assert not list(tmp_path.glob("*.pt"))
