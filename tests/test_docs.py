@@ -71,7 +71,8 @@ def test_snippets(page, expected, tmp_path):
 
 
 def test_the_horovod_snippet(tmp_path):
-    assert (ranks := pool(2, "shm", timeout=61)).run(run_snippets, "existing-programs", tmp_path)[0]["t"] == [1, 1]
+    ranks = pool(2, "shm", timeout=61)
+    assert ranks.run(run_snippets, "existing-programs", tmp_path)[0]["t"] == [1, 1]
     ranks.close()
 
 

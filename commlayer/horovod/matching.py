@@ -22,8 +22,8 @@ from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 
-#: After a round in which nobody had news, the next waits this long for a call, and each further one twice as long.
-_PAUSE_SECONDS = (0.0001, 0.01)
+#: Until the program waits for a call, rounds are this far apart. More calls then share one, and are fused.
+_CYCLE_SECONDS = 0.001
 _NAMES_SHOWN = 5
 _starts = itertools.count()
 
@@ -44,7 +44,7 @@ class Request:
 
     #: What each rank has `told`, once all have made the call.
     everyone: list[Any] = field(init=False)
-    handle: Work[Any] = field(default_factory=lambda: Work(lambda _: None))
+    handle: Work[Any] = field(init=False)
     made_at: float = field(default_factory=time.monotonic)
     #: For each GPU that holds a tensor: the caller's stream, and an event after which the tensors are ready.
     streams: dict[torch.device, tuple[Any, Any]] = field(init=False)
@@ -62,7 +62,7 @@ class Matcher:
     def __init__(self, world: Communicator) -> None:
         #: An order of calls of its own, so that the program may use the world's communicator meanwhile.
         self.comm = Communicator.over(world.context.duplicate(f"horovod-{next(_starts)}"))
-        self.is_closed = self._is_serving = False
+        self.is_closed = self._is_serving = self._is_awaited = False
         self._executor = self.comm.context.executor
         self._changed = threading.Condition()
         self._pending: dict[str, Request] = {}
@@ -83,27 +83,24 @@ class Matcher:
             key = f"{request.kind} " + (f"number {self._unnamed[request.kind]}" if name is None else repr(name))
             if key in self._pending:
                 raise ValueError(f"{key} is still under way. Synchronize it first, or give this call another name.")
-            self._pending[key] = request
+            self._pending[key], request.handle = request, Work(self._hurry)
             self._untold[key] = ", ".join([request.layout, *map(str, request.options)]), request.told
-            self._changed.notify()
             if not self._is_serving:
                 self._executor.submit(request.kind, self._serve, (), ())
                 self._is_serving = True
         return request.handle
 
+    def _hurry(self, handle: Work[Any]) -> None:
+        with self._changed:
+            self._is_awaited |= not handle.is_completed()
+            self._changed.notify()
+
     def _serve(self) -> None:
-        pause = _PAUSE_SECONDS[0]
         try:
             while (mine := self._news()) is not None:
                 everyone = self.comm.all_gather_object(mine)
                 self._run(self._completed(everyone))
                 self._give_up(everyone)
-                if any(news.calls for news in everyone):
-                    pause = _PAUSE_SECONDS[0]
-                    continue
-                with self._changed:
-                    self._changed.wait_for(lambda: self._untold or not self._pending, pause)
-                pause = min(2 * pause, _PAUSE_SECONDS[1])
         except Exception as error:
             with self._changed:
                 self._is_serving, names = False, list(self._pending)
@@ -114,9 +111,10 @@ class Matcher:
     def _news(self) -> _News | None:
         with self._changed:
             if not self._pending:
-                self._is_serving = False
+                self._is_serving = self._is_awaited = False
                 return None
-            calls, self._untold = self._untold, {}
+            self._changed.wait_for(lambda: self._is_awaited, _CYCLE_SECONDS)
+            calls, self._untold, self._is_awaited = self._untold, {}, False
             made_by = time.monotonic() - self.comm.context.group.timeout.total_seconds()
             overdue = itertools.takewhile(lambda name: self._pending[name].made_at < made_by, self._pending)
             return _News(calls, list(overdue), self.is_closed)

@@ -42,6 +42,7 @@ def train(rank, args):
             distributed.reduce(total, dst=0)
             if rank == 0:
                 print("loss", total.item() / args.gpus, flush=True)
+    distributed.barrier()  # Else bare gloo's thread may still hold a tensor when Python exits, and abort.
     distributed.destroy_process_group()
 
 
