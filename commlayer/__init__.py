@@ -35,6 +35,7 @@ __all__ = [
     "UnsupportedError",
     "Work",
     "available_backends",
+    "checkpoint",
     "current",
     "data",
     "device_count",
@@ -55,7 +56,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from commlayer import data, horovod, launch, nn, optim
+    from commlayer import checkpoint, data, horovod, launch, nn, optim
     from commlayer.backend import ReduceOp
     from commlayer.core.communicator import Communicator
     from commlayer.core.registry import available_backends

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import pickle
 import sys
 import tarfile
+import traceback
 import zipfile
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -163,6 +165,36 @@ def wrap_gradient_norm(wrapper: Callable[..., torch.Tensor]) -> None:
     module: Any = torch.nn.utils.clip_grad
     if hasattr(module, "_get_total_norm"):
         module._get_total_norm = functools.partial(wrapper, module._get_total_norm)
+
+
+def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return product
+
+
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch has a fast matrix product of this type on this processor."""
+    name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
+    return name is None or bool(getattr(torch.ops.mkldnn, name, bool)())
+
+
+def unwrapped(model: Any) -> Any:
+    """Give the module inside DDP and torch.compile, whose state dict has no prefix of theirs."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if is_instance(model, "torch._dynamo.eval_frame", "OptimizedModule") else model
+
+
+def loader_progress() -> Callable[[], int] | None:
+    """Called from a sampler, give a count of the samples that its DataLoader has handed on, if workers read ahead."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 10)
+    callers = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == "_try_put_index")
+    if (iterator := next(callers, None)) is None:
+        return None
+    size = getattr(iterator._index_sampler, "batch_size", None) if iterator._auto_collation else 1
+    state = vars(iterator)  # Not the iterator itself, whose workers end when the program drops it.
+    return None if size is None else lambda: state["_num_yielded"] * size
 
 
 def sparse_indices(t: torch.Tensor) -> torch.Tensor:

@@ -129,8 +129,8 @@ def _with_compiler_off(function: F) -> F:
         finally:
             set_compiler(compiler)
 
-    _frames.skip_code(wrapper.__code__)
-    return cast(F, wrapper)
+    _frames.skip_code((wrapped := cast(F, wrapper)).__code__)
+    return wrapped
 
 
 @untraced

@@ -42,7 +42,7 @@ class PeerLostError(CommError):
 
 
 class CheckpointError(CommError):
-    """A head's checkpoint cannot be written or read. It is raised on every rank."""
+    """A checkpoint cannot be written or read. It is raised on every rank."""
 
 
 def first_line(error: BaseException) -> str:

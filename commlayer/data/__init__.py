@@ -1,5 +1,5 @@
 """Dividing a dataset among the ranks."""
 
-from commlayer.data.sampler import EvalSampler
+from commlayer.data.sampler import EvalSampler, TrainSampler
 
-__all__ = ["EvalSampler"]
+__all__ = ["EvalSampler", "TrainSampler"]

@@ -3,15 +3,18 @@
 from commlayer.nn import functional
 from commlayer.nn.batch_norm import SyncBatchNorm
 from commlayer.nn.clipping import clip_grad_norm_
-from commlayer.nn.margins import ArcFace, CombinedMargin, CosFace, Margin
+from commlayer.nn.margins import AdaFace, AdaptiveMargin, ArcFace, CombinedMargin, CosFace, CurricularFace, Margin
 from commlayer.nn.parallel import DistributedDataParallel
 from commlayer.nn.partial_fc import PartialFC
 from commlayer.nn.replicas import average_gradients, broadcast_parameters
 
 __all__ = [
+    "AdaFace",
+    "AdaptiveMargin",
     "ArcFace",
     "CombinedMargin",
     "CosFace",
+    "CurricularFace",
     "DistributedDataParallel",
     "Margin",
     "PartialFC",

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 
 import torch
 from torch import Tensor
+
+#: What AdaFace's authors keep a norm, a deviation and an angle away from their limits by.
+_EPSILON = 1e-3
 
 
 @dataclass(frozen=True)
@@ -18,8 +22,7 @@ class Margin(ABC):
     scale: float = 64.0
 
     def __post_init__(self) -> None:
-        if not 0 < self.scale < math.inf:
-            raise ValueError(f"{type(self).__name__}: scale is {self.scale}, but must be above 0. 64 is usual.")
+        _check_scale(self)
 
     @abstractmethod
     def __call__(self, cosine: Tensor) -> Tensor:
@@ -48,8 +51,7 @@ class ArcFace(Margin):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.margin < math.pi:
-            raise ValueError(f"ArcFace: margin is {self.margin}, but is an angle in radians, below π. 0.5 is usual.")
+        _check_angle(self, self.margin)
 
     def __call__(self, cosine: Tensor) -> Tensor:
         shifted = torch.cos(_angle(cosine) + self.margin)
@@ -70,7 +72,119 @@ class CombinedMargin(Margin):
         return torch.cos(self.m1 * _angle(cosine) + self.m2) - self.m3
 
 
-def described(margin: Margin) -> str:
+class AdaptiveMargin(torch.nn.Module, ABC):
+    """A margin that may see the embeddings' norms, keep state in buffers, have parameters, and change other classes.
+
+    Its methods get one entry for each sample of the global batch, the same on every rank.
+    """
+
+    #: False saves a small collective. The cosines are then 0 where another rank has the sample's class.
+    needs_all_cosines = True
+
+    def __init__(self, scale: float = 64.0) -> None:
+        super().__init__()
+        self.scale = scale
+        _check_scale(self)
+
+    def update(self, cosine: Tensor, norm: Tensor) -> None:
+        """Move the running state. This comes first in a step, without gradients, and not in ``eval()``."""
+
+    @abstractmethod
+    def forward(self, cosine: Tensor, norm: Tensor) -> Tensor:
+        """Apply the margin to the cosines between samples and their own classes, each alone, without the scale."""
+
+    def others(self, cosine: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """Give a function that changes the other classes' cosines, each alone, in tiles of ``[classes, samples]``.
+
+        The backward pass calls it again, so it must hold a copy of any state, and draw no random numbers.
+        """
+        return None
+
+
+Margin.register(AdaptiveMargin)  # type: ignore[type-abstract]
+
+
+class AdaFace(AdaptiveMargin):
+    """``cos(θ - margin * q) - margin * (1 + q)``, where a sample's quality ``q`` follows from its embedding's norm.
+
+    ``q`` is ``h`` times the norm's distance from the running mean, in running deviations, within -1 and 1. It passes
+    no gradient. ``momentum`` is a new batch's weight in those two.
+    """
+
+    needs_all_cosines = False
+    norm_mean: Tensor
+    norm_std: Tensor
+
+    def __init__(self, scale: float = 64.0, margin: float = 0.4, h: float = 0.333, momentum: float = 0.01) -> None:
+        super().__init__(scale)
+        _check_angle(self, margin)
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"AdaFace: momentum is {momentum}, but is a new batch's weight, from 0 to 1.")
+        self.margin, self.h, self.momentum = margin, h, momentum
+        self.register_buffer("norm_mean", torch.tensor(20.0))
+        self.register_buffer("norm_std", torch.tensor(100.0))
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}, margin={self.margin}, h={self.h}, momentum={self.momentum}"
+
+    def update(self, cosine: Tensor, norm: Tensor) -> None:
+        norm = norm.clamp(_EPSILON, 100).where(norm.isfinite(), torch.nan)
+        _move(self.norm_mean, norm.mean(), self.momentum)
+        if len(norm) > 1:
+            _move(self.norm_std, norm.std(), self.momentum)
+
+    def forward(self, cosine: Tensor, norm: Tensor) -> Tensor:
+        distance = (norm.detach().clamp(_EPSILON, 100) - self.norm_mean) / (self.norm_std + _EPSILON)
+        quality = (distance * self.h).clamp(-1, 1)
+        angle = (_angle(cosine) - self.margin * quality).clamp(_EPSILON, math.pi - _EPSILON)
+        return angle.cos() - self.margin * (1 + quality)
+
+
+class CurricularFace(AdaptiveMargin):
+    """`ArcFace`, where another class's cosine ``c`` becomes ``c * (t + c)`` if it is above ``cos(θ + margin)``.
+
+    ``t`` starts at 0, and each step moves it by 0.01 toward the batch's mean cosine with the own classes.
+    """
+
+    t: Tensor
+
+    def __init__(self, scale: float = 64.0, margin: float = 0.5) -> None:
+        super().__init__(scale)
+        _check_angle(self, margin)
+        self.margin = margin
+        self.register_buffer("t", torch.tensor(0.0))
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}, margin={self.margin}"
+
+    def update(self, cosine: Tensor, norm: Tensor) -> None:
+        _move(self.t, cosine.mean(), 0.01)
+
+    def forward(self, cosine: Tensor, norm: Tensor) -> Tensor:
+        return ArcFace(self.scale, self.margin)(cosine)
+
+    def others(self, cosine: Tensor) -> Callable[[Tensor], Tensor]:
+        bar, t = torch.cos(_angle(cosine) + self.margin), self.t.clone()
+        return lambda others: torch.where(others > bar, others * (t + others), others)
+
+
+def _move(state: Tensor, target: Tensor, share: float) -> None:
+    """An empty batch, or one that has overflowed, leaves the state as it is."""
+    state.copy_(torch.where(target.isfinite(), state + share * (target - state), state))
+
+
+def _check_scale(margin: Margin | AdaptiveMargin) -> None:
+    if not 0 < margin.scale < math.inf:
+        raise ValueError(f"{type(margin).__name__}: scale is {margin.scale}, but must be above 0. 64 is usual.")
+
+
+def _check_angle(margin: object, angle: float) -> None:
+    if not 0 <= angle < math.pi:
+        name = type(margin).__name__
+        raise ValueError(f"{name}: margin is {angle}, but is an angle in radians, below π. 0.5 is usual.")
+
+
+def described(margin: Margin | AdaptiveMargin) -> str:
     """Give text that is equal on two ranks if their margins are. A ``repr`` may show an address or a GPU's index."""
 
     def shown(value: object) -> str:
@@ -82,7 +196,8 @@ def described(margin: Margin) -> str:
             return repr(value)
         return f"{float(value):.15g}" if isinstance(value, Real) else type(value).__name__
 
-    values = ", ".join(f"{name} = {shown(value)}" for name, value in vars(margin).items())
+    of_a_module = vars(torch.nn.Module()) if isinstance(margin, AdaptiveMargin) else ()
+    values = ", ".join(f"{name} = {shown(value)}" for name, value in vars(margin).items() if name not in of_a_module)
     return f"{type(margin).__name__}({values})"
 
 

@@ -30,7 +30,7 @@ class ShardTensor(Tensor):
         """Mark a tensor that has a row for each of the module's, and give any other value as it is."""
         if type(value) is not Tensor or value.is_sparse or value.shape != module.weight.shape:
             return value
-        return cls.at(value, (module.class_range.start, module.num_classes))
+        return cls.at(value, (module.class_range.start * module.sub_centers, module.num_classes * module.sub_centers))
 
     @classmethod
     def at(cls, t: Tensor, place: tuple[int, int] | None) -> ShardTensor:

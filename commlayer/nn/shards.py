@@ -19,6 +19,8 @@ class Sharded(torch.nn.Module):
     comm: Communicator
     class_range: range
     num_classes: int
+    #: The rows of a class, which lie together.
+    sub_centers: int
 
     def __new__(cls, *_: object, **__: object) -> Sharded:
         """Register here, since a deep copy does not run ``__init__``."""

@@ -81,11 +81,11 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 def _mark_rows(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """The optimizer's state for a shard, such as its momentum, is divided among the ranks as the shard is."""
-    divided, state = shards.divided(), saved["state"]
+    owners, state = shards.owners(), saved["state"]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     for key, parameter in zip(keys, _parameters(optimizer), strict=False):
-        if parameter in divided and key in state:
-            state[key] = {name: ShardTensor.mark(value, divided[parameter]) for name, value in state[key].items()}
+        if parameter in owners and key in state:
+            state[key] = {name: ShardTensor.mark(value, owners[parameter]) for name, value in state[key].items()}
 
 
 def _gradient_norm(

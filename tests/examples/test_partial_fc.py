@@ -15,15 +15,20 @@ pytestmark = pytest.mark.slow
 EXAMPLE = ROOT / "examples" / "partial_fc.py"
 
 
-def test_it_names_no_backend():
-    assert not re.search("gloo|nccl|mpi|horovod|bagua", EXAMPLE.read_text(), re.IGNORECASE)
+@pytest.mark.parametrize("name", ["partial_fc.py", "handwritten_loss.py"])
+def test_it_names_no_backend(name):
+    code = EXAMPLE.with_name(name).read_text().split('"""', 2)[2]
+    assert not re.search("gloo|nccl|mpi|horovod|bagua", code, re.IGNORECASE)
 
 
 def test_the_demo_reaches_95_percent_with_one_loss_on_every_backend():
     table = succeeds(sys.executable, ROOT / "examples" / "demo.py", deadline=280).stdout
-    rows = {name: figures for name, *figures in re.findall(r"^(\w+) +([\d.]+) +([\d.]+)%", table, re.MULTILINE)}
+    rows = {
+        name: figures for name, *figures in re.findall(r"^(\w+) +([\d.]+) +([\d.]+)% .* ([\d.]+)$", table, re.MULTILINE)
+    }
     assert set(rows) >= {"gloo", "mpi", "shm", *(["horovod"] if importlib.util.find_spec("horovod") else [])}
-    for loss, accuracy in rows.values():
+    for loss, accuracy, by_hand in rows.values():
+        assert by_hand == rows["gloo"][2]
         assert float(accuracy) >= 95
         assert float(loss) == pytest.approx(float(rows["gloo"][0]), abs=2e-4)
 
@@ -33,14 +38,14 @@ def test_stopped_on_three_ranks_it_resumes_on_two_as_if_unbroken(tmp_path):
     def loss(done):
         return float(re.search(r"\(loss ([\d.]+)", done.stdout)[1])
 
-    options = [EXAMPLE, "--epochs", 5, "--resume", tmp_path]
+    options = [EXAMPLE, "--epochs", 5, "--batch-size", 60, "--resume", tmp_path, "--save-every", 7]
     with started(*launcher("run", 3), *options) as process:
-        assert eventually((tmp_path / "progress.pt").exists, 120)
+        assert eventually((tmp_path / "manifest.json").exists, 120)
         os.kill(process.pid, signal.SIGTERM)
         process.communicate(timeout=60)
     resumed = succeeds(*launcher("run", 2), *options)
-    assert re.search("resumed after epoch [1-4]", resumed.stdout)
-    assert loss(resumed) == pytest.approx(loss(succeeds(*launcher("run", 3), *options[:3])), abs=2e-4)
+    assert re.search("resumed after epoch [0-3]", resumed.stdout)
+    assert loss(resumed) == pytest.approx(loss(succeeds(*launcher("run", 3), *options[:5])), abs=2e-4)
     assert "with seed 0, not on" in run(sys.executable, *options, "--seed", 1).stderr
 
 
@@ -70,7 +75,10 @@ SAVERS = {
 }
 
 
-def test_a_folder_as_people_keep_it(tmp_path):
+@pytest.mark.parametrize(
+    "flags", [[], ["--precision", "bfloat16", "--margin", "adaface", "--workers", 1, "--epochs", 6]]
+)
+def test_a_folder_as_people_keep_it(tmp_path, flags):
     rng = np.random.default_rng(0)
     for identity, name in enumerate(["Zoë 1", "0002", "c"]):
         (tmp_path / name / "clip").mkdir(parents=True)
@@ -86,8 +94,9 @@ def test_a_folder_as_people_keep_it(tmp_path):
     for folder in (".thumbnails", "single"):
         Image.new("L", (1, 1)).save(tmp_path / folder / "only.png")
 
-    done = succeeds(*launcher("run", 3), EXAMPLE, "--data", tmp_path, "--batch-size", 8, "--image-size", 16)
+    done = succeeds(*launcher("run", 3), EXAMPLE, "--data", tmp_path, "--batch-size", 8, "--image-size", 16, *flags)
     assert "4 classes, 25 images to train on, 6 held out" in done.stdout
+    assert "verification accuracy 100.00% on 12 pairs" in done.stdout
     assert "Skipped 4 files" in done.stderr
     assert done.stdout.splitlines()[-1].startswith("held-out accuracy 100.00%")
 

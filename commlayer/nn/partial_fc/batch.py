@@ -57,6 +57,16 @@ class GlobalBatch:
         padded = gradient.new_zeros(self.comm.world_size * self._capacity, gradient.shape[1])
         return self.comm.reduce_scatter(padded.index_copy_(0, self._slots, gradient))[: self.sizes[self.comm.rank]]
 
+    def own_entries(self, values: Tensor) -> Tensor:
+        """Give, from a value for each sample, those of the samples that this rank passed, with 0 for ignored ones."""
+        padded = values.new_zeros(self.comm.world_size * self._capacity).index_copy_(0, self._slots, values)
+        return padded[self.comm.rank * self._capacity :][: self.sizes[self.comm.rank]].clone()
+
+    def joined(self, values: Tensor) -> Tensor:
+        """Give a value for each sample, from each rank's for the samples that it passed."""
+        padded = torch.nn.functional.pad(values, (0, self._capacity - len(values)))
+        return self.comm.all_gather(padded).index_select(0, self._slots)
+
 
 class Exchange:
     """Each rank sends one buffer of 64-bit words: a header, its labels, and the bytes of its embeddings.

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from commlayer.nn.partial_fc.products import product
+
 #: The elements in a tile of centres or of logits. On the CPU it should stay in cache; elsewhere, fill the device.
 _CPU_TILE, _DEVICE_TILE = 2**19, 2**26
 #: Narrower products are slow, however large the batch.
-_LEAST_CLASSES = 256
+_LEAST_ROWS = 256
 _ZERO_NORM = 1e-12
 
 
@@ -21,16 +23,18 @@ def inverse_norms(vectors: Tensor) -> Tensor:
     return norms.masked_fill_(norms < _ZERO_NORM, 1).reciprocal_()
 
 
-def tile_classes(batch: Tensor) -> int:
-    return max((_CPU_TILE if batch.is_cpu else _DEVICE_TILE) // max(batch.shape), _LEAST_CLASSES)
+def tile_rows(batch: Tensor, sub_centers: int) -> int:
+    """A tile has whole classes."""
+    rows = max((_CPU_TILE if batch.is_cpu else _DEVICE_TILE) // max(batch.shape), _LEAST_ROWS)
+    return max(rows // sub_centers, 1) * sub_centers
 
 
-def tiles(weight: Tensor, rows: Tensor | None, batch: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def tiles(weight: Tensor, rows: Tensor | None, batch: Tensor, sub_centers: int) -> Iterator[tuple[slice, Tensor]]:
     """Go through the ``rows`` of ``weight``, or all of them, in ``batch``'s dtype. The slices count among those.
 
     A tile may be overwritten by the next.
     """
-    count, step = len(weight if rows is None else rows), tile_classes(batch)
+    count, step = len(weight if rows is None else rows), tile_rows(batch, sub_centers)
     gathered = weight.new_empty(0 if rows is None else min(count, step), weight.shape[1])
     for start in range(0, count, step):
         span = slice(start, min(start + step, count))
@@ -46,38 +50,51 @@ class Selection:
 
     #: Ascending, or None for all.
     rows: Tensor | None
+    #: Their number, which is ``sub_centers`` for each class.
     count: int
-    #: The samples whose class is in this shard, and that class's row.
+    sub_centers: int
+    #: The samples whose class is in this shard, and that class's rows as ``[samples, sub_centers]``.
     owners: Tensor
     own_rows: Tensor
-    #: For every sample, its class's position among the selected rows, or -1 if another shard has it.
+    #: For every sample, its class's position among the selected classes, or -1 if another shard has it.
     positions: Tensor
 
 
 def select(
-    labels: Tensor, classes: range, device: torch.device, rate: float = 1.0, generator: torch.Generator | None = None
+    labels: Tensor,
+    classes: range,
+    device: torch.device,
+    sub_centers: int = 1,
+    rate: float = 1.0,
+    generator: torch.Generator | None = None,
 ) -> Selection:
     """Keep the classes of ``labels``, which are on the host, and fill up to ``rate`` of the shard at random."""
+
+    def rows_of(chosen: Tensor) -> Tensor:
+        return chosen[:, None] * sub_centers + torch.arange(sub_centers, device=device)
+
     owners = ((labels >= classes.start) & (labels < classes.stop)).nonzero()[:, 0]
-    own_rows = labels[owners] - classes.start
-    count = max(int(rate * len(classes)), len(own_rows.unique()))
-    owners, own_rows = (t.to(device, non_blocking=True) for t in (owners, own_rows))
-    rows, found = None, own_rows
+    own = labels[owners] - classes.start
+    count = max(int(rate * len(classes)), len(own.unique()))
+    owners, own = (t.to(device, non_blocking=True) for t in (owners, own))
+    rows, found = None, own
     if count < len(classes):
         priority = torch.rand(len(classes), dtype=torch.float32, device=device, generator=generator)
-        rows = priority.index_fill_(0, own_rows, 2).topk(count, sorted=False).indices.sort().values
-        found = torch.searchsorted(rows, own_rows)
-    positions = own_rows.new_full((len(labels),), -1).index_copy_(0, owners, found)
-    return Selection(rows, count, owners, own_rows, positions)
+        drawn = priority.index_fill_(0, own, 2).topk(count, sorted=False).indices.sort().values
+        rows, found = rows_of(drawn).flatten(), torch.searchsorted(drawn, own)
+    positions = own.new_full((len(labels),), -1).index_copy_(0, owners, found)
+    return Selection(rows, count * sub_centers, sub_centers, owners, rows_of(own), positions)
 
 
-def nearest(embeddings: Tensor, weight: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Give each embedding's ``k`` highest cosines with ``weight``'s rows, and those rows. Minus infinity fills up."""
+def nearest(embeddings: Tensor, weight: Tensor, k: int, sub_centers: int) -> tuple[Tensor, Tensor]:
+    """Give each embedding's ``k`` highest cosines with ``weight``'s classes, and those. Minus infinity fills up."""
     units = embeddings * inverse_norms(embeddings)
     best = units.new_full((len(units), k), -torch.inf)
-    rows = torch.zeros_like(best, dtype=torch.int64)
-    for span, tile in tiles(weight, None, units):
-        cosines, found = (units @ tile.T).mul_(inverse_norms(tile).T).topk(min(k, len(tile)))
+    classes = torch.zeros_like(best, dtype=torch.int64)
+    for span, tile in tiles(weight, None, units, sub_centers):
+        cosines = product(units, tile.T).mul_(inverse_norms(tile).T)
+        cosines = cosines if sub_centers == 1 else cosines.unflatten(1, (-1, sub_centers)).amax(2)
+        cosines, found = cosines.topk(min(k, cosines.shape[1]))
         best, order = torch.cat([best, cosines], 1).topk(k)
-        rows = torch.cat([rows, found + span.start], 1).gather(1, order)
-    return best, rows
+        classes = torch.cat([classes, found + span.start // sub_centers], 1).gather(1, order)
+    return best, classes

@@ -15,7 +15,7 @@ from commlayer.core.arguments import Arguments, even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.nn import torch_hooks
-from commlayer.nn.margins import ArcFace, Margin, described
+from commlayer.nn.margins import AdaptiveMargin, ArcFace, Margin, described
 from commlayer.nn.partial_fc import centres, checkpoint
 from commlayer.nn.partial_fc.batch import Exchange, Outline
 from commlayer.nn.partial_fc.loss import Step, margin_softmax
@@ -33,6 +33,9 @@ class PartialFC(Sharded):
     With ``sparse`` the gradient holds only those rows, for `commlayer.optim`. Logits beyond ``max_logits_bytes`` are
     not kept for the backward pass but computed again; None keeps all.
 
+    ``compute_dtype`` is the type of the matrix products' inputs. A class has ``sub_centers`` centres, and its cosine is
+    their largest. Other classes' cosines above ``interclass_threshold`` count as 0.
+
     All methods but `load_full_weight` are collective.
     """
 
@@ -40,13 +43,17 @@ class PartialFC(Sharded):
         self,
         embedding_size: int,
         num_classes: int,
-        margin: Margin | None = None,
+        margin: Margin | AdaptiveMargin | None = None,
         sample_rate: float = 1.0,
         sparse: bool = False,
         *,
         ignore_index: int = -100,
         max_logits_bytes: int | None = 2**30,
         comm: Communicator | None = None,
+        compute_dtype: torch.dtype | None = None,
+        sub_centers: int = 1,
+        label_smoothing: float = 0.0,
+        interclass_threshold: float | None = None,
     ) -> None:
         super().__init__()
         torch_hooks.install()
@@ -64,9 +71,24 @@ class PartialFC(Sharded):
             raise TypeError(f"PartialFC: margin is {margin!r}. Pass ArcFace(), CosFace() or another nn.Margin.")
         if max_logits_bytes is not None and not (isinstance(max_logits_bytes, int | float) and max_logits_bytes >= 0):
             raise ValueError(f"PartialFC: max_logits_bytes is {max_logits_bytes!r}. Pass a number from 0 up, or None.")
+        if compute_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise ValueError(f"PartialFC: compute_dtype is {compute_dtype!r}. Pass torch.bfloat16, float16 or float32.")
+        if (sub_centers := self._check.integer(sub_centers, "sub_centers")) < 1:
+            raise ValueError(f"PartialFC: sub_centers is {sub_centers}, but a class needs at least 1 centre.")
+        if not 0 <= label_smoothing <= 1:
+            raise ValueError(f"PartialFC: label_smoothing is {label_smoothing}, but is a share from 0 to 1.")
+        if interclass_threshold is not None and not 0 < interclass_threshold <= 1:
+            raise ValueError(
+                f"PartialFC: interclass_threshold is {interclass_threshold}, but is a cosine above 0 and at most 1. "
+                "None turns it off."
+            )
+        self.compute_dtype, self.sub_centers = compute_dtype, sub_centers
+        self.label_smoothing, self.interclass_threshold = label_smoothing, interclass_threshold
+        #: The last step's top-1 accuracy over the global batch, before the margin, among the classes that took part.
+        self.accuracy = torch.full((), torch.nan, device=self.comm.device)
         self.embedding_size = embedding_size
         self.num_classes = num_classes
-        self.margin = margin or ArcFace()
+        self.margin = margin.to(self.comm.device) if isinstance(margin, AdaptiveMargin) else margin or ArcFace()
         self.sample_rate = sample_rate
         self.sparse = sparse
         self.ignore_index = self._check.integer(ignore_index, "ignore_index")
@@ -76,7 +98,8 @@ class PartialFC(Sharded):
         start = sum(self._shard_sizes[: self.comm.rank])
         #: The classes whose centres are this rank's `weight`.
         self.class_range = range(start, start + self._shard_sizes[self.comm.rank])
-        self.weight = torch.nn.Parameter(torch.empty(len(self.class_range), embedding_size, device=self.comm.device))
+        rows = len(self.class_range) * sub_centers
+        self.weight = torch.nn.Parameter(torch.empty(rows, embedding_size, device=self.comm.device))
         with torch.no_grad():
             self.weight.normal_(std=0.01, generator=self._generator())
 
@@ -85,26 +108,42 @@ class PartialFC(Sharded):
             raise torch_hooks.fsdp_refusal("ignored_params={head.weight} to fully_shard")
         if name == "margin":  # Described now, before it can note anything about this rank's samples.
             self._margin_text = described(value)
+            self._modules.pop(name, None)  # torch would let only a module replace a module.
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        options = f"sample_rate={self.sample_rate}, sparse={self.sparse}, class_range={self.class_range}"
-        return f"{self.embedding_size}, {self.num_classes}, {self.margin}, {options}"
+        names = ("sample_rate", "sparse", "class_range", "compute_dtype", "sub_centers", "label_smoothing")
+        options = [f"{name}={getattr(self, name)}" for name in (*names, "interclass_threshold")]
+        margin = [] if isinstance(self.margin, AdaptiveMargin) else [str(self.margin)]  # torch shows a submodule.
+        return ", ".join([str(self.embedding_size), str(self.num_classes), *margin, *options])
 
     @dynamo.untraced
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, embeddings: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+        """With ``reduction="none"``, give the losses of this rank's samples. Ranks may weigh theirs differently."""
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'{self._where}: reduction is {reduction!r}. Pass "mean", "sum" or "none".')
         embeddings = self._checked_embeddings(embeddings)
         rate = float(self.sample_rate if self.training else 1)
-        options = f"margin = {self._margin_text}, sample rate in this step = {rate}, sparse = {bool(self.sparse)}"
-        outline = self._outline(f"{options}, ignore_index = {self.ignore_index}")
+        threshold = None if self.interclass_threshold is None else float(self.interclass_threshold)
+        options = self.compute_dtype, float(self.label_smoothing), threshold, reduction
+        mode = " in eval()" * (isinstance(self.margin, AdaptiveMargin) and not self.margin.training)
+        outline = self._outline(
+            f"margin = {self._margin_text}{mode}, sample rate in this step = {rate}, sparse = {bool(self.sparse)}, "
+            f"ignore_index = {self.ignore_index}, compute_dtype = {options[0]}, label_smoothing = {options[1]}, "
+            f"interclass_threshold = {threshold}, reduction = {reduction}"
+        )
         labels = self._checked_labels(labels, len(embeddings))
         batch = self._exchange.join(embeddings, labels, outline, self.ignore_index)
         if batch.needs_grad and not embeddings.requires_grad:  # Such as torch.empty(0, d): it must join the backward.
             embeddings = embeddings.detach().requires_grad_()
         generator = self._generator() if rate < 1 else None
-        selection = centres.select(batch.labels, self.class_range, self.weight.device, rate, generator)
+        selection = centres.select(
+            batch.labels, self.class_range, self.weight.device, self.sub_centers, rate, generator
+        )
         budget = math.inf if self.max_logits_bytes is None else self.max_logits_bytes
-        return margin_softmax(embeddings, self.weight, Step(batch, selection, self.margin, self.sparse, budget))
+        step = Step(batch, selection, self.margin, self.sparse, budget, *options)
+        loss, self.accuracy = margin_softmax(embeddings, self.weight, step)
+        return loss
 
     @torch.no_grad()
     @dynamo.untraced
@@ -117,7 +156,7 @@ class PartialFC(Sharded):
         labels = torch.full((len(embeddings),), 0, device="cpu")
         batch = Exchange(self.comm).join(embeddings, labels, self._outline(f"k = {k}"), ignore_index=-1)
         with torch.autocast(self.weight.device.type, enabled=False):
-            best, rows = centres.nearest(batch.embeddings, self.weight, k)
+            best, rows = centres.nearest(batch.embeddings, self.weight, k, self.sub_centers)
 
         def from_all_shards(candidates: Tensor) -> Tensor:
             arrived = self.comm.all_to_all(candidates, batch.sizes, recv_splits=[len(embeddings)] * len(batch.sizes))
@@ -127,34 +166,36 @@ class PartialFC(Sharded):
         return best, from_all_shards(rows + self.class_range.start).gather(1, order)
 
     def save(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
-        """Write the centres, and ``optimizer``'s state for them, to a folder that all ranks share.
+        """Write the centres, the margin's state and ``optimizer``'s for the centres to a folder that all ranks share.
 
         A checkpoint that is there already stays loadable until the new one is whole.
         """
         checkpoint.save(self._shard(), folder, optimizer)
 
-    def load(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
+    def load(
+        self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None, extend: bool = False
+    ) -> None:
         """Read this rank's centres, and ``optimizer``'s state for them, as saved by any number of ranks.
 
-        It reads insightface's checkpoints too. A missing or bad file leaves the head and ``optimizer`` unchanged.
+        It reads insightface's checkpoints too. A missing or bad file leaves the head and ``optimizer`` unchanged. With
+        ``extend``, the checkpoint may have fewer classes: the rest keep their centres, and get zeros as state.
         """
-        checkpoint.load(self._shard(), folder, optimizer)
+        checkpoint.load(self._shard(), folder, optimizer, extend=extend)
         if optimizer is not None:
             torch_hooks.mark_state_dicts(optimizer)
 
     def full_weight(self) -> Tensor:
         """Give a copy of all classes' centres, on every rank."""
-        return self.comm.all_gather(self.weight.detach(), splits=self._shard_sizes)
+        return self.comm.all_gather(self.weight.detach(), splits=[n * self.sub_centers for n in self._shard_sizes])
 
     @torch.no_grad()
     def load_full_weight(self, weight: Tensor) -> None:
         """Take this rank's rows from all classes' centres."""
-        expected = [self.num_classes, self.embedding_size]
+        expected = [self.num_classes * self.sub_centers, self.embedding_size]
         if list(weight.shape) != expected:
             raise ValueError(f"{self._where}: the full weight has shape {list(weight.shape)}, but needs {expected}.")
-        self.weight.copy_(
-            torch.as_tensor(weight[self.class_range.start : self.class_range.stop], device=self.weight.device)
-        )
+        rows = weight[self.class_range.start * self.sub_centers : self.class_range.stop * self.sub_centers]
+        self.weight.copy_(torch.as_tensor(rows, device=self.weight.device))
 
     @property
     def _where(self) -> str:
@@ -166,10 +207,12 @@ class PartialFC(Sharded):
         return torch.Generator(self.weight.device).manual_seed(seed + self.comm.rank)
 
     def _outline(self, options: str) -> Outline:
-        return Outline(self.num_classes, self.embedding_size, self.weight.dtype, options)
+        return Outline(
+            self.num_classes, self.embedding_size, self.weight.dtype, f"sub_centers = {self.sub_centers}, {options}"
+        )
 
     def _shard(self) -> checkpoint.Shard:
-        return checkpoint.Shard(self.weight, self.class_range, self._outline("in a checkpoint"), self.comm)
+        return checkpoint.Shard(self, self.margin, self._outline("in a checkpoint"))
 
     def _checked_embeddings(self, embeddings: Tensor) -> Tensor:
         """Give them beside the weight, in float32 at least."""

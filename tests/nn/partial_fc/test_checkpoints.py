@@ -11,7 +11,8 @@ import torch
 
 import commlayer
 from commlayer import nn
-from commlayer.nn.partial_fc.checkpoint import loading, native
+from commlayer.storage import folder as storage
+from commlayer.storage import rows
 from tests.nn.partial_fc.test_head import head_with, mine, problem
 from tests.support.backends import pool
 from tests.support.programs import launcher, run
@@ -31,7 +32,7 @@ def train(comm, steps, kind="SGD", load=None, save=None, classes=CLASSES):
     head = head_with(weight if load is None else -weight, sparse=kind != "torch's AdamW")
     optimizer, losses = OPTIMIZERS[kind](head.parameters()), []
     if load is not None:
-        with mock.patch.object(loading, "_CHUNK", 8):
+        with mock.patch.object(rows, "_CHUNK", 8):
             head.load(load, optimizer)
     for step in steps:
         optimizer.zero_grad()
@@ -106,7 +107,7 @@ def shards_in(folder):
 
 
 def files_opened(comm, folder):
-    with mock.patch.object(native, "safe_open", wraps=native.safe_open) as spy:
+    with mock.patch.object(storage, "safe_open", wraps=storage.safe_open) as spy:
         nn.PartialFC(4, CLASSES).load(folder)
     return [call.args[0] for call in spy.call_args_list]
 
@@ -143,7 +144,14 @@ def from_another_save(path):
     shutil.copy(shards_in(path.parents[2] / "other")[-1], path)
 
 
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+
+
 DAMAGES = {
+    "a flipped bit": (flip_a_bit, "is damaged: it does not match its checksum"),
     "missing": (Path.unlink, "is missing"),
     "empty": (lambda path: cut(path, 0), "is truncated"),
     "a byte short": (lambda path: cut(path, -1), "is truncated"),
@@ -163,7 +171,9 @@ def test_a_bad_shard_is_named_on_every_rank_and_changes_nothing(saved, damage, m
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "has format version 2"),
+        ('"version": 2', '"version": 3', "has format version 3"),
+        ('"version": 2', '"version": 1', "does not match its checksum"),
+        ('"kind": "SGD"', '"kind": null', "does not match its checksum"),
         ('"commlayer.PartialFC"', '"web app"', "is not the manifest"),
         ('"start": 4', '"start": 5', "do not hold each class once"),
         ('"shards-', '"../shards-', "outside its folder"),
@@ -218,11 +228,11 @@ def test_a_save_that_fails_loses_nothing_and_leaves_nothing(saved):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["native.save_file", "native.Path.replace"])
+@pytest.mark.parametrize("moment", ["folder.save_file", "folder.Path.replace"])
 def test_a_crash_during_a_save_leaves_the_previous_checkpoint(saved, script, moment):
     before = loaded(saved)
     program = script(f"""
-        from commlayer.nn.partial_fc.checkpoint import native
+        from commlayer.storage import folder
 
         with commlayer.init() as comm:
             if comm.rank == 0:

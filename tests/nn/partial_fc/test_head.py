@@ -43,7 +43,7 @@ def mine(comm, t):
 
 
 def in_tiles_of(classes):
-    return mock.patch.multiple(centres, _CPU_TILE=0, _DEVICE_TILE=0, _LEAST_CLASSES=classes)
+    return mock.patch.multiple(centres, _CPU_TILE=0, _DEVICE_TILE=0, _LEAST_ROWS=classes)
 
 
 def step(comm, weight, embeddings, labels, options=None, training=True, tile=3):
@@ -178,7 +178,7 @@ def test_nothing_is_read_from_the_device_once_the_batches_are_joined():
     embeddings, weight = (torch.empty(rows, 4, device="meta", requires_grad=True) for rows in (3, 20))
     batch = GlobalBatch(embeddings.detach(), torch.tensor([1, 25, 7]), True, [3], alone, 3, torch.arange(3).to("meta"))
     selection = centres.select(batch.labels, range(20), weight.device)
-    margin_softmax(embeddings, weight, Step(batch, selection, nn.ArcFace(), False, 0)).backward()
+    margin_softmax(embeddings, weight, Step(batch, selection, nn.ArcFace(), False, 0))[0].backward()
     assert (embeddings.grad.shape, weight.grad.shape) == (embeddings.shape, weight.shape)
 
 

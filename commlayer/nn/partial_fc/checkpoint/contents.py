@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-
-from commlayer.errors import CheckpointError, first_line
 
 WEIGHT = "weight"
 
@@ -19,6 +14,17 @@ class Part:
     file: str
     start: int
     stop: int
+    #: None in a layout without checksums.
+    crc32: str | None = None
+
+
+@dataclass(frozen=True)
+class MarginState:
+    """The file with the state dict of a margin of the class ``kind``."""
+
+    kind: str
+    file: str
+    crc32: str
 
 
 @dataclass(frozen=True)
@@ -45,20 +51,5 @@ class Contents:
     embedding_size: int
     shards: list[Part]
     optimizer: OptimizerState | None
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever error its parser raises."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing. Restore it, or load an earlier checkpoint.") from None
-    except Exception as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-        raise CheckpointError(
-            f"{path} is truncated, damaged or not part of a head's checkpoint ({cause}). "
-            "Restore it, or load an earlier checkpoint."
-        ) from error
+    sub_centers: int = 1
+    margin: MarginState | None = None

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from commlayer import compat
 from commlayer.errors import CheckpointError
-from commlayer.nn.partial_fc.checkpoint.contents import WEIGHT, Contents, OptimizerState, Part, Scalar, reading
+from commlayer.nn.partial_fc.checkpoint.contents import WEIGHT, Contents, OptimizerState, Part, Scalar
+from commlayer.storage.folder import reading
 
 _WHOLE_RUN, _STATE_DICT = "checkpoint_gpu_{}.pt", "softmax_fc_gpu_{}.pt"
 #: The newest first. The last two hold a bare tensor, and have the momentum in a file beside it.
@@ -29,8 +30,8 @@ def layout_in(folder: Path) -> str | None:
     return next((layout for layout in _LAYOUTS if _ranks(folder, layout)), None)
 
 
-def survey(folder: Path, layout: str, num_classes: int, *, with_state: bool) -> Contents:
-    """The files are mapped, so this reads their headers only."""
+def survey(folder: Path, layout: str, num_classes: int, *, with_state: bool, extend: bool) -> Contents:
+    """The files are mapped, so this reads their headers only. With ``extend``, they may hold fewer classes."""
     with_state = with_state and layout != _STATE_DICT
     first = _read(folder / layout.format(0), layout, with_state=with_state)
     parts: list[Part] = []
@@ -47,12 +48,12 @@ def survey(folder: Path, layout: str, num_classes: int, *, with_state: bool) -> 
                 f"{path} brings the checkpoint to {parts[-1].stop} classes, but the head has {num_classes}. "
                 "Correct num_classes, or remove the file if it is left from a run on more ranks."
             )
-    if parts[-1].stop < num_classes:
+    if parts[-1].stop < num_classes and not extend:
         raise CheckpointError(
             f"{folder / layout.format(len(parts))} is missing, or num_classes is wrong: the files before it hold "
             f"{parts[-1].stop} classes, and the head has {num_classes}."
         )
-    return Contents(layout, num_classes, first.weight.shape[1], parts, _outline(first) if with_state else None)
+    return Contents(layout, parts[-1].stop, first.weight.shape[1], parts, _outline(first) if with_state else None)
 
 
 def open_part(folder: Path, contents: Contents, part: Part, _stack: contextlib.ExitStack) -> dict[str, Any]:

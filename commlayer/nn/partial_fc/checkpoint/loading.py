@@ -15,58 +15,76 @@ from commlayer.errors import CheckpointError, first_line
 from commlayer.nn.partial_fc.checkpoint import insightface, native
 from commlayer.nn.partial_fc.checkpoint.contents import WEIGHT, Contents, OptimizerState, Part
 from commlayer.nn.partial_fc.checkpoint.shard import Shard, kind_of
+from commlayer.storage import folder as storage
+from commlayer.storage import rows
+from commlayer.storage.together import Together
 
 _Opener = Callable[[Path, Contents, Part, contextlib.ExitStack], dict[str, Any]]
-#: The elements that are copied at a time, since a slice of a file may be a copy itself.
-_CHUNK = 2**22
 
 
 @torch.no_grad()
-def load(shard: Shard, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None) -> None:
-    path = shard.begin("load", folder, optimizer)
-    contents, open_part = shard.on_first("load", lambda: _survey(shard, path, optimizer))
+def load(
+    shard: Shard, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None, *, extend: bool
+) -> None:
+    path, together = shard.begin("load", folder, optimizer), Together(shard.comm, "PartialFC.load")
+    contents, open_part = together.on_first(lambda: _survey(shard, path, optimizer, extend))
+    classes = shard.head.class_range
+    mine = shard.rows_of(classes.start, classes.stop)
     sources: dict[Part, dict[str, Any]] = {}
     state: dict[str, Any] = {}
+    margin: dict[str, Tensor] = {}
 
     def open_parts() -> None:
         for part in contents.shards:
-            if _overlap(shard.classes, part):
+            if rows.overlap(classes, range(part.start, part.stop)):
                 sources[part] = open_part(path, contents, part, stack)
+            if part.crc32 is not None and part.start in classes:  # So one rank reads each file whole.
+                storage.verify(path / part.file, part.crc32)
         if optimizer is not None and contents.optimizer is not None:
             state.update(_new_state(shard, optimizer, contents.optimizer))
+        if contents.margin is not None and contents.margin.kind == type(shard.margin).__name__:
+            margin.update(_margin_state(shard, path / contents.margin.file, contents.margin.crc32, stack))
 
     def copy_rows() -> None:
         targets = {WEIGHT: shard.weight, **state}
         for part, source in sources.items():
             try:
                 for key in source.keys() & targets.keys():
-                    _copy(targets[key], shard.classes, source[key], part)
+                    rows.copy(targets[key], mine, source[key], shard.rows_of(part.start, part.stop))
             except Exception as error:
                 problem = f"{path / part.file} broke off ({first_line(error)})"
                 raise CheckpointError(f"{problem}, so the head is partly overwritten. Load again.") from error
+        for key in contents.optimizer.rows if contents.optimizer and state else ():
+            state[key][len(shard.rows_of(classes.start, contents.num_classes)) :] = 0
+        for key, t in shard.margin_state().items() if margin else ():
+            t.copy_(margin[key])
 
     with contextlib.ExitStack() as stack, torch.device("cpu"):  # safetensors reads onto the default device.
-        shard.on_all("load", open_parts)
-        shard.on_all("load", copy_rows)
+        together.on_all(open_parts)
+        together.on_all(copy_rows)
     if optimizer is not None:
         optimizer.state[shard.weight] = state
 
 
-def _survey(shard: Shard, folder: Path, optimizer: torch.optim.Optimizer | None) -> tuple[Contents, _Opener]:
-    classes, size = shard.outline.num_classes, shard.outline.embedding_size
-    if not folder.is_dir():
-        raise CheckpointError(f"{folder} is a file. Pass its folder." if folder.exists() else f"{folder} is missing.")
+def _survey(
+    shard: Shard, folder: Path, optimizer: torch.optim.Optimizer | None, extend: bool
+) -> tuple[Contents, _Opener]:
+    classes, size, sub_centers = shard.head.num_classes, shard.outline.embedding_size, shard.head.sub_centers
+    storage.require_folder(folder)
     open_part: _Opener
-    if not (folder / native.MANIFEST).exists() and (layout := insightface.layout_in(folder)):
-        contents = insightface.survey(folder, layout, classes, with_state=optimizer is not None)
+    if not (folder / storage.MANIFEST).exists() and (layout := insightface.layout_in(folder)):
+        contents = insightface.survey(folder, layout, classes, with_state=optimizer is not None, extend=extend)
         open_part = insightface.open_part
     else:
         contents, open_part = native.survey(folder), native.open_part
-    if (contents.num_classes, contents.embedding_size) != (classes, size):
+    can_extend = contents.num_classes < classes and contents.embedding_size == size
+    if (contents.num_classes, contents.embedding_size) != (classes, size) and not (extend and can_extend):
         raise CheckpointError(
             f"{folder} holds {contents.num_classes} classes of size {contents.embedding_size}, but the head has "
-            f"{classes} of size {size}. Build the head with those."
+            f"{classes} of size {size}. Build the head with those{', or pass extend=True' * can_extend}."
         )
+    if contents.sub_centers != sub_centers:
+        raise CheckpointError(f"{folder} has sub_centers = {contents.sub_centers}, but the head {sub_centers}.")
     if optimizer is not None and (
         contents.optimizer is None or contents.optimizer.kind not in (None, kind_of(optimizer))
     ):
@@ -94,12 +112,11 @@ def _new_state(shard: Shard, optimizer: torch.optim.Optimizer, saved: OptimizerS
     return state
 
 
-def _overlap(classes: range, part: Part) -> range:
-    return range(max(classes.start, part.start), min(classes.stop, part.stop))
-
-
-def _copy(target: Tensor, classes: range, source: Any, part: Part) -> None:
-    wanted, step = _overlap(classes, part), max(_CHUNK // target.shape[1], 1)
-    for start in wanted[::step]:
-        stop = min(start + step, wanted.stop)
-        target[start - classes.start : stop - classes.start] = source[start - part.start : stop - part.start]
+def _margin_state(shard: Shard, path: Path, crc32: str, stack: contextlib.ExitStack) -> dict[str, Tensor]:
+    storage.verify(path, crc32)
+    file = storage.open_tensors(path, stack)
+    saved = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    theirs, ours = ({key: list(t.shape) for key, t in state.items()} for state in (saved, shard.margin_state()))
+    if theirs != ours:
+        raise CheckpointError(f"{path} holds {theirs}, but the head's {type(shard.margin).__name__} has {ours}.")
+    return saved

@@ -2,48 +2,45 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-import secrets
 
 import torch
 from torch import Tensor
 
 from commlayer.errors import CheckpointError
 from commlayer.nn.partial_fc.checkpoint import native
-from commlayer.nn.partial_fc.checkpoint.contents import WEIGHT, Contents, OptimizerState, Part, Scalar
+from commlayer.nn.partial_fc.checkpoint.contents import WEIGHT, Contents, MarginState, OptimizerState, Part, Scalar
 from commlayer.nn.partial_fc.checkpoint.shard import Shard, kind_of
+from commlayer.storage import folder as storage
+from commlayer.storage.together import Together
 
 
 def save(shard: Shard, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None) -> None:
-    path = shard.begin("save", folder, optimizer)
+    path, head, together = shard.begin("save", folder, optimizer), shard.head, Together(shard.comm, "PartialFC.save")
 
-    def prepare() -> str:
-        identity = secrets.token_hex(8)  # Not from a generator that the user has seeded.
-        native.prepare(path, identity)
-        return identity
-
-    def write() -> tuple[Part, OptimizerState | None] | None:
-        if not shard.classes:
+    def write() -> tuple[Part, OptimizerState | None, MarginState | None] | None:
+        if not head.class_range:
             return None
-        state, rows = (None, {}) if optimizer is None else _state(shard, optimizer)
-        part = native.part_of(identity, shard.comm.rank, shard.classes)
-        native.write_part(path, identity, part, {WEIGHT: shard.weight, **rows})
-        return part, state
+        (state, rows), margin = (None, {}) if optimizer is None else _state(shard, optimizer), None
+        if shard.comm.rank == 0 and (tensors := shard.margin_state()):
+            file = storage.file_of(identity, "margin")
+            margin = MarginState(type(shard.margin).__name__, file, storage.write_tensors(path / file, tensors))
+        part = native.write_part(path, identity, shard.comm.rank, head.class_range, {WEIGHT: shard.weight, **rows})
+        return part, state, margin
 
-    identity = shard.on_first("save", prepare)
-    try:
-        parts, states = zip(*filter(None, shard.on_all("save", write)), strict=True)
+    identity = together.on_first(lambda: storage.prepare(path, lambda: native.survey(path).id))
+    with storage.abandoned_on_failure(path, identity):
+        parts, states, margins = zip(*filter(None, together.on_all(write)), strict=True)
         for rank, state in enumerate(states):
             if state != states[0]:
                 raise CheckpointError(
                     f"PartialFC.save: the optimizer has {states[0]} on rank 0, but {state} on rank {rank}. "
                     "Use the same optimizer, and take the same steps, on every rank."
                 )
-    except CheckpointError:
-        native.abandon(path, identity)
-        raise
-    contents = Contents(identity, shard.outline.num_classes, shard.outline.embedding_size, list(parts), states[0])
-    shard.on_first("save", lambda: native.commit(path, contents))
+    sizes = head.num_classes, shard.outline.embedding_size
+    contents = Contents(identity, *sizes, list(parts), states[0], head.sub_centers, margins[0])
+    together.on_first(lambda: storage.commit(path, native.FORMAT, dataclasses.asdict(contents)))
 
 
 def _state(shard: Shard, optimizer: torch.optim.Optimizer) -> tuple[OptimizerState, dict[str, Tensor]]:

@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from commlayer.core.communicator import Communicator
-from commlayer.errors import CheckpointError, first_line
 from commlayer.nn.partial_fc.batch import Outline
-
-T = TypeVar("T")
+from commlayer.nn.shards import Sharded
 
 
 @dataclass(frozen=True)
 class Shard:
-    weight: torch.nn.Parameter
-    classes: range
+    head: Sharded
+    margin: object
     outline: Outline
-    comm: Communicator
+
+    @property
+    def weight(self) -> torch.nn.Parameter:
+        return self.head.weight
+
+    @property
+    def comm(self) -> Communicator:
+        return self.head.comm
+
+    def rows_of(self, start: int, stop: int) -> range:
+        """Give the rows of some classes."""
+        return range(start * self.head.sub_centers, stop * self.head.sub_centers)
+
+    def margin_state(self) -> dict[str, Any]:
+        return self.margin.state_dict() if isinstance(self.margin, torch.nn.Module) else {}
 
     def begin(self, call: str, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None) -> Path:
         """Check the arguments, here and against the other ranks', and give the folder."""
@@ -44,25 +55,6 @@ class Shard:
     def group_in(self, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         groups = getattr(optimizer, "param_groups", ())
         return next((group for group in groups if any(p is self.weight for p in group["params"])), None)
-
-    def on_all(self, call: str, task: Callable[[], T]) -> list[T]:
-        """Give every rank's result. If one fails all raise, so none is left waiting, and none goes on alone."""
-        result = cause = report = None
-        try:
-            result = task()
-        except Exception as error:
-            cause, report = error, str(error) if isinstance(error, CheckpointError) else f"{first_line(error)}."
-        outcomes: list[Any] = self.comm.all_gather_object((report, result))
-        for rank, (theirs, _) in enumerate(outcomes):
-            if theirs is not None:
-                raise CheckpointError(f"PartialFC.{call} failed on rank {rank}: {theirs}") from cause
-        return [theirs for _, theirs in outcomes]
-
-    def on_first(self, call: str, task: Callable[[], T]) -> T:
-        """As `on_all`, for a task that only rank 0 runs."""
-        outcomes: list[Any] = self.on_all(call, task if self.comm.rank == 0 else lambda: None)
-        first: T = outcomes[0]
-        return first
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> str:

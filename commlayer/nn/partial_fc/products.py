@@ -1,0 +1,38 @@
+"""The head's matrix products, by the fastest routine that the machine has for their inputs' type."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from commlayer import compat
+
+#: Below this many multiplications, oneDNN's set-up costs more than it saves.
+_LEAST_FOR_ONEDNN = 2**24
+
+
+def operand(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round an input to ``dtype``. A processor without that type multiplies the same numbers far faster as float32."""
+    return t.to(dtype) if not t.is_cpu or compat.cpu_multiplies(dtype) else t.to(dtype).float()
+
+
+def product(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
+    """Give ``a @ b``. It may lie in ``room``, or be a new tensor of the inputs' type."""
+    is_large = a.is_cpu and a.dtype is torch.float32 and a.numel() * b.shape[1] >= _LEAST_FOR_ONEDNN
+    if is_large and torch.backends.mkldnn.enabled and onednn_is_faster():
+        return compat.onednn_product(a, b)
+    return torch.mm(a, b, out=room if room is not None and room.dtype is a.dtype else None)
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """``torch.mm`` calls MKL, which keeps its best kernels for Intel's processors.
+
+    Timing the two would choose differently from run to run where they are close, and they round differently.
+    """
+    processors = Path("/proc/cpuinfo")
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return bool(has_both and processors.exists() and b"AuthenticAMD" in processors.read_bytes())
