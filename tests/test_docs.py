@@ -58,7 +58,7 @@ def run_snippets(comm, page, folder):
     optimizer = commlayer.optim.SGD(head.parameters(), lr=0.1)
     names = {"commlayer": commlayer, "nn": nn, "comm": comm, "t": torch.ones(2), "folder": folder, "head": head}
     names |= {"backbone": backbone, "model": backbone, "images": images, "labels": labels, "optimizer": optimizer}
-    names |= {"saved_by_rank_0": optimizer.state_dict(), "torch": torch}
+    names |= {"saved_by_rank_0": optimizer.state_dict(), "torch": torch, "dataset": range(8)}
     for block in blocks(page, "python"):
         exec(block.replace("2_000_000", "2_000"), names)
     return {"t": names["t"].tolist(), "trained": backbone.weight.grad is not None, "model": type(names["model"])}
@@ -85,6 +85,7 @@ def test_the_checkpoint_snippets_write_the_manifest_that_is_shown(tmp_path):
     pool(2, "shm").run(run_snippets, "checkpoints", tmp_path)
     written, shown = json.loads((tmp_path / "manifest.json").read_text()), json.loads(*blocks("checkpoints", "json"))
     assert (written["format"], written["version"]) == (shown["format"], shown["version"])
+    assert (tmp_path / "run" / "manifest.json").exists()
     for keys in (set, lambda manifest: set(manifest["shards"][0]), lambda manifest: set(manifest["optimizer"])):
         assert keys(written) == keys(shown)
 
