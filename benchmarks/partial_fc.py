@@ -4,7 +4,8 @@
 
 A step is the forward pass, the backward pass and SGD with momentum and weight decay, with ArcFace, on ranks of one
 thread. It lasts until the slowest rank ends. Each head gets ranks of its own, and takes turns there with the floor: the
-step's three products, into outputs that exist already. Memory is the peak of a whole rank, read before the floor runs.
+step's three products alone, by the faster of torch.mm and oneDNN. Memory is the peak of a whole rank, read before the
+floor runs. bfloat16 is timed where the device has it.
 The largest case needs 11 GB, and 18 GB with --peer. The backend and the device come from commlayer's settings.
 """
 
@@ -19,7 +20,8 @@ from typing import NamedTuple
 import torch
 
 import commlayer
-from commlayer import nn
+from commlayer import compat, nn
+from commlayer.bench import machine
 from commlayer.bench.timing import slowest, time_calls
 
 WARM_UP = 3
@@ -31,11 +33,13 @@ class Case(NamedTuple):
     size: int
     batch: int
     rate: float
+    dtype: torch.dtype = torch.float32
 
 
 class Result(NamedTuple):
     seconds: float
     floor_seconds: float
+    floor_name: str
     peak_bytes: int
     first_loss: float
     last_loss: float
@@ -43,10 +47,13 @@ class Result(NamedTuple):
 
 COMPARED = [Case(100_000, 512, 128, 1.0), Case(400_000, 512, 128, 0.1), Case(2_000_000, 512, 64, 0.1)]
 LARGEST = Case(10_000_000, 128, 64, 0.1)
+HALF = Case(100_000, 512, 128, 1.0, torch.bfloat16)
 
 
 def ours(case):
-    head = nn.PartialFC(case.size, case.classes, nn.ArcFace(), case.rate, sparse=case.rate < 1)
+    head = nn.PartialFC(
+        case.size, case.classes, nn.ArcFace(), case.rate, sparse=case.rate < 1, compute_dtype=case.dtype
+    )
     return head, commlayer.optim.SGD(head.parameters(), **SGD)
 
 
@@ -63,17 +70,33 @@ def insightface(case, folder, device):
     return head, torch.optim.SGD(head.parameters(), **SGD)
 
 
-def floor(case, comm):
+def floors(case, comm):
+    """Give, by name, each way to make the three products."""
     batch, rows = comm.world_size * case.batch, int(case.rate * case.classes / comm.world_size)
-    embeddings, centres = (torch.randn(count, case.size, device=comm.device) for count in (batch, rows))
+    embeddings, centres = (torch.randn(n, case.size, device=comm.device, dtype=case.dtype) for n in (batch, rows))
     logits, for_embeddings, for_centres = embeddings @ centres.T, embeddings.clone(), centres.clone()
 
-    def products():
+    def with_mm():
         torch.mm(embeddings, centres.T, out=logits)
         torch.mm(logits, centres, out=for_embeddings)
         torch.mm(logits.T, embeddings, out=for_centres)
 
-    return products
+    if case.dtype is not torch.float32 or comm.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return {"torch.mm": with_mm}
+    # oneDNN allocates its results, so it gets pieces whose memory is reused. Each input has the layout that it likes.
+    pieces = [
+        (c, own.contiguous(), own.T.contiguous())
+        for c, own in zip(centres.split(512), logits.split(512, 1), strict=True)
+    ]
+    columns = embeddings.T.contiguous().T
+
+    def with_onednn():
+        for piece, by_sample, by_class in pieces:
+            compat.onednn_product(piece, embeddings.T)
+            compat.onednn_product(by_sample, piece)
+            compat.onednn_product(by_class, columns)
+
+    return {"torch.mm": with_mm, "oneDNN": with_onednn}
 
 
 def seconds(comm, task):
@@ -103,9 +126,10 @@ def measure(comm, case, peer, rounds):
     for _ in range(WARM_UP):
         step()
     peak = comm.all_reduce(torch.tensor(peak_bytes(comm.device)), "max").item()
-    products = floor(case, comm)
-    times = zip(*((seconds(comm, step), seconds(comm, products)) for _ in range(rounds)), strict=True)
-    return Result(*map(statistics.median, times), peak, losses[0].item(), losses[-1].item())
+    tasks = {"step": step} | floors(case, comm)
+    times = zip(*([seconds(comm, task) for task in tasks.values()] for _ in range(rounds)), strict=True)
+    own, *others = zip(map(statistics.median, times), tasks, strict=True)
+    return Result(own[0], *min(others), peak, losses[0].item(), losses[-1].item())
 
 
 def checkout(text):
@@ -125,14 +149,18 @@ def main():
     if min(args.rounds, args.ranks) < 1:
         parser.error("--rounds and --ranks must be 1 or more")
 
+    print(machine.describe()["cpu"], torch.backends.cpu.get_cpu_capability())
     columns = (
-        f"{'classes':>11}{'size':>6}{'batch':>7}{'rate':>6}{'step, ms':>10}{'over floor':>12}{'MiB':>7}{'loss':>16}"
+        f"{'classes':>11}{'size':>6}{'batch':>7}{'rate':>6}{'step, ms':>10}{'over floor':>12}"
+        f"{'floor':>20}{'MiB':>7}{'loss':>16}"
     )
     print(columns + (f"{'peer, ms':>10}{'speed-up':>10}{'peer, MiB':>11}{'memory':>8}" if args.peer else ""))
-    for case in (*COMPARED, LARGEST)[: args.cases]:
+    has_half = commlayer.get_device().type == "cuda" or compat.cpu_multiplies(HALF.dtype)
+    for case in (*(*COMPARED, LARGEST)[: args.cases], *[HALF] * has_half):
         own = commlayer.spawn(measure, args.ranks, (case, None, args.rounds))[0]
         line = f"{case.classes:11,}{case.size:6}{case.batch:7}{case.rate:6}{own.seconds * 1e3:10.1f}"
-        line += f"{own.seconds / own.floor_seconds:12.2f}{own.peak_bytes / 2**20:7.0f}"
+        line += f"{own.seconds / own.floor_seconds:12.2f}"
+        line += f"{own.floor_name + ', ' + str(case.dtype).removeprefix('torch.'):>20}{own.peak_bytes / 2**20:7.0f}"
         line += f"{own.first_loss:.1f} to {own.last_loss:.2g}".rjust(16)
         if args.peer and case in COMPARED:
             peer = commlayer.spawn(measure, args.ranks, (case, args.peer, args.rounds))[0]

@@ -35,6 +35,8 @@ _UNPROFILED = contextlib.nullcontext()
 
 #: Before 2.8, torch frees a Python `Work` once only C++ refers to it. The last few are kept until it waits for them.
 recent_work: deque[dist.Work] | None = deque(maxlen=16) if torch.__version__ < "2.8" else None
+#: Whether torch's optimizers have fused kernels for the CPU.
+FUSES_ON_CPU = torch.__version__ >= "2.4"
 
 
 def is_profiling() -> bool:
@@ -200,6 +202,10 @@ def loader_progress() -> Callable[[], int] | None:
 def sparse_indices(t: torch.Tensor) -> torch.Tensor:
     """Those of a sparse tensor that need not be coalesced."""
     return t._indices()
+
+
+def sparse_values(t: torch.Tensor) -> torch.Tensor:
+    return t._values()
 
 
 def as_coalesced(t: torch.Tensor) -> torch.Tensor:

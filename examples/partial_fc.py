@@ -133,7 +133,7 @@ def draw_pairs(labels, held_out):
 
 
 def verification_accuracy(embeddings):
-    """Take the embeddings of `draw_pairs`. As in LFW's protocol, each tenth is judged by the best threshold for the rest."""
+    """As in LFW's protocol, each tenth of the pairs is judged by the threshold that is best for the rest."""
     cosines = torch.cosine_similarity(embeddings[:, :1], embeddings[:, 1:], dim=2)
     thresholds = torch.linspace(-1, 1, 401)[:, None]
     correct = (cosines[:, 0] > thresholds).int() + (cosines[:, 1] <= thresholds).int()

@@ -47,7 +47,7 @@ def is_defined(op: ReduceOp, dtype: torch.dtype) -> bool:
 def op_name(op: Any) -> Any:
     """Give the name of one of our ops or of torch's. Anything else comes back as it is."""
     kind = getattr(op, "op", op)  # An instance of torch's ReduceOp holds one of its constants.
-    return kind.name.lower() if isinstance(kind, (_TORCH_OP, enum.Enum)) else kind
+    return kind.name if isinstance(kind, (_TORCH_OP, ReduceOp)) else kind
 
 
 def even_splits(rows: int, parts: int) -> list[int]:

@@ -155,8 +155,8 @@ class Matcher:
                 self._finish(name, result)
 
     def _give_up(self, everyone: list[_News]) -> None:
-        """End the calls that are overdue, or that a closing rank has not made."""
-        overdue = {name for news in everyone for name in news.overdue}
+        """End the calls that a closing rank has not made. If one is overdue end all, so each rank tells its side."""
+        overdue = any(name in self._table for news in everyone for name in news.overdue)
         closing = {rank for rank, news in enumerate(everyone) if news.is_closing}
         if not (overdue or closing):
             return
@@ -164,7 +164,7 @@ class Matcher:
         for name, makers in table.items():
             missing = [rank for rank in range(len(everyone)) if rank not in makers]
             gone = closing.intersection(missing)
-            if name not in overdue and not gone:
+            if not (overdue or gone):
                 continue
             del self._table[name]
             if self.comm.rank in makers:

@@ -21,6 +21,8 @@ from commlayer.horovod.compression import Compression
 from commlayer.nn import shards
 
 _optimizers = itertools.count()
+#: A program that drops the wrapper and steps the plain optimizer then meets the hooks' error, and does not train apart.
+_wrappers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def DistributedOptimizer(
@@ -54,6 +56,7 @@ def DistributedOptimizer(
     vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapped.backward_passes_per_step, wrapped.op = backward_passes_per_step, op
     wrapped.gradients = _Gradients(wrapped, reduced, compression, gradient_predivide_factor, sparse_as_dense)
+    _wrappers[optimizer] = wrapped
     return wrapped
 
 

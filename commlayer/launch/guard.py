@@ -18,7 +18,7 @@ import sys
 from pathlib import Path
 from typing import IO, NoReturn
 
-from commlayer.launch.launchers import LAUNCHERS, detect
+from commlayer.launch.launchers import LAUNCHERS, SIZE_AT_LAUNCH, detect
 
 #: Schedulers warn of preemption with these. The ranks get them, and the job goes on.
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -60,10 +60,12 @@ def main(folder: Path) -> NoReturn:
         os.setsid()
     for signum in FORWARDED:
         signal.signal(signum, lambda *_: None)  # A handler, since the rank would inherit SIG_IGN.
+    os.environ.pop(SIZE_AT_LAUNCH, None)  # An outer job's.
     launch = detect()
     # Scripts read torchrun's variables, whichever launcher the backend needs.
     place = (launch.rank, launch.world_size, launch.local_rank, launch.local_world_size)
     env = os.environ | dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
+    env[SIZE_AT_LAUNCH] = str(launch.world_size)
     try:
         lifeline = (folder / "lifeline").open("rb")
         command = json.loads((folder / "command").read_text())

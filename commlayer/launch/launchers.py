@@ -51,6 +51,8 @@ RANK_ALONE = ("PMIX_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_
 
 #: Names a file that a rank creates when it starts commlayer, so that `commlayer run` can tell when none has.
 STARTED_FILE = "COMMLAYER_LAUNCHERS_MARKER"
+#: The WORLD_SIZE that `commlayer run` set. A script that sets another has started ranks of its own.
+SIZE_AT_LAUNCH = "COMMLAYER_LAUNCHERS_SIZE"
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here.
 
@@ -58,6 +60,8 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interact
 def detect(env: Mapping[str, str] | None = None) -> Launch:
     """Give the place in the job that ``env`` describes. With no launcher the world has one rank."""
     env = {name: value.strip() for name, value in (os.environ if env is None else env).items() if value.strip()}
+    if env.get(SIZE_AT_LAUNCH, env.get("WORLD_SIZE")) != env.get("WORLD_SIZE"):  # Then these two may be stale.
+        env = {name: value for name, value in env.items() if name not in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")}
     launch = _from_launcher(env) or _from_slurm(env) or _from_rank_alone(env) or Launch()
     if launch.launcher == "torchrun":
         _refuse_if_inherited(launch, env)

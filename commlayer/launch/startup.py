@@ -79,8 +79,7 @@ def init_for_torch(original: Callable[..., None], asked: str, arguments: dict[st
         original(**arguments | {"backend": "commlayer", "pg_options": None})
         return
     rank, size = (None if arguments.get(name, -1) == -1 else arguments[name] for name in ("rank", "world_size"))
-    settings = {"timeout": None if timeout == dist.default_pg_timeout else timeout}
-    comm = open_world(settings, None, rank, size, init_method, for_torch=True)
+    comm = open_world({"timeout": timeout}, None, rank, size, init_method, for_torch=True)
     # A library's own group takes one device's tensors. The program may count on another's, which the bridge moves.
     _start_torch_distributed(
         comm, over_bridge=comm.device.type != "cpu" and asked != comm.context.adapter.torch_backend

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -175,7 +176,13 @@ def _joined_statistics(x: Tensor, needs_grad: bool, ranks: Ranks) -> tuple[Tenso
     an empty placeholder need not have the dtype of the other ranks' inputs.
     """
     x, channels = _precise(x), x.shape[1]
-    mine = torch.batch_norm_update_stats(x, None, None, 0.0) if x.numel() else (x.new_zeros(2 * channels),)
+    mine: Sequence[Tensor]
+    if not x.numel():
+        mine = (x.new_zeros(2 * channels),)
+    elif dynamo.is_tracing():  # The faster op below cannot be compiled for a batch size that varies.
+        mine = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)[::-1]
+    else:
+        mine = torch.batch_norm_update_stats(x, None, None, 0.0)
     header = (x.new_full((1,), value, dtype=torch.float64) for value in (x.numel() // channels, needs_grad))
     rows = ranks.all_gather(torch.cat([*header, *mine])[None])
     counts, flags, means, variances = rows.split([1, 1, channels, channels], dim=1)

@@ -30,7 +30,8 @@ _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 def differentiable(comm: Communicator, t: Tensor, linear: Linear) -> Tensor:
     dynamo.give_up_on_checkpoint()
-    is_placeholder = t.numel() == 0 or (linear.call == "broadcast" and linear.src != comm.rank)
+    # A broadcast's source counts too, or the ranks would disagree on whether the result needs a gradient.
+    is_placeholder = t.numel() == 0 or linear.call == "broadcast"
     anchor = _ANCHOR if has_gradients(t) and not t.requires_grad and is_placeholder else None
     modes = (torch.is_grad_enabled(), t.requires_grad)
     result: Tensor = _forward(comm.context.name, t, anchor, *modes, linear.call, op_name(linear.op), *linear[2:])[0]

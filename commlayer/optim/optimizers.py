@@ -57,9 +57,12 @@ class _ByRows(torch.optim.Optimizer):
                 )
         return True
 
-    def _tiles(self, parameter: Tensor, state: list[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    def _tiles(self, parameter: Tensor, state: list[Tensor], how: Group) -> Iterator[tuple[Tensor, list[Tensor]]]:
         assert parameter.grad is not None
         scale = getattr(self, "grad_scale", None)
+        if "fused" in how and scale is None and not parameter.grad.is_sparse:  # One pass needs no tiles.
+            yield parameter.grad, [parameter, *state]
+            return
         for gradient, pieces in rows.tiles(parameter.grad, [parameter, *state]):
             yield gradient if scale is None else gradient / scale, pieces
 
@@ -73,6 +76,14 @@ class _ByRows(torch.optim.Optimizer):
         raise NotImplementedError
 
 
+def _kernel(parameter: Tensor, state: list[Tensor]) -> Group:
+    """Choose torch's fused update, which passes over the memory once, where the CPU has it. It ignores strides."""
+    assert parameter.grad is not None
+    tensors = [parameter, *state, compat.sparse_values(parameter.grad) if parameter.grad.is_sparse else parameter.grad]
+    is_plain = all(t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for t in tensors)
+    return {"fused": True} if is_plain and compat.FUSES_ON_CPU else {"foreach": False}
+
+
 class SGD(_ByRows, torch.optim.SGD):
     """`torch.optim.SGD`, with its arguments and state dict.
 
@@ -84,8 +95,9 @@ class SGD(_ByRows, torch.optim.SGD):
         if self.state.get(parameter, {}).get("momentum_buffer") is None:
             options["dampening"] = 0  # torch starts the momentum with the whole first gradient.
         state = [self._state(parameter, "momentum_buffer")] if group["momentum"] else []
-        for gradient, (weights, *momentum) in self._tiles(parameter, state):
-            sgd([weights], [gradient], [*momentum] or [None], foreach=False, **options)
+        how = _kernel(parameter, state)
+        for gradient, (weights, *momentum) in self._tiles(parameter, state, how):
+            sgd([weights], [gradient], [*momentum] or [None], **options, **how)
 
 
 class AdamW(_ByRows, torch.optim.AdamW):
@@ -101,6 +113,7 @@ class AdamW(_ByRows, torch.optim.AdamW):
         keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
         state = [self._state(parameter, key) for key in keys]
         steps = self.state[parameter].setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
-        for gradient, (weights, mean, square, *peak) in self._tiles(parameter, state):
-            adamw([weights], [gradient], [mean], [square], peak, [steps.to("cpu", copy=True)], foreach=False, **options)
+        options |= (how := _kernel(parameter, state))
+        for gradient, (weights, mean, square, *peak) in self._tiles(parameter, state, how):
+            adamw([weights], [gradient], [mean], [square], peak, [steps.to("cpu", copy=True)], **options)
         steps += 1

@@ -40,6 +40,7 @@ def test_a_differentiable_collective_on_one_compiled_rank(name):
 
 PLACEHOLDERS = {
     "broadcast": ([2, 2, 2], lambda x: functional.broadcast(x, 0)),
+    "broadcast, then more": ([2, 2, 2], lambda x: functional.all_reduce(functional.broadcast(x, 0) * 2)),
     "uneven": ([2, 0, 0], lambda x: functional.all_gather(x, uneven=True)),
     "splits": ([2, 0, 0], lambda x: functional.all_gather(x, splits=[2, 0, 0])),
 }
@@ -125,8 +126,8 @@ def normalises(comm, rows, momentum):
     model = torch.nn.Sequential(nn.SyncBatchNorm(4), torch.nn.Linear(4, 4), nn.SyncBatchNorm(4, momentum=momentum))
     twin, x = copy.deepcopy(model), values(comm, rows[comm.rank], 4)
     for each in (compiled(model, fullgraph=HAS_OPS and len(x) > 0), twin):
-        for _ in range(2):
-            each(x).sin().sum().backward()
+        for times in (1, 2, 3):
+            each(x.repeat(times, 1)).sin().sum().backward()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)))
 

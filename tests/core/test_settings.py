@@ -31,7 +31,14 @@ def load(env=None, config=None, **arguments):
 
 def test_defaults():
     values = {key: setting.value for key, setting in load().entries.items()}
-    assert values == {"backend": "auto", "device": "auto", "devices": None, "timeout": 600, "check": False}
+    assert values == {
+        "backend": "auto",
+        "device": "auto",
+        "devices": None,
+        "timeout": 600,
+        "check": False,
+        "redirect": False,
+    }
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
@@ -73,6 +80,7 @@ def test_argument_beats_variable_beats_file(tmp_path):
         "check": (True, str(tmp_path / "commlayer.toml")),
         "device": ("auto", "default"),
         "devices": (None, "default"),
+        "redirect": (False, "default"),
     }
 
 

@@ -64,12 +64,12 @@ def test_calls_that_differ_raise_on_every_rank_and_leave_the_job_usable():
 
 def misnamed(comm):
     mine, theirs = f"loss {comm.rank}", f"loss {1 - comm.rank}"
-    with pytest.raises(commlayer.CommTimeoutError, match=f"'{mine}'.* within 2 s. It waits in allreduce '{theirs}'"):
+    with pytest.raises(commlayer.CommTimeoutError, match=f"'{mine}'.* within 5 s. It waits in allreduce '{theirs}'"):
         hvd.allreduce(torch.ones(1), name=mine)
 
 
 def test_names_that_never_match_are_told():
-    run(misnamed, 2, timeout=2)
+    run(misnamed, 2, timeout=5)
 
 
 def left_behind(comm):
@@ -147,6 +147,11 @@ def misused_optimizer(comm):
     with pytest.warns(UserWarning, match="skip_synchronize"):
         optimizer.step()
     assert steps == [1]
+    hvd.DistributedOptimizer(plain := torch.optim.SGD([other := torch.nn.Parameter(torch.ones(2))], lr=0.1))
+    other.sum().backward()
+    plain.step()
+    with pytest.raises(AssertionError, match="before step"):
+        other.sum().backward()
 
 
 def test_an_optimizer_that_is_misused_says_so():

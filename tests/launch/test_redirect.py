@@ -115,12 +115,15 @@ def test_a_script_that_spawns_its_ranks_and_starts_them_in_several_ways(program,
                 dist.all_reduce(t := torch.ones(1))
                 print(dist.get_backend(), sys.modules["commlayer"].current().backend, t.item())
                 dist.destroy_process_group()
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK=str(rank))
+            dist.init_process_group("gloo", timeout=dist.default_pg_timeout)
+            print(sys.modules["commlayer"].current().context.group.timeout)
 
         if __name__ == "__main__":
             torch.multiprocessing.spawn(main, nprocs=2)
         """)
     done = succeeds(*COMMLAYER, "run", "--redirect", "--backend", "shm", path)
-    assert done.stdout.splitlines() == ["commlayer shm 2.0"] * 8
+    assert sorted(done.stdout.splitlines()) == ["0:30:00"] * 2 + ["commlayer shm 2.0"] * 8
 
 
 def test_a_program_may_use_commlayer_horovod_and_torch_together(program):

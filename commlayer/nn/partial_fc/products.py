@@ -29,10 +29,11 @@ def product(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
 
 @functools.cache
 def onednn_is_faster() -> bool:
-    """``torch.mm`` calls MKL, which keeps its best kernels for Intel's processors.
+    """``torch.mm`` calls MKL, which uses AVX-512 on Intel's processors alone. Otherwise it is about as fast, or faster.
 
     Timing the two would choose differently from run to run where they are close, and they round differently.
     """
     processors = Path("/proc/cpuinfo")
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return bool(has_both and processors.exists() and b"AuthenticAMD" in processors.read_bytes())
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(has_both and is_wide and processors.exists() and b"AuthenticAMD" in processors.read_bytes())
