@@ -10,8 +10,12 @@ SPECIAL := gpu or install or bagua or large
 SLOW := slow or matrix or root
 CORE := setup.py $(wildcard backends/commlayer_shm/native/*)
 PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+STAND_IN := $(CC) -shared -fPIC -Wl,-soname,libnccl.so.2 tests/support/stand_in/nccl.c
+over_stand_in = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	PYTHONPATH="$(CURDIR)/tests/support/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
+	$(1)/bin/python -m pytest -m bagua $(ARGS)
 
-.PHONY: demo test test-slow test-newest test-oldest test-oldest-slow test-bagua test-gpu gpu-report test-install test-large lint cupy horovod frameworks bagua openmpi
+.PHONY: demo test test-slow test-newest test-oldest test-oldest-slow test-bagua test-bagua-current test-bagua-oldest test-gpu gpu-report test-install test-large lint cupy horovod frameworks bagua openmpi
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
@@ -33,10 +37,14 @@ test-oldest: $(BAGUA_ENV)/.ready
 test-oldest-slow: $(BAGUA_ENV)/.ready
 	$(BAGUA_ENV)/bin/python -m pytest -m "slow and not ($(SPECIAL) or horovod or root or matrix)" $(ARGS)
 
-test-bagua: $(BAGUA_ENV)/.ready
-	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
-		PYTHONPATH="$(CURDIR)/tests/support/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
-		$(BAGUA_ENV)/bin/python -m pytest -m bagua $(ARGS)
+# Over the stand-in for CUDA: on this Python and torch, and then on the oldest.
+test-bagua: test-bagua-current test-bagua-oldest
+
+test-bagua-current: $(VENV)/.bagua
+	$(call over_stand_in,$(VENV))
+
+test-bagua-oldest: $(BAGUA_ENV)/.ready
+	$(call over_stand_in,$(BAGUA_ENV))
 
 test-gpu: $(VENV)/.ready
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
@@ -79,6 +87,11 @@ openmpi: .venv-openmpi/.ready
 
 bagua: $(BAGUA_ENV)/.ready
 
+$(VENV)/.bagua: $(VENV)/.ready backends/commlayer_bagua/install.py tests/support/stand_in/nccl.c
+	PIP_CONSTRAINT="$(CONSTRAINTS)" $(BIN)/python -m commlayer_bagua.install
+	$(STAND_IN) -o $(VENV)/lib/nccl_stand_in.so
+	touch $@
+
 # conda-forge has Python 3.10 and a CPU build of torch 2.1. The stand-in for CUDA needs x86-64 Linux.
 $(BAGUA_ENV)/.ready: pyproject.toml constraints-bagua.txt tests/support/stand_in/nccl.c $(CORE)
 	@test -n "$(CONDA)" || { echo "make bagua needs micromamba, mamba or conda on PATH."; exit 2; }
@@ -86,7 +99,7 @@ $(BAGUA_ENV)/.ready: pyproject.toml constraints-bagua.txt tests/support/stand_in
 		--override-channels --channel conda-forge python=3.10 "$(BAGUA_TORCH)" "numpy<2" pip
 	$(BAGUA_ENV)/bin/python -m pip install --quiet --constraint constraints-bagua.txt \
 		--editable ".[bagua,mpi,plot,examples,testing]" mpich psutil pytest-timeout
-	$(CC) -shared -fPIC -Wl,-soname,libnccl.so.2 tests/support/stand_in/nccl.c -o $(BAGUA_ENV)/lib/nccl_stand_in.so
+	$(STAND_IN) -o $(BAGUA_ENV)/lib/nccl_stand_in.so
 	touch $@
 
 $(VENV)/.ready: pyproject.toml $(CONSTRAINTS) $(CORE)

@@ -34,7 +34,7 @@ from commlayer.errors import (
     UnsupportedError,
 )
 from commlayer.imports import unaliased
-from commlayer.options import Option, boolean, one_of, word
+from commlayer.options import Option, boolean, one_of, whole_number, word
 
 __all__ = [
     "DTYPES",
@@ -60,6 +60,7 @@ __all__ = [
     "one_of",
     "unaliased",
     "variables",
+    "whole_number",
     "word",
 ]
 
@@ -189,6 +190,8 @@ class Replica:
     bucket_bytes: int
     #: Why no engine can run this model, if commlayer knows of a reason.
     obstacle: str | None
+    #: The ``algorithm`` setting, if it is one of the adapter's `algorithms`, and ``communication_interval``.
+    setting: tuple[str, int | None] | None = None
 
 
 class Engine(Protocol):
@@ -329,6 +332,9 @@ class Backend(ABC):
         require a gradient, so it should use nothing but their addresses.
         """
         raise NotImplementedError
+
+    #: The values of the ``algorithm`` setting that `data_parallel` has, beside the default. commlayer runs the rest.
+    algorithms: ClassVar[Collection[str]] = ()
 
     def data_parallel(self, replica: Replica) -> Engine:
         """Start the library's own data parallelism, or raise `UnsupportedError` on all ranks to leave it to torch's."""

@@ -54,6 +54,15 @@ def one_of(*words: str) -> Callable[[object], str]:
     return parse
 
 
+def whole_number(least: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if not word(value).isdecimal() or int(word(value)) < least:
+            raise ValueError(f"expected a whole number, {least} or more")
+        return int(word(value))
+
+    return parse
+
+
 def boolean(value: object) -> bool:
     if word(value) not in _TRUTH:
         raise ValueError("expected true or false")

@@ -19,6 +19,7 @@ _NUMBERS = (*_INTEGERS, torch.float16, torch.float32)  # It knows no others.
 class Bagua(Backend):
     runs_on = ("cuda",)
     options = algorithms.OPTIONS
+    algorithms = ("bytegrad", "decentralized")
     dtypes = _NUMBERS
     reductions = {  # noqa: RUF012
         ReduceOp.SUM: _NUMBERS,

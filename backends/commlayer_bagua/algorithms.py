@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from commlayer.backend import ConfigError, Option, boolean, one_of, word
+from commlayer.backend import ConfigError, Option, UnsupportedError, boolean, one_of, whole_number, word
 
 #: The algorithms that need nothing but plain values, with the arguments that each takes.
 _ARGUMENTS = {
@@ -22,19 +22,13 @@ def _algorithm(value: object) -> str:
     return one_of(*_ARGUMENTS)(value)
 
 
-def _steps(value: object) -> int:
-    if not word(value).isdecimal() or int(word(value)) < 1:
-        raise ValueError("expected a number of steps, 1 or more")
-    return int(word(value))
-
-
 #: An argument that is left unset keeps Bagua's default.
 OPTIONS = {
     "algorithm": Option("gradient_allreduce", _algorithm),
     "hierarchical": Option(None, boolean),
     "average": Option(None, boolean),
     "peer_selection_mode": Option(None, one_of("all", "shift_one")),
-    "communication_interval": Option(None, _steps),
+    "communication_interval": Option(None, whole_number(1)),
 }
 
 
@@ -46,6 +40,18 @@ def check(options: Mapping[str, Any]) -> dict[str, Any]:
         if key not in _ARGUMENTS[name]:
             raise ConfigError(f"bagua.{key} is set, but algorithm {name!r} takes only {', '.join(_ARGUMENTS[name])}.")
     return given
+
+
+def for_setting(name: str, interval: int | None, world_size: int) -> Any:
+    """Give Bagua's object that does what commlayer's own algorithm of that name does."""
+    from bagua.torch_api.algorithms import Algorithm
+
+    if name != "decentralized":
+        return Algorithm.init(name)
+    if world_size % 2:
+        raise UnsupportedError("it pairs an even number of ranks only")
+    mode = "all" if world_size == 2 else "shift_one"  # For two ranks these are the same, and the first needs no kernel.
+    return Algorithm.init(name, hierarchical=False, peer_selection_mode=mode, communication_interval=interval or 1)
 
 
 def choose(argument: Any, options: Mapping[str, Any]) -> Any:

@@ -127,7 +127,10 @@ def _obstacle(group: Group, replica: Replica, algorithm: Any) -> str | None:
 
 class BaguaEngine:
     def __init__(self, group: Group, replica: Replica) -> None:
-        algorithm = algorithms.choose(replica.algorithm, group.options)
+        if replica.setting is None:
+            algorithm = algorithms.choose(replica.algorithm, group.options)
+        else:
+            algorithm = algorithms.for_setting(*replica.setting, group.world_size)
         if obstacle := replica.obstacle or _obstacle(group, replica, algorithm):
             # QAdam's optimizer stops reading gradients after its warm-up, and a sum is not an average.
             if isinstance(algorithm, QAdamAlgorithm) or not getattr(algorithm, "average", True):

@@ -7,7 +7,6 @@ unauthenticated autotune server that listens on every interface. Its collectives
 from __future__ import annotations
 
 import importlib.util
-import sys
 import time
 import warnings
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ import torch
 
 from commlayer.backend import BackendUnavailableError, Group, hard_deadline
 
-_INSTALL = "pip install 'torch==2.1.*' '.[bagua]' (in commlayer's source folder, with Python 3.10)"
+_INSTALL = "python -m commlayer_bagua.install"
 
 
 def load() -> Any:
@@ -29,8 +28,7 @@ def load() -> Any:
             "use a machine with a GPU" + ("" if installed else f", and there: {_INSTALL}"),
         )
     if not installed:
-        python = "" if sys.version_info[:2] == (3, 10) else " Its last wheels are for Python 3.10."
-        raise BackendUnavailableError(f"Bagua is not installed.{python}", _INSTALL)
+        raise BackendUnavailableError("Bagua is not installed.", _INSTALL)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It is unmaintained, and its dependencies say so at length.

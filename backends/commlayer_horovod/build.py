@@ -25,17 +25,21 @@ REQUIREMENTS = ("setuptools", "wheel", "packaging", "cloudpickle", "psutil", "py
 
 OLD_STANDARD = "set(CMAKE_CXX_STANDARD 14)"
 NEW_STANDARD = "set(CMAKE_CXX_STANDARD 17)"
+TORCH_STANDARD = f"""{NEW_STANDARD}
+if(Pytorch_VERSION VERSION_GREATER_EQUAL "2.14")
+    set(CMAKE_CXX_STANDARD 20)
+endif()"""
 # Without a relative search path the wheel finds an MPI wheel's library only in the environment that
-# built it. Debug symbols only slow the build.
+# built it. Debug symbols only slow the build. From gcc 13, the standard headers no longer bring in these three.
 EXTRA_SETTINGS = """
 set(CMAKE_BUILD_RPATH "$ORIGIN/../../../..")
-set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")"""
+set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG -include cstdint -include stdexcept -include string")"""
 # Its Gloo controller forgets the chosen network interface, and listens wherever the host's name resolves to.
 NEW_CONTEXT = "assert(global_context.IsEnabled());"
 PATCHES = {
     "horovod/common/gloo/gloo_context.cc": (NEW_CONTEXT, f"{NEW_CONTEXT} gloo_iface_ = global_context.gloo_iface_;"),
     "CMakeLists.txt": (OLD_STANDARD, NEW_STANDARD + EXTRA_SETTINGS),
-    "horovod/torch/CMakeLists.txt": (OLD_STANDARD, NEW_STANDARD),
+    "horovod/torch/CMakeLists.txt": (OLD_STANDARD, TORCH_STANDARD),
     "horovod/common/ops/cuda/CMakeLists.txt": ("set(CMAKE_CUDA_STANDARD 11)", "set(CMAKE_CUDA_STANDARD 17)"),
 }
 

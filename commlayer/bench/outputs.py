@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from commlayer.bench import plot, results
 from commlayer.bench.comparison import Comparison
+from commlayer.bench.results import Run
 from commlayer.errors import ConfigError
 
 
@@ -34,12 +36,20 @@ class Outputs:
 
     def write(self, comparison: Comparison) -> None:
         """Without a single result nothing is written, so that an earlier run's files stay."""
+        if comparison.tables:
+            self._write(comparison.runs, lambda path: plot.write_plot(comparison, path))
+
+    def write_steps(self, run: Run[Any], draw: Callable[[Any], None]) -> None:
+        if run.results:
+            self._write([run], lambda path: plot.write_figure(path, (8, 4), draw))
+
+    def _write(self, runs: Sequence[Run[Any]], draw: Callable[[Path], None]) -> None:
         writers: list[tuple[Path | None, Callable[[Path], None]]] = [
-            (self.json, lambda path: results.write_json(comparison.runs[0], path)),
-            (self.csv, lambda path: results.write_csv(comparison.runs, path)),
-            (self.plot, lambda path: plot.write_plot(comparison, path)),
+            (self.json, lambda path: results.write_json(runs[0], path)),
+            (self.csv, lambda path: results.write_csv(runs, path)),
+            (self.plot, draw),
         ]
-        for path, write in writers if comparison.tables else ():
+        for path, write in writers:
             try:
                 if path is not None:
                     write(path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,16 +37,23 @@ def require_possible(path: Path, topics: int) -> None:
         )
 
 
-def write_plot(comparison: Comparison, path: Path) -> None:
+def write_figure(path: Path, inches: tuple[float, float], draw: Callable[[Any], None]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
+    with matplotlib.rc_context(_STYLE):
+        draw(figure := Figure(inches, layout="constrained"))
+        figure.savefig(path, dpi=110, format=path.suffix[1:].lower())
+
+
+def write_plot(comparison: Comparison, path: Path) -> None:
     labels = list(dict.fromkeys(label for table in comparison.tables.values() for label in table))
     looks = {label: {"color": f"C{i}", "marker": _MARKERS[i % len(_MARKERS)]} for i, label in enumerate(labels)}
     across = min(len(comparison.tables), _ACROSS)
     down = 2 * math.ceil(len(comparison.tables) / across)
-    with matplotlib.rc_context(_STYLE):
-        figure, lines = Figure((max(3.3 * across, 6), 2.6 * down + 0.4), layout="constrained"), {}
+
+    def draw(figure: Any) -> None:
+        lines = {}
         for number, (topic, table) in enumerate(comparison.tables.items()):
             place = number // across * 2 * across + number % across + 1
             latency, bandwidth = (figure.add_subplot(down, across, place + offset) for offset in (0, across))
@@ -55,7 +63,8 @@ def write_plot(comparison: Comparison, path: Path) -> None:
         figure.legend(
             lines.values(), lines, loc="outside upper center", ncols=min(len(lines), 2 * across + 1), frameon=False
         )
-        figure.savefig(path, dpi=110, format=path.suffix[1:].lower())
+
+    write_figure(path, (max(3.3 * across, 6), 2.6 * down + 0.4), draw)
 
 
 def _draw(latency: Any, bandwidth: Any, results: list[Result], look: dict[str, str]) -> Any:

@@ -9,11 +9,14 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from commlayer.errors import ConfigError, first_line
 
 _VERSION = 1
+Row = TypeVar("Row", default="Result")
 
 
 @dataclass(frozen=True)
@@ -43,22 +46,22 @@ class Result:
 
 
 @dataclass
-class Run:
+class Run(Generic[Row]):
     machine: dict[str, Any]
-    results: list[Result] = field(default_factory=list)
+    results: list[Row] = field(default_factory=list)
     #: Why a backend did not finish, by its name.
     failures: dict[str, str] = field(default_factory=dict)
     #: The file that it was read from.
     name: str = ""
 
 
-def write_json(run: Run, path: Path) -> None:
+def write_json(run: Run[Any], path: Path) -> None:
     rows = [dataclasses.asdict(result) for result in run.results]
     content = {"version": _VERSION, "machine": run.machine, "results": rows, "failures": run.failures}
     path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
-def write_csv(runs: Iterable[Run], path: Path) -> None:
+def write_csv(runs: Iterable[Run[Any]], path: Path) -> None:
     """Runs that were read from files get a last column with the file."""
     rows = [
         dataclasses.asdict(result) | ({"file": run.name} if run.name else {}) for run in runs for result in run.results

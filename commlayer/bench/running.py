@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -31,7 +32,15 @@ _INTERRUPTED = "it was interrupted."
 
 def on_this_host(run: Run, task: Task, backends: Sequence[str] | None, nprocs: int) -> None:
     """Add to ``run`` the results of ``backends``, or of all that can start here."""
-    machine.require_memory(task.largest, nprocs, torch.device("cpu"))
+    for backend in startable(run, task, backends, task.largest, nprocs):
+        _announce(run, task, backend, nprocs)
+        run.failures[backend] = _INTERRUPTED
+        _conclude(run, task, backend, _supervise(run, task, backend, nprocs))
+
+
+def startable(run: Run[Any], task: Task, backends: Sequence[str] | None, nbytes: int, nprocs: int) -> list[str]:
+    """Give the backends that can start here. A named one that cannot is among ``run``'s failures."""
+    machine.require_memory(nbytes, nprocs, torch.device("cpu"))
     usable, obstacles = [], {}
     for backend in backends or registry.backend_names():
         try:
@@ -46,16 +55,13 @@ def on_this_host(run: Run, task: Task, backends: Sequence[str] | None, nprocs: i
     elif obstacles:
         print(f"# Not usable here: {', '.join(obstacles)}. commlayer doctor says why.")
     _warn(machine.crowding(nprocs, len(usable_cores())))
-    for backend in usable:
-        _announce(run, task, backend, nprocs)
-        run.failures[backend] = _INTERRUPTED
-        _conclude(run, task, backend, _supervise(run, task, backend, nprocs))
+    return usable
 
 
 def as_a_rank(run: Run, task: Task, backend: str | None, check_outputs: Callable[[], None]) -> None:
     """Take part in a launcher's job. Only rank 0 prints rows, and only its ``run`` gets results."""
     with startup.init(backend, **task.settings) as comm:
-        _require(comm, check_outputs if comm.rank == 0 else lambda: None)
+        require_on_all(comm, check_outputs if comm.rank == 0 else lambda: None)
         hosts: dict[str, list[set[int]]] = defaultdict(list)
         for host, cores in comm.all_gather_object((socket.gethostname(), usable_cores())):
             hosts[host].append(cores)
@@ -84,14 +90,14 @@ def _conclude(run: Run, task: Task, backend: str, reason: str | None) -> None:
 
 
 def _measure_all(comm: Communicator, task: Task, record: Callable[[Result], None], on_round: timing.Call) -> None:
-    _require(comm, lambda: machine.require_memory(task.largest, comm.local_world_size, comm.device))
+    require_on_all(comm, lambda: machine.require_memory(task.largest, comm.local_world_size, comm.device))
     for case in task.cases:
         result = timing.measure(comm, case, task.seconds, bare=task.bare, on_round=on_round)
         if comm.rank == 0:
             record(result)
 
 
-def _require(comm: Communicator, check: Callable[[], None]) -> None:
+def require_on_all(comm: Communicator, check: Callable[[], None]) -> None:
     """Hosts differ, and all ranks must give up together."""
     problem = None
     try:

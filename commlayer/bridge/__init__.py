@@ -1,6 +1,6 @@
 """torch.distributed over a Communicator."""
 
-from commlayer.bridge.group import NAME
+from commlayer.bridge.group import NAME, BridgeGroup
 from commlayer.bridge.registration import (
     create_group,
     is_registering,
@@ -8,5 +8,15 @@ from commlayer.bridge.registration import (
     process_group,
     start_torch_distributed,
 )
+from commlayer.bridge.work import future_of
 
-__all__ = ["NAME", "create_group", "is_registering", "own_timeout", "process_group", "start_torch_distributed"]
+__all__ = [
+    "NAME",
+    "BridgeGroup",
+    "create_group",
+    "future_of",
+    "is_registering",
+    "own_timeout",
+    "process_group",
+    "start_torch_distributed",
+]

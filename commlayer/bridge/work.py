@@ -52,20 +52,26 @@ class BridgeWork(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        works, results, ended = self._works, list(self._results), itertools.count(1)
-        outcome: Any = torch.futures.Future(devices=list({t.device for t in results if t.is_cuda}))
-        # set_exception only stores the error as a value. Raised again in a callback, it reaches torch's C++ too.
-        checked = outcome.then(lambda future: future.wait())
+        gpus = list({t.device for t in self._results if t.is_cuda})
+        return future_of(self._works, list(self._results), gpus, self._wake)
 
-        def note_one() -> None:
-            if next(ended) >= len(works):
-                error = next((work.error for work in works if work.error is not None), None)
-                if error is None:
-                    outcome.set_result(results)
-                else:  # A future refuses KeyboardInterrupt and SystemExit.
-                    outcome.set_exception(error if isinstance(error, Exception) else CommError(repr(error)))
 
-        for work in works:
-            work.then(note_one)
-        self._wake() if works else note_one()  # Whoever waits for a future does not run the call.
-        return checked
+def future_of(works: Sequence[Work[Any]], value: Any, gpus: list[torch.device], wake: Callable[[], None]) -> Any:
+    """Give torch's future of ``value``, for when all of ``works`` have ended."""
+    ended = itertools.count(1)
+    outcome: Any = torch.futures.Future(devices=list(gpus))
+    # set_exception only stores the error as a value. Raised again in a callback, it reaches torch's C++ too.
+    checked = outcome.then(lambda future: future.wait())
+
+    def note_one() -> None:
+        if next(ended) >= len(works):
+            error = next((work.error for work in works if work.error is not None), None)
+            if error is None:
+                outcome.set_result(value)
+            else:  # A future refuses KeyboardInterrupt and SystemExit.
+                outcome.set_exception(error if isinstance(error, Exception) else CommError(repr(error)))
+
+    for work in works:
+        work.then(note_one)
+    wake() if works else note_one()  # Whoever waits for a future does not run the call.
+    return checked

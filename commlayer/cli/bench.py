@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from commlayer.cli.bench_ddp import ddp
 from commlayer.cli.help import Command, Group
 from commlayer.errors import ConfigError
 
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from commlayer.bench.outputs import Outputs
     from commlayer.bench.results import Run
 
-app = typer.Typer(cls=Group, rich_markup_mode=None, subcommand_metavar="[compare FILE...]")
+app = typer.Typer(cls=Group, rich_markup_mode=None, subcommand_metavar="[compare FILE... | ddp]")
+app.command(cls=Command)(ddp)
 
 Csv = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the rows as CSV.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw latency and bandwidth, as .png or .svg.")]
@@ -64,7 +66,8 @@ def bench(
     """
     if context.invoked_subcommand is not None:
         if any(getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE" for name in context.params):
-            raise ConfigError("compare takes its options after its name: commlayer bench compare FILE... --plot FILE")
+            name = context.invoked_subcommand
+            raise ConfigError(f"{name} takes its options after its name: commlayer bench {name} ... --plot FILE")
         return
     from commlayer.bench.sizes import size_range
 

@@ -27,6 +27,7 @@ from commlayer.core.arguments import Arguments, Checks
 from commlayer.core.call import Call, Route
 from commlayer.core.executor import Executor
 from commlayer.core.operands import Operand, delivered, overlap
+from commlayer.core.settings import TRAINING_OPTIONS
 from commlayer.core.transport import Transport
 from commlayer.errors import CommError
 from commlayer.watch.monitor import CLOSED, Monitor
@@ -67,6 +68,8 @@ class Context:
         self.monitor = Monitor(group, backend, adapter)
         self._watchdog = watchdog if group.world_size > 1 else None
         self.executor = Executor(self.transport, self.monitor, self._watchdog, check=check)
+        #: The values of the settings for training, which subgroups share.
+        self.settings: dict[str, Any] = {key: option.default for key, option in TRAINING_OPTIONS.items()}
         #: The communicator's name in compiled graphs.
         self.name = ""
         #: torch's group of the same ranks, once the bridge has made one.
@@ -206,6 +209,6 @@ class Context:
     ) -> Context:
         adapter.group = dataclasses.replace(adapter.group, timeout=timeout or adapter.group.timeout)
         child = Context(adapter, backend, self.check, watchdog, counters)
-        self._children[child] = None
+        self._children[child], child.settings = None, self.settings
         child.after_close.callback(self._children.pop, child)
         return child

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from commlayer.core import registry
 from commlayer.core.settings_file import find_settings_file, read_settings_file
 from commlayer.errors import BackendUnavailableError, ConfigError
-from commlayer.options import Option, boolean, duration, indices, nearest, one_of, word
+from commlayer.options import Option, boolean, duration, indices, nearest, one_of, whole_number, word
 
 _PREFIX = "COMMLAYER_"
 
@@ -31,6 +31,14 @@ def _device(value: object) -> str:
     return one_of("auto", "cpu", "cuda")(value)
 
 
+ALGORITHMS = ("gradient_allreduce", "half", "bytegrad", "powersgd", "decentralized", "local_sgd")
+#: What ``nn.DistributedDataParallel`` reads.
+TRAINING_OPTIONS = {
+    "algorithm": Option(ALGORITHMS[0], lambda value: one_of(*ALGORITHMS)(word(value).replace("-", "_"))),
+    "communication_interval": Option(None, whole_number(1)),
+    "powersgd_rank": Option(4, whole_number(1)),
+    "powersgd_start": Option(10, whole_number(2)),  # DDP arranges its buckets anew after the first step.
+}
 _OPTIONS = {
     "backend": Option("auto", _backend),
     "device": Option("auto", _device),
@@ -38,6 +46,7 @@ _OPTIONS = {
     "timeout": Option(600.0, duration),
     "check": Option(False, boolean),
     "redirect": Option(False, boolean),
+    **TRAINING_OPTIONS,
 }
 
 

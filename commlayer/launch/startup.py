@@ -18,7 +18,7 @@ from commlayer import bridge
 from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
-from commlayer.core.settings import Settings, load_settings
+from commlayer.core.settings import TRAINING_OPTIONS, Settings, load_settings
 from commlayer.environment import loopback_interface, register_torch_backend, unlink_mpich_segments
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
 from commlayer.launch import frameworks, launchers, rendezvous, shutdown
@@ -119,8 +119,10 @@ def _open(
     if device_type == "cuda" and launch.local_rank is not None:
         # Meeting may start MPI, and a CUDA-aware MPI binds to the GPU that is current at that moment.
         torch.cuda.set_device(choose_gpu(launch.local_rank, settings))
-    # These two choose which library calls a rank makes, and each host may have a settings file of its own.
-    meeting = meet(timeout, f'backend = "{name}", check = {json.dumps(settings["check"])}')
+    # These choose which library calls a rank makes, and each host may have a settings file of its own.
+    training = {key: settings[key] for key, option in TRAINING_OPTIONS.items() if settings[key] != option.default}
+    shared = {"backend": name, "check": settings["check"], **training}
+    meeting = meet(timeout, ", ".join(f"{key} = {json.dumps(value)}" for key, value in shared.items()))
     if meeting.world_size > 1:
         exits.follow_sys_exit()
         _write_whole_lines()
@@ -147,6 +149,7 @@ def _open(
         comm = Communicator(_connect(adapter, name, group, watchdog), name, check=settings["check"], watchdog=watchdog)
         comm.context.after_close.enter_context(undo.pop_all())
     unlink_mpich_segments()
+    comm.context.settings |= training
     comm.context.before_close.append(lambda _: meeting.report_closing())
     comm.context.after_close.callback(world.set_current, None, for_torch=for_torch)
     world.set_current(comm, for_torch=for_torch)

@@ -6,7 +6,7 @@ from commlayer.nn.clipping import clip_grad_norm_
 from commlayer.nn.margins import AdaFace, AdaptiveMargin, ArcFace, CombinedMargin, CosFace, CurricularFace, Margin
 from commlayer.nn.parallel import DistributedDataParallel
 from commlayer.nn.partial_fc import PartialFC
-from commlayer.nn.replicas import average_gradients, broadcast_parameters
+from commlayer.nn.replicas import average_gradients, average_parameters, broadcast_parameters
 
 __all__ = [
     "AdaFace",
@@ -20,6 +20,7 @@ __all__ = [
     "PartialFC",
     "SyncBatchNorm",
     "average_gradients",
+    "average_parameters",
     "broadcast_parameters",
     "clip_grad_norm_",
     "functional",

@@ -46,6 +46,7 @@ class EngineRunner:
         algorithm: Any,
         optimizers: Sequence[torch.optim.Optimizer],
         start: Callable[[Replica], Engine],
+        setting: tuple[str, int | None] | None = None,
     ) -> None:
         self._module, self._comm = module, comm
         self._excluded = compat.excluded_from_ddp(module)
@@ -58,7 +59,8 @@ class EngineRunner:
 
         bucket_bytes = int((options.get("bucket_cap_mb") or 25) * 2**20)
         optimizers = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else optimizers
-        replica = Replica(list(trained.values()), algorithm, optimizers, bucket_bytes, _obstacle(module, options))
+        obstacle = _obstacle(module, options)
+        replica = Replica(list(trained.values()), algorithm, optimizers, bucket_bytes, obstacle, setting)
         self.engine = start(replica)
         self._all_frozen = {} if trained else replicated
         self._gradients = _Gradients(trained, self.engine, comm.context.monitor)

@@ -11,23 +11,30 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from commlayer import bridge, compat
+from commlayer import bridge, compat, dynamo
 from commlayer.core.communicator import Communicator
-from commlayer.core.world import current
+from commlayer.core.settings import ALGORITHMS
+from commlayer.core.world import current, is_open
 from commlayer.errors import UnsupportedError
+from commlayer.nn import algorithms
 from commlayer.nn.engine import EngineRunner, NoEngine
 from commlayer.nn.partial_fc import PartialFC
+
+_PLAIN = ALGORITHMS[0]
 
 
 class DistributedDataParallel(TorchDDP):
     """torch's DDP, with its arguments, on the ranks and backend of ``comm``.
 
-    A backend with an engine of its own runs that where it can; ``algorithm`` and ``optimizers`` go to it.
+    ``algorithm`` overrides the setting of that name. A backend with an engine of its own runs that where it can, and
+    may take more algorithms, with ``optimizers``.
     ``device_ids`` and ``output_device`` are ignored for a module on the CPU, so one script serves both. The shard of
     a `PartialFC` inside ``module`` is neither broadcast nor averaged.
     """
 
     _runner: EngineRunner | None = None
+    #: What runs in place of torch's averaging, unless that is the backend's engine.
+    algorithm: algorithms.Algorithm | None = None
 
     def __init__(
         self,
@@ -45,24 +52,33 @@ class DistributedDataParallel(TorchDDP):
         if "process_group" in options or "device_mesh" in options:
             if comm is not None or algorithm is not None:
                 raise TypeError("DistributedDataParallel: torch's process_group goes with neither comm nor algorithm.")
+            if is_open() and (name := current().context.settings["algorithm"]) != _PLAIN:
+                _log_once(
+                    f"A DistributedDataParallel with torch's process_group averages gradients, and ignores {name}."
+                )
             super().__init__(module, **options)
             return
         comm = comm or current()
-        runner = _start_engine(module, comm, options, algorithm, optimizers)
+        name = _chosen(comm, algorithm)
+        runner = _start_engine(module, comm, options, algorithm, optimizers, name)
         if runner is None:
             super().__init__(module, process_group=bridge.process_group(comm), **options)
+            if name != _PLAIN:
+                self.algorithm = algorithms.attach(name, self, comm)
         else:
             torch.nn.Module.__init__(self)
             self.module, self._runner = module, runner
             self.device_ids, self.require_backward_grad_sync = options.get("device_ids"), True
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.algorithm is not None and self.training and torch.is_grad_enabled():
+            _before_forward(self.algorithm)
         if self._runner is None:
             return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
         return self._runner.forward(inputs, kwargs, synchronise=self.require_backward_grad_sync)
 
     def __getstate__(self) -> Any:
-        if self._runner is not None:
+        if self._runner is not None or self.algorithm is not None:
             raise TypeError(
                 "This DistributedDataParallel cannot be copied. Deep-copy .module, or save the state_dict()."
             )
@@ -80,6 +96,25 @@ class DistributedDataParallel(TorchDDP):
                     "average. For comm hooks and join(), pass process_group=torch.distributed.group.WORLD."
                 ) from None
             return getattr(self._runner.engine, name)
+
+
+@dynamo.untraced
+def _before_forward(algorithm: algorithms.Algorithm) -> None:
+    algorithm.before_forward()
+
+
+def _chosen(comm: Communicator, argument: Any) -> str:
+    """Give the name among commlayer's algorithms. An engine's own, which the engine checks, counts as the default."""
+    if argument is None:
+        return str(comm.context.settings["algorithm"])
+    if isinstance(argument, str) and argument in ALGORITHMS:
+        return argument
+    if not comm.context.adapter.defines("data_parallel"):
+        raise UnsupportedError(
+            f"DistributedDataParallel: backend {comm.backend!r} has no algorithm {argument!r}. Pass one of "
+            f"{', '.join(ALGORITHMS)}, or make the choice in a backend's own settings, which other backends ignore."
+        )
+    return _PLAIN
 
 
 def _changed_options(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -103,24 +138,22 @@ def _start_engine(
     options: dict[str, Any],
     algorithm: Any,
     optimizers: Sequence[torch.optim.Optimizer],
+    name: str,
 ) -> EngineRunner | None:
     """Give None where torch's DDP has to do the work."""
-    has_engine = comm.context.adapter.defines("data_parallel")
-    if algorithm is not None and not has_engine:
-        raise UnsupportedError(
-            f"DistributedDataParallel: backend {comm.backend!r} has no algorithms to choose from. Leave "
-            "algorithm= out, or make the choice in that backend's settings, which other backends ignore."
-        )
+    adapter = comm.context.adapter
     excluded = compat.excluded_from_ddp(module)
-    if excluded and not any(p.requires_grad for name, p in module.named_parameters() if name not in excluded):
+    if excluded and not any(p.requires_grad for key, p in module.named_parameters() if key not in excluded):
         return EngineRunner(module, comm, options, algorithm, optimizers, NoEngine)
-    if not has_engine:
+    if not adapter.defines("data_parallel") or name not in (_PLAIN, *adapter.algorithms):
         return None
+    setting = (name, comm.context.settings["communication_interval"]) if algorithm is None and name != _PLAIN else None
     try:
-        return EngineRunner(module, comm, options, algorithm, optimizers, comm.context.adapter.data_parallel)
+        return EngineRunner(module, comm, options, algorithm, optimizers, adapter.data_parallel, setting)
     except UnsupportedError as reason:
+        instead = "torch's DDP averages the gradients" if name == _PLAIN else f"commlayer's own {name} runs"
         if comm.rank == 0:
-            _log_once(f"The {comm.backend} engine cannot run this model: {reason}. torch's DDP averages the gradients.")
+            _log_once(f"The {comm.backend} engine cannot run this model: {reason}. {instead}.")
         return None
 
 

@@ -12,6 +12,7 @@ from commlayer.core import collectives
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.errors import MismatchError
+from commlayer.nn import algorithms
 from commlayer.nn.partial_fc import PartialFC
 
 # A gradient's form, of which the ranks take the largest. In between lies a sparse one's number of sparse dimensions.
@@ -51,6 +52,25 @@ def average_gradients(module: torch.nn.Module, *, comm: Communicator | None = No
             grad = grad / comm.world_size
         parameter.grad = grad
     comm.all_reduce_many(dense, "avg")
+
+
+@dynamo.untraced
+def average_parameters(module: torch.nn.Module, *, comm: Communicator | None = None) -> None:
+    """Make the replicas equal, as is due before evaluating or saving under an algorithm that averages weights.
+
+    Trained parameters and floating-point buffers are averaged, and the rest become rank 0's. The shard of a
+    `PartialFC` stays as it is.
+    """
+    comm = comm or current()
+    shards = _shards("average_parameters", module)
+    state = {name: t for name, t in (*module.named_parameters(), *module.named_buffers()) if id(t) not in shards}
+    require_alike("average_parameters", state, comm)
+    averaged = {t for t in module.buffers() if t.is_floating_point()} | {
+        p for p in module.parameters() if p.requires_grad
+    }
+    comm.all_reduce_many([t for t in state.values() if t in averaged], "avg")
+    comm.broadcast_many([t for t in state.values() if t not in averaged])
+    algorithms.start_interval(module)
 
 
 def require_alike(call: str, tensors: Mapping[str, Tensor], comm: Communicator) -> None:

@@ -188,12 +188,12 @@ def test_an_undeclared_unused_parameter_raises_at_the_next_forward_pass(three_ra
 
 def ask_for_an_algorithm(comm):
     with pytest.raises(commlayer.UnsupportedError) as raised:
-        nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm="bytegrad")
+        nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm="qadam")
     return str(raised.value)
 
 
 def test_an_algorithm_is_not_silently_ignored():
-    assert "'gloo' has no algorithms" in pool(1, "gloo").run(ask_for_an_algorithm)[0]
+    assert "'gloo' has no algorithm 'qadam'" in pool(1, "gloo").run(ask_for_an_algorithm)[0]
 
 
 def one_decentralized_step(comm):

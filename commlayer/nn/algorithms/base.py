@@ -1,0 +1,61 @@
+"""What the algorithms share: an order of calls of their own, and work beside the backward pass."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from commlayer import bridge, dynamo
+from commlayer.core.communicator import Communicator
+from commlayer.core.work import Finished, Work
+
+_duplicates: weakref.WeakKeyDictionary[Communicator, Communicator] = weakref.WeakKeyDictionary()
+
+
+class Algorithm(ABC):
+    def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
+        # DDP hands over a bucket as soon as this rank has it, so these calls and the program's interleave by rank.
+        if comm not in _duplicates:
+            _duplicates[comm] = Communicator.over(comm.context.duplicate("algorithms"))
+        self.comm = _duplicates[comm]
+        #: What this rank has sent so far, if an all-reduce goes round a ring.
+        self.bytes_sent = 0.0
+
+    @abstractmethod
+    def on_bucket(self, bucket: dist.GradBucket) -> Any:
+        """Give a future of the bucket's gradients, as the optimizer is to see them."""
+
+    def before_forward(self) -> None:  # noqa: B027
+        """Every rank comes here before a forward pass in training."""
+
+    def hook(self) -> Callable[[Any, dist.GradBucket], Any]:
+        @dynamo.untraced
+        def hook(_state, bucket):  # type: ignore[no-untyped-def]  # torch refuses annotations that are text.
+            return self.on_bucket(bucket)
+
+        hook.__qualname__ = type(self).__name__  # DDP logs it.
+        return hook
+
+    def start(self, function: Callable[[], object], t: Tensor) -> Work[Any]:
+        """Run calls on ``t`` beside the backward pass.
+
+        A GPU's are queued from this thread, since NCCL needs all of a GPU's calls in one order on every rank.
+        """
+        if t.is_cuda or self.comm.device.type == "cuda":
+            return Finished(function())
+        return self.comm.context.executor.submit("DistributedDataParallel", function, (), ())
+
+    def future(self, t: Tensor, work: Work[Any] | None = None) -> Any:
+        """Give a future of ``t``, for when ``work`` has ended."""
+        works = [] if work is None or isinstance(work, Finished) else [work]
+        return bridge.future_of(works, t, [t.device] * t.is_cuda, self.comm.context.executor.queue.wake)
+
+    def count(self, nbytes: float, passes: int = 2) -> None:
+        """Count passes round the ring. An all-reduce makes two."""
+        self.bytes_sent += passes * nbytes * (self.comm.world_size - 1) / self.comm.world_size

@@ -1,0 +1,139 @@
+"""Algorithms in which each rank steps with its own gradients, and the ranks average weights. The replicas differ.
+
+A step is a backward pass outside ``no_sync()``.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from commlayer import compat, dynamo
+from commlayer.core.communicator import Communicator
+from commlayer.core.work import Work
+from commlayer.nn.algorithms.base import Algorithm
+
+_running: weakref.WeakSet[_OnWeights] = weakref.WeakSet()
+
+
+def start_interval(module: torch.nn.Module) -> None:
+    """The replicas are equal now. Count steps from here, as a run that resumes from here does."""
+    parts = set(module.modules())
+    for algorithm in [each for each in _running if each.module in parts]:
+        algorithm.restart()
+
+
+class _OnWeights(Algorithm):
+    default_interval: ClassVar[int]
+
+    def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
+        super().__init__(module, comm)
+        self.module, self._interval = module, comm.context.settings["communication_interval"] or self.default_interval
+        self._parameters: list[Tensor] = []
+        self.restart()
+        _running.add(self)
+
+    def restart(self) -> None:
+        self._steps = 0
+
+    def on_bucket(self, bucket: dist.GradBucket) -> Any:
+        if bucket.index() == 0:
+            self._parameters = []
+        self._parameters += bucket.parameters()
+        if bucket.is_last():  # DDP writes the gradients in a callback that it queues after this hook.
+            compat.after_backward(lambda: compat.after_backward(self._end_step))
+        return self.future(bucket.buffer())
+
+    @dynamo.untraced
+    @torch.no_grad()
+    def _end_step(self) -> None:
+        self._steps += 1
+        self.after_backward()
+        # As under averaging, an overflow on any rank reaches all, so that their loss scalers skip the same steps.
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        values = [compat.sparse_values(grad) if grad.is_sparse else grad for grad in gradients]
+        sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in values]
+        overflowed = ~torch.stack([each.isfinite().to(self.comm.device) for each in sums or [torch.zeros(())]]).all()
+        self.count(1)
+        if self.comm.all_reduce(overflowed.to(torch.uint8), "max"):
+            for t in values:
+                t.fill_(torch.nan)
+
+    def after_backward(self) -> None: ...
+
+
+class Decentralized(_OnWeights):
+    """Bagua's ``shift_one``: during the backward pass a rank swaps weights with a peer, and steps from their mean."""
+
+    default_interval = 1
+
+    def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
+        super().__init__(module, comm)
+        self._swaps: list[tuple[list[Tensor], Work[Tensor]]] = []
+
+    def on_bucket(self, bucket: dist.GradBucket) -> Any:
+        if bucket.index() == 0:
+            self._swaps = []
+        if self._steps % self._interval == 0:
+            parameters, peer = bucket.parameters(), self._peer(self._steps // self._interval)
+            flat = torch.cat([p.detach().flatten() for p in parameters])
+            splits = [len(flat) * (rank == peer) for rank in range(self.comm.world_size)]
+            self.bytes_sent += flat.nbytes * (peer != self.comm.rank)
+            swap = self.start(lambda: self.comm.all_to_all(flat, splits, recv_splits=splits), flat)
+            self._swaps.append((parameters, swap))
+        return super().on_bucket(bucket)
+
+    def after_backward(self) -> None:
+        for parameters, swap in self._swaps:
+            for p, theirs in zip(parameters, swap.wait().split([p.numel() for p in parameters]), strict=True):
+                p.data.add_(theirs.view_as(p)).div_(2)
+        self._swaps = []
+
+    def _peer(self, turn: int) -> int:
+        """Each rank of the lower half meets those of the upper half in turn. Of an odd number, one has itself."""
+        rank, size = self.comm.rank, self.comm.world_size
+        half = (size + 1) // 2
+        peer = half + (rank + turn) % half if rank < half else (rank - half - turn) % half
+        return peer if peer < size else rank
+
+
+class LocalSGD(_OnWeights):
+    """After the optimizer's update in every n-th step, all ranks average their weights."""
+
+    default_interval = 8
+
+    def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
+        super().__init__(module, comm)
+        after_step = weakref.WeakMethod(self._after_optimizer_step)
+        handle = register_optimizer_step_post_hook(lambda optimizer, *_: (method := after_step()) and method(optimizer))
+        weakref.finalize(self, handle.remove)
+
+    def restart(self) -> None:
+        super().restart()
+        self._due: dict[Tensor, None] = {}
+
+    def after_backward(self) -> None:
+        if self._steps % self._interval == 0:
+            self._due = dict.fromkeys(self._parameters)
+
+    def before_forward(self) -> None:
+        """A scaler may have skipped the optimizer, or the program may update the weights by hand."""
+        self._average(list(self._due))
+
+    @dynamo.untraced
+    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._due:
+            self._average(p for group in optimizer.param_groups for p in group["params"] if p in self._due)
+
+    def _average(self, due: Iterable[Tensor]) -> None:
+        if parameters := list(due):
+            self.count(sum(p.nbytes for p in parameters))
+            self.comm.all_reduce_many(parameters, "avg")
+            for p in parameters:
+                self._due.pop(p, None)

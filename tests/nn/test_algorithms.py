@@ -1,0 +1,290 @@
+"""Each algorithm equals a simulation of all ranks in one process."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint as checkpointed
+
+import commlayer
+from commlayer import checkpoint, nn
+from commlayer.core.settings import ALGORITHMS
+from tests.support.backends import pool
+
+NAMES = ALGORITHMS[1:]
+STEPS, LR, INTERVAL, START = 7, 0.1, 3, 2
+SETTINGS = {"communication_interval": None, "powersgd_rank": 1, "powersgd_start": START}
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(9, 7), torch.nn.Tanh(), torch.nn.Linear(7, 5))
+
+
+def loss_of(model, rank, step, part=0):
+    x = torch.randn(4, 9, generator=torch.Generator().manual_seed(1000 * rank + 10 * step + part))
+    return model(x.to(next(model.parameters()).device)).sin().mean()
+
+
+def wrapped(comm, module, name, interval=None, **options):
+    interval = interval or (INTERVAL if name == "local_sgd" else None)
+    with mock.patch.dict(comm.context.settings, SETTINGS, algorithm=name, communication_interval=interval):
+        return nn.DistributedDataParallel(module.to(comm.device), **options)
+
+
+def train(comm, name, parts=1, interval=None, options=None):
+    model = wrapped(comm, network(comm.rank), name, interval, **options or {})
+    optimizer = torch.optim.SGD(model.parameters(), lr=LR)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for part in range(parts):
+            with model.no_sync() if part + 1 < parts else contextlib.nullcontext():
+                loss_of(model, comm.rank, step, part).backward()
+        optimizer.step()
+    return [p.detach().clone() for p in model.parameters()]
+
+
+def in_bytes(chunk):
+    """Bagua's formula, without the small number that it adds to the range."""
+    scale = 255 / (chunk.max() - chunk.min())
+    return (chunk * scale).round().clamp(min=(chunk.max() * scale).round() - 255) / scale
+
+
+def through_chunks(gradients, step, rounded):
+    """DDP's one bucket has the parameters in their order at first, and then in the order of their gradients."""
+    size, order = len(gradients), [0, 1, 2, 3] if step == 0 else [3, 2, 1, 0]
+    flats = [torch.cat([mine[i].flatten() for i in order]) for mine in gradients]
+    chunks = [torch.nn.functional.pad(flat, (0, -len(flat) % size)).chunk(size) for flat in flats]
+    mean = torch.cat([rounded(sum(map(rounded, column)) / size) for column in zip(*chunks, strict=True)])
+    pieces = dict(zip(order, mean[: len(flats[0])].split([gradients[0][i].numel() for i in order]), strict=True))
+    return [pieces[i].view_as(gradient) for i, gradient in enumerate(gradients[0])]
+
+
+class PowerIteration:
+    """One step of rank 1 with error feedback, from the paper. It starts from the vectors that torch draws."""
+
+    def __init__(self):
+        import numpy as np
+
+        torch.manual_seed(np.random.RandomState(0).randint(1_000_000_000))
+        self.qs, self.errors = {2: torch.randn(7, 1), 0: torch.randn(9, 1)}, {}
+
+    def average(self, index, matrices):
+        if index not in self.qs:
+            return sum(matrices) / len(matrices)
+        matrices = [m + self.errors.get((index, rank), 0) for rank, m in enumerate(matrices)]
+        mean = sum(matrices) / len(matrices)
+        p = torch.nn.functional.normalize(mean @ self.qs[index], dim=0)
+        self.qs[index] = mean.T @ p
+        self.errors |= {(index, rank): m - p @ self.qs[index].T for rank, m in enumerate(matrices)}
+        return p @ self.qs[index].T
+
+
+#: By turn, the ranks that Bagua's shift_one pairs. With three ranks, the fourth's partner stays alone.
+PAIRS = {1: [[]], 2: [[(0, 1)]], 3: [[(0, 2)], [(1, 2)]], 4: [[(0, 2), (1, 3)], [(0, 3), (1, 2)]]}
+
+
+@torch.no_grad()
+def average(models):
+    for same in zip(*(model.parameters() for model in models), strict=True):
+        mean = sum(same) / len(same)
+        for p in same:
+            p.copy_(mean)
+
+
+def simulate(name, size, parts=1, interval=1):
+    models, power = [network() for _ in range(size)], PowerIteration()
+    for step in range(STEPS):
+        losses = [sum(loss_of(model, rank, step, part) for part in range(parts)) for rank, model in enumerate(models)]
+        gradients = [torch.autograd.grad(loss, list(m.parameters())) for loss, m in zip(losses, models, strict=True)]
+        if name in ("half", "bytegrad"):
+            gradients = [
+                through_chunks(gradients, step, in_bytes if name == "bytegrad" else lambda t: t.half().float())
+            ] * size
+        elif name == "powersgd":
+            columns = enumerate(zip(*gradients, strict=True))
+            gradients = [[power.average(index if step >= START else None, each) for index, each in columns]] * size
+        elif name == "decentralized" and step % interval == 0:
+            for pair in PAIRS[size][step // interval % len(PAIRS[size])]:
+                average([models[rank] for rank in pair])
+        for model, mine in zip(models, gradients, strict=True):
+            for p, gradient in zip(model.parameters(), mine, strict=True):
+                p.data -= LR * gradient
+        if name == "local_sgd" and (step + 1) % INTERVAL == 0:
+            average(models)
+    return [[p.detach() for p in model.parameters()] for model in models]
+
+
+def assert_as_simulated(results, *arguments, **options):
+    torch.testing.assert_close(results, simulate(*arguments, **options), atol=2e-6, rtol=0, check_device=False)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_algorithm_equals_its_simulation(three_ranks, backend, name):
+    # The stand-in lacks the kernels of Bagua's own bytegrad. Its engine leaves a model with this option to ours.
+    options = {"find_unused_parameters": True} if (backend, name) == ("bagua", "bytegrad") else None
+    if options:
+        first, *others = three_ranks.run(train, name, 1, None, options)
+        torch.testing.assert_close([first] * 3, simulate(name, 3), atol=2e-3, rtol=0, check_device=False)
+        torch.testing.assert_close(others, [first] * 2, atol=0, rtol=0)
+    else:
+        assert_as_simulated(three_ranks.run(train, name), name, 3)
+
+
+@pytest.mark.parametrize("nprocs", [1, 2])
+@pytest.mark.parametrize("name", NAMES)
+def test_gradients_accumulate(name, nprocs):
+    assert_as_simulated(pool(nprocs, "shm").run(train, name, 3), name, nprocs, 3)
+
+
+def test_four_ranks_pair_as_in_bagua_at_the_interval():
+    assert_as_simulated(pool(4, "shm").run(train, "decentralized", 1, 2), "decentralized", 4, interval=2)
+
+
+def runs_on_the_engine(comm, name):
+    return hasattr(wrapped(comm, network(), name), "bagua_algorithm")
+
+
+@pytest.mark.bagua
+@pytest.mark.parametrize("interval", [1, 2])
+def test_decentralized_equals_baguas_own_engine(interval):
+    ranks = pool(2, "bagua")
+    assert [ranks.run(runs_on_the_engine, name)[0] for name in NAMES] == [False, True, False, True, False]
+    engine = ranks.run(train, "decentralized", 2, interval)
+    ours = ranks.run(train, "decentralized", 2, interval, {"find_unused_parameters": True})
+    torch.testing.assert_close(ours, engine, atol=1e-6, rtol=0)
+    assert_as_simulated(engine, "decentralized", 2, 2, interval)
+
+
+def overflows_on_one_rank(comm, name):
+    """torch's own scaler decides on each rank alone."""
+    model, skipped = wrapped(comm, network(), name), []
+    scaler, optimizer = commlayer.compat.GradScaler("cpu"), torch.optim.SGD(model.parameters(), lr=LR)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        overflows = comm.rank == 1 and step in (INTERVAL - 1, 4)
+        scaler.scale(loss_of(model, comm.rank, step) * (torch.inf if overflows else 1)).backward()
+        skipped.append(not all(p.grad.isfinite().all() for p in model.parameters()))
+        scaler.step(optimizer) if scaler.is_enabled() else skipped[-1] or optimizer.step()
+        scaler.update()
+        comm.barrier()
+    assert all(p.isfinite().all() for p in model.parameters())
+    return [step for step, was in enumerate(skipped) if was]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_overflow_on_one_rank_makes_all_skip_that_step_alone(name):
+    assert pool(3, "shm").run(overflows_on_one_rank, name, deadline=60) == [[INTERVAL - 1, 4]] * 3
+
+
+def extreme_gradients(comm, name, size):
+    model = wrapped(comm, torch.nn.Linear(6, 1, bias=False), name)
+    model(torch.tensor([0, 1, 1, 1, 1, 1.0]) * size).backward()
+    torch.testing.assert_close(model.module.weight.grad, torch.tensor([[0, 1, 1, 1, 1, 1.0]]) * size, atol=0, rtol=1e-3)
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, -1e20])
+@pytest.mark.parametrize("name", ["half", "bytegrad"])
+def test_tiny_huge_zero_and_constant_gradients_survive(name, size):
+    pool(2, "shm").run(extreme_gradients, name, size)
+
+
+class Awkward(torch.nn.Module):
+    """A sparse embedding, a half-precision layer, a checkpointed one, batch norm and a head."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.half_layer = torch.nn.Embedding(9, 300, sparse=True), torch.nn.Linear(300, 300).bfloat16()
+        self.inner, self.norm, self.head = torch.nn.Linear(300, 4), torch.nn.BatchNorm1d(4), nn.PartialFC(4, 6)
+
+    def forward(self, words):
+        x = self.half_layer(self.words(words).bfloat16()).float()
+        return self.head(self.norm(checkpointed(self.inner, x, use_reentrant=True)), words % 6)
+
+
+def trains_an_awkward_model(comm, name):
+    module, words = Awkward(), torch.arange(4) + 3 * comm.rank
+    twin, model = copy.deepcopy(module), wrapped(comm, module, name, bucket_cap_mb=0.01)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    for step in range(4):
+        optimizer.zero_grad()
+        twin.load_state_dict(module.state_dict())
+        twin.zero_grad()
+        twin(words + step % 2).backward()
+        model(words + step % 2).backward()
+        assert torch.equal(module.head.weight.grad, twin.head.weight.grad)
+        optimizer.step()
+    centres = module.head.full_weight()
+    nn.average_parameters(model)
+    assert torch.equal(module.head.full_weight(), centres)
+    return {key: t for key, t in module.state_dict().items() if not key.startswith("head")}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_head_is_never_compressed_or_averaged_and_average_parameters_makes_the_rest_equal(name):
+    first, second = pool(2, "gloo").run(trains_an_awkward_model, name, deadline=60)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert all(t.isfinite().all() for t in first.values())
+
+
+def resumes(comm, name, folder, is_resumed):
+    model = wrapped(comm, network(is_resumed), name)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=LR), "step": 0}
+    state = checkpoint.load(folder, state) if is_resumed else state
+    for step in range(state["step"], 9):
+        state["optimizer"].zero_grad()
+        loss_of(model, comm.rank, step).backward()
+        state["optimizer"].step()
+        if step == 4:
+            nn.average_parameters(model)
+            checkpoint.save(folder, state | {"step": 5})
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_run_resumes(name, tmp_path):
+    """A new DDP's first bucket is cut differently, and PowerSGD warms up again. The others go on exactly."""
+    unbroken, resumed = (pool(3, "shm").run(resumes, name, tmp_path, flag) for flag in (False, True))
+    torch.testing.assert_close(resumed, unbroken, atol={"bytegrad": 1e-3, "powersgd": 0.1}.get(name, 1e-6), rtol=0)
+
+
+def digits_accuracy(comm, name):
+    digits = load_digits()
+    torch.manual_seed(0)
+    order, x, y = torch.randperm(1797), torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
+    module = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
+    model = nn.DistributedDataParallel(module, algorithm=name)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for _ in range(20):
+        for batch in order[torch.randperm(1200)].split(60):
+            optimizer.zero_grad()
+            mine = batch.chunk(comm.world_size)[comm.rank]
+            cross_entropy(model(x[mine]), y[mine]).backward()
+            optimizer.step()
+    nn.average_parameters(model)
+    return (module(x[order[1200:]]).argmax(1) == y[order[1200:]]).float().mean().item()
+
+
+@pytest.mark.matrix
+def test_on_digits_each_ends_within_a_point_of_plain_ddp():
+    plain, *others = accuracies = [pool(3, "shm").run(digits_accuracy, name)[0] for name in ALGORITHMS]
+    print(accuracies)
+    assert plain > 0.95
+    assert others == pytest.approx([plain] * len(NAMES), abs=0.01)
+
+
+def reads_the_setting(comm):
+    with comm.split(0) as subgroup:
+        model = nn.DistributedDataParallel(network(), comm=subgroup)
+        with pytest.raises(TypeError, match="cannot be copied"):
+            copy.deepcopy(model)
+        return type(model.algorithm).__name__, nn.DistributedDataParallel(network(), algorithm=ALGORITHMS[0]).algorithm
+
+
+def test_one_line_of_config_chooses_it():
+    assert pool(1, "gloo", algorithm="Local-SGD").run(reads_the_setting) == [("LocalSGD", None)]
