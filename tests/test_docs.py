@@ -148,6 +148,8 @@ def test_no_page_has_code_that_nothing_runs():
 #: What is added to a command to make it short. A later flag overrides an earlier one.
 SHORTER = {
     "commlayer bench -n": "-b 1K -e 1K --seconds 0.001",
+    "commlayer bench ddp": "--size 4M --steps 1",
+    "benchmarks/slow_link.py": "--size 4M --steps 1 --algorithms half",
     "examples/partial_fc.py": "--epochs 1",
     "benchmarks/shm.py": "--to 64 --seconds 0.001",
     "benchmarks/overhead.py": "--collectives broadcast --seconds 0.001",
@@ -157,8 +159,8 @@ SHORTER = {
     "benchmarks/soak.py": "--calls 100 --splits 10",
 }
 #: `.ci/run` and `test_install` carry these out.
-SET_UP = ("make ", "pip install ", "python -m commlayer_horovod.build")
-MARKS = {"horovod": pytest.mark.horovod, "benchmarks/partial_fc.py": pytest.mark.large}
+SET_UP = ("make ", "pip install ", "python -m commlayer_horovod.build", "python -m commlayer_bagua.install")
+MARKS = {"horovod": pytest.mark.horovod, "benchmarks/partial_fc.py": pytest.mark.large, "slow_link": pytest.mark.root}
 
 
 def on_one_host():
