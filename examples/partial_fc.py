@@ -214,6 +214,7 @@ def train(comm, args):
         say(f"resumed after epoch {step / steps_per_epoch:.3g}")
 
     def verify():
+        nn.average_parameters(model)  # The algorithm setting may let the replicas differ.
         embeddings = comm.all_gather(embed(backbone, dataset, pairs.flatten(), comm, args), uneven=True)
         return verification_accuracy(embeddings.view(len(pairs), 3, -1).cpu())
 
@@ -236,14 +237,15 @@ def train(comm, args):
                 progress.set_postfix(epoch=epoch + 1, loss=f"{loss:.4f}", top1=f"{head.accuracy:.0%}", refresh=False)
                 progress.update()
                 if args.resume is not None and 0 in (step % args.save_every, step % steps_per_epoch):
+                    nn.average_parameters(model)
                     checkpoint.save(args.resume, state)
             if args.data is not None and epoch + 1 < args.epochs:
                 say(f"epoch {epoch + 1}: verification accuracy {verify():.2%}")
     seconds = time.perf_counter() - start
 
+    say(f"verification accuracy {verify():.2%} on {2 * len(pairs)} pairs")
     _, predicted = head.predict(embed(backbone, dataset, test_rows, comm, args))
     accuracy = (comm.all_gather(predicted[:, 0], uneven=True).cpu() == labels[test_rows]).double().mean()
-    say(f"verification accuracy {verify():.2%} on {2 * len(pairs)} pairs")
     training = f"loss {sum(losses) / len(losses):.4f}, {seconds:.1f} s" if losses else "no epoch was left to train"
     say(f"held-out accuracy {accuracy:.2%} ({training})")
 

@@ -38,6 +38,8 @@ set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG -include cstdint -include stdex
 NEW_CONTEXT = "assert(global_context.IsEnabled());"
 PATCHES = {
     "horovod/common/gloo/gloo_context.cc": (NEW_CONTEXT, f"{NEW_CONTEXT} gloo_iface_ = global_context.gloo_iface_;"),
+    # From gcc 14, assigning to this constant is an error even in a template that nothing uses.
+    "third_party/flatbuffers/include/flatbuffers/stl_emulation.h": ("const size_type count_;", "size_type count_;"),
     "CMakeLists.txt": (OLD_STANDARD, NEW_STANDARD + EXTRA_SETTINGS),
     "horovod/torch/CMakeLists.txt": (OLD_STANDARD, TORCH_STANDARD),
     "horovod/common/ops/cuda/CMakeLists.txt": ("set(CMAKE_CUDA_STANDARD 11)", "set(CMAKE_CUDA_STANDARD 17)"),

@@ -20,6 +20,7 @@ from commlayer.checkpoint.tree import Place, decode, shown
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.errors import CheckpointError, first_line
+from commlayer.nn.shard_tensor import ShardTensor
 from commlayer.storage import folder as storage
 from commlayer.storage import rows
 from commlayer.storage.together import Together
@@ -104,9 +105,12 @@ class _Files:
     def read(self, target: Target | None, kind: str, entry: Any, place: Place) -> Any:
         if kind == "tensor":
             return self._tensor(self._saved.common.file, entry[0])
-        if target is None:
-            raise CheckpointError(f"{shown(place)} is a head's state dict. Put the head itself in the state.")
-        return target.present(place) if kind == "own" else self._rows(entry[0], target.rows(place, *entry[1:]))
+        assert target is not None
+        if kind == "own":
+            return target.present(place)
+        t = self._rows(entry[0], wanted := target.rows(place, *entry[1:]))
+        # An optimizer inside another object keeps this mark, which a save before its next step needs.
+        return t if isinstance(target.value, torch.optim.Optimizer) else ShardTensor.at(t, (wanted.start, entry[1]))
 
     def random_state(self, rank: int) -> Any:
         file = self._saved.ranks[rank].file

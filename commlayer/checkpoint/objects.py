@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,9 @@ def is_stateful(value: object) -> bool:
 
 def state_dict_of(value: Any, key: str) -> Any:
     """An optimizer's state for a head is marked as the head's own weight is."""
+    for part in value.modules() if isinstance(value, torch.nn.Module) else ():
+        if isinstance(part, shards.Sharded) and not isinstance(part.weight, torch.nn.Parameter):
+            raise CheckpointError(f"{shown((key,))} has a head with a parametrized weight, whose rows cannot be told.")
     saved = compat.unwrapped(value).state_dict()
     for index, head in heads_in(value, saved).items():
         if index in saved["state"]:
@@ -88,12 +91,25 @@ class Target:
     def check(self, saved: Any) -> None:
         """Refuse what ``load_state_dict`` would refuse only after it had overwritten a part."""
         theirs, ours = _outline(self.value, saved), _outline(self.value, self._present)
+        for name, t, parameter in _moments(self.value, saved):
+            theirs[name], ours[name] = f"shape {list(t.shape)}", f"shape {list(parameter.shape)}"
         for name in {**theirs, **ours}:
             if theirs.get(name, "nothing") != ours.get(name, "nothing"):
                 raise CheckpointError(
                     f"{shown((self._key,))} does not fit: for {name}, the checkpoint has {theirs.get(name, 'nothing')} "
                     f"and this {type(self.value).__name__} has {ours.get(name, 'nothing')}. Build it as it was saved."
                 )
+
+
+def _moments(optimizer: Any, saved: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Give the saved state that torch's optimizers shape like its parameter, with that parameter."""
+    if isinstance(optimizer, torch.optim.Optimizer):
+        for theirs, ours in zip(saved.get("param_groups", ()), optimizer.param_groups, strict=False):
+            for key, parameter in zip(theirs["params"], ours["params"], strict=False):
+                for name in ("momentum_buffer", "exp_avg", "exp_avg_sq"):
+                    t = saved["state"].get(key, {}).get(name)
+                    if isinstance(t, Tensor) and type(optimizer).__module__.startswith(("torch.", "commlayer.")):
+                        yield f"{name} of parameter {key}", t, parameter
 
 
 def _layout(head: shards.Sharded) -> tuple[range, int, int]:

@@ -35,7 +35,9 @@ def save(folder: str | os.PathLike[str], state: Mapping[str, Any], *, comm: Comm
             if objects.is_stateful(value):
                 trees[key] = encoder.encode(objects.state_dict_of(value, key), (key,))
             else:
-                values[key] = encoder.encode(value, (key,))
+                before, values[key] = len(encoder.shards), encoder.encode(value, (key,))
+                if len(encoder.shards) > before:
+                    raise CheckpointError(f"state[{key!r}] has a head's state dict. Put the head itself in the state.")
         return sorted(encoder.shards)
 
     def write_common() -> File:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from commlayer.errors import CheckpointError
+from commlayer.nn import shards
 from commlayer.nn.shard_tensor import ShardTensor
 
 #: The keys and indices that lead to a value.
@@ -41,6 +42,7 @@ class Encoder:
         #: The tensors that all ranks hold, and this rank's rows of the others, by their names in a file.
         self.common: dict[str, Tensor] = {}
         self.shards: dict[str, ShardTensor] = {}
+        self._divided = shards.divided()
         self._names: dict[object, str] = {}
         #: A tensor on each storage so far. It keeps the address from going to another.
         self._storages: dict[int, Tensor] = {}
@@ -85,7 +87,12 @@ class Encoder:
             return {"sparse": [self._tensor(t.to_dense(), place), t.sparse_dim()]}
         if t.is_complex():
             return {"pairs": self._tensor(torch.view_as_real(t.detach().resolve_conj()), place)}
-        return {"tensor": [self._keep(t, place)]}
+        if t in self._divided:
+            raise CheckpointError(f"{shown(place)} is this rank's shard alone. Put the head itself in the state.")
+        if t.is_contiguous():
+            return {"tensor": [self._keep(t, place)]}
+        # torch's fused optimizers take their state to have its parameter's layout.
+        return {"strided": [self._keep(t, place), list(torch.empty_like(t, device="meta").stride())]}
 
     def _keep(self, t: Tensor, place: Place) -> str:
         """Tied weights are stored once. Other tensors that share memory are copied, as safetensors demands."""
@@ -119,6 +126,9 @@ def decode(node: Any, place: Place, read: Callable[[str, Any, Place], Any]) -> A
     if kind == "numpy":
         array = np.frombuffer(read("tensor", entry, place).numpy(), entry[1]).copy()
         return array[0] if entry[2] is None else array.reshape(entry[2])
+    if kind == "strided":
+        t = read("tensor", entry, place)
+        return t.new_empty_strided(t.shape, entry[1]).copy_(t)
     if kind == "sparse":
         return decode(entry[0], place, read).to_sparse(entry[1])
     if kind == "pairs":

@@ -74,14 +74,14 @@ class TrainSampler(Sampler[int]):
         self.epoch = epoch
 
     def __len__(self) -> int:
-        left = len(self.dataset) - self._next_start
+        left = len(self.dataset) - self._start
         return left // self.world_size if self.drop_last else -(-left // self.world_size)
 
     def __iter__(self) -> Iterator[int]:
+        self._start_at(self._next_start)
         length, count = len(self.dataset), len(self)
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
         order = torch.randperm(length, generator=generator, device="cpu") if self.shuffle else None
-        self._start_at(self._next_start)
         # Past the end, the order starts again, so that all ranks get as many.
         places = (self._start + self.rank + self.world_size * torch.arange(count, device="cpu")) % max(length, 1)
         self._next_start, self._handed_on = 0, compat.loader_progress()

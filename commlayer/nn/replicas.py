@@ -68,8 +68,14 @@ def average_parameters(module: torch.nn.Module, *, comm: Communicator | None = N
     averaged = {t for t in module.buffers() if t.is_floating_point()} | {
         p for p in module.parameters() if p.requires_grad
     }
-    comm.all_reduce_many([t for t in state.values() if t in averaged], "avg")
-    comm.broadcast_many([t for t in state.values() if t not in averaged])
+    with (
+        torch.no_grad()
+    ):  # The differences from rank 0's are averaged, so what is equal already stays exactly as it is.
+        own = {t: t.clone() for t in state.values() if t in averaged}
+        comm.broadcast_many(state.values())
+        differences = [mine.sub(t).masked_fill_(mine == t, 0) for t, mine in own.items()]
+        for t, difference in zip(own, comm.all_reduce_many(differences, "avg"), strict=True):
+            t.add_(difference)
     algorithms.start_interval(module)
 
 

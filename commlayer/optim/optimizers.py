@@ -76,12 +76,15 @@ class _ByRows(torch.optim.Optimizer):
         raise NotImplementedError
 
 
-def _kernel(parameter: Tensor, state: list[Tensor]) -> Group:
-    """Choose torch's fused update, which passes over the memory once, where the CPU has it. It ignores strides."""
+def _kernel(parameter: Tensor, state: list[Tensor], group: Group) -> Group:
+    """Choose torch's fused update, which passes over the memory once, where the CPU has it. It checks no layout."""
     assert parameter.grad is not None
     tensors = [parameter, *state, compat.sparse_values(parameter.grad) if parameter.grad.is_sparse else parameter.grad]
     is_plain = all(t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for t in tensors)
-    return {"fused": True} if is_plain and compat.FUSES_ON_CPU else {"foreach": False}
+    if not (is_plain and compat.FUSES_ON_CPU and all(t.shape == parameter.shape for t in state)):
+        return {"foreach": False}
+    torch.autograd.graph.increment_version(parameter)  # The kernel does not tell autograd of its write.
+    return {"foreach": False} if group.get("fused") is False else {"fused": True}
 
 
 class SGD(_ByRows, torch.optim.SGD):
@@ -95,7 +98,7 @@ class SGD(_ByRows, torch.optim.SGD):
         if self.state.get(parameter, {}).get("momentum_buffer") is None:
             options["dampening"] = 0  # torch starts the momentum with the whole first gradient.
         state = [self._state(parameter, "momentum_buffer")] if group["momentum"] else []
-        how = _kernel(parameter, state)
+        how = _kernel(parameter, state, group)
         for gradient, (weights, *momentum) in self._tiles(parameter, state, how):
             sgd([weights], [gradient], [*momentum] or [None], **options, **how)
 
@@ -113,7 +116,7 @@ class AdamW(_ByRows, torch.optim.AdamW):
         keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
         state = [self._state(parameter, key) for key in keys]
         steps = self.state[parameter].setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
-        options |= (how := _kernel(parameter, state))
+        options |= (how := _kernel(parameter, state, group))
         for gradient, (weights, mean, square, *peak) in self._tiles(parameter, state, how):
             adamw([weights], [gradient], [mean], [square], peak, [steps.to("cpu", copy=True)], **options)
         steps += 1

@@ -118,6 +118,7 @@ def round_trip(comm, folder):
     arrays = [np.arange(6, dtype=">u4").reshape(2, 3).T, np.zeros((0, 2)), np.array(True)]
     checkpoint.save(folder, {"tensors": tensors, "plain": plain, "arrays": arrays, "rank": comm.rank, "unasked": 1})
     loaded = checkpoint.load(folder, dict.fromkeys(["tensors", "plain", "arrays", "rank"]))
+    assert loaded["tensors"][2].stride() == whole.T.stride()
     torch.testing.assert_close(loaded.pop("tensors"), tensors, rtol=0, atol=0)
     for ours, theirs in zip(loaded.pop("arrays"), arrays, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
@@ -151,6 +152,7 @@ def nested(comm, folder, saves):
         optimizer.step()
         checkpoint.save(folder, {"trainer": trainer, "model": nn.DistributedDataParallel(model)})
     else:
+        checkpoint.save(folder, checkpoint.load(folder, {"trainer": trainer, "model": model}))
         checkpoint.load(folder, {"trainer": trainer, "model": model})
     return head.full_weight(), comm.all_gather(optimizer.state[head.weight]["exp_avg"], uneven=True), model.weight
 
@@ -208,10 +210,26 @@ def test_a_state_that_does_not_fit_is_explained_and_changes_nothing(saved):
     assert_refused(saved.parent / "nowhere", "nowhere is missing")
 
 
+def loads_another_models_optimizer(comm, folder):
+    with pytest.raises(
+        commlayer.CheckpointError, match=r"for exp_avg of parameter 0, the checkpoint has shape \[5, 3\]"
+    ):
+        checkpoint.load(folder, {"optimizer": build(comm, width=6)["optimizer"]})
+
+
+def test_an_optimizers_state_must_fit_its_parameters(saved):
+    pool(2, "gloo").run(loads_another_models_optimizer, saved)
+
+
 def mistakes_in_saving(comm, folder):
     state = build(comm)
     with pytest.raises(commlayer.CheckpointError, match=r"state\['config'\]\['flags'\] is a Namespace.*plain data"):
         checkpoint.save(folder, {"config": {"flags": argparse.Namespace()}})
+    for part in (state["head"].weight, state["head"].state_dict()):
+        with pytest.raises(commlayer.CheckpointError, match="Put the head itself"):
+            checkpoint.save(folder, {"part": part})
+    with pytest.raises(commlayer.CheckpointError, match="parametrized weight"):
+        checkpoint.save(folder, {"head": torch.nn.utils.parametrizations.weight_norm(nn.PartialFC(4, 6))})
     with pytest.raises(commlayer.CheckpointError, match="a key of its own"):
         checkpoint.save(folder, {"optimizers": [state["optimizer"]]})
     with pytest.raises(ValueError, match=r"\['a'\] on rank 0, but \['b'\] on rank 1"):

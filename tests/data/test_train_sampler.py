@@ -41,7 +41,7 @@ def test_stopped_on_three_ranks_it_goes_on_on_two_whatever_workers_have_read_ahe
         sampler.set_epoch(4)
         assert (len(sampler), sampler.state_dict()) == (30 - 3 * steps, before[0].state_dict())
     assert first + global_batches(after, **options) == global_batches(unbroken)
-    assert after[0].state_dict()["position"] == 60
+    assert (len(after[0]), after[0].state_dict()["position"]) == (30 - 3 * steps, 60)
     assert global_batches(after) == global_batches(unbroken)
 
 

@@ -181,6 +181,22 @@ def test_an_overflow_on_one_rank_makes_all_skip_that_step_alone(name):
     assert pool(3, "shm").run(overflows_on_one_rank, name, deadline=60) == [[INTERVAL - 1, 4]] * 3
 
 
+def skips_on_one_rank(comm):
+    model = wrapped(comm, network(), "local_sgd", 1)
+    model.module.register_buffer("mask", torch.tensor([torch.finfo().min, -torch.inf, 0.1]))
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0), copy.deepcopy(model.state_dict())
+    for step in range(3):
+        loss_of(model, comm.rank, step).backward()
+        if (comm.rank, step) != (1, 1):
+            optimizer.step()
+    nn.average_parameters(model)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_weights_that_are_equal_stay_as_they_are_even_if_a_rank_skips_its_update():
+    pool(2, "shm").run(skips_on_one_rank, deadline=60)
+
+
 def extreme_gradients(comm, name, size):
     model = wrapped(comm, torch.nn.Linear(6, 1, bias=False), name)
     model(torch.tensor([0, 1, 1, 1, 1, 1.0]) * size).backward()

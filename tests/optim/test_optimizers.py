@@ -145,3 +145,20 @@ def test_state_of_another_shard_and_other_sparse_layouts_are_refused():
     with pytest.raises(ValueError, match=r"momentum_buffer has shape \[5, 2\].*head.load"):
         optimizer.step()
     assert weight.eq(1).all()
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
+def test_a_large_parameters_update_is_seen_by_autograd_and_refuses_state_of_another_shape(kind):
+    weight = torch.nn.Parameter(torch.ones(2048, 1024 * torch.get_num_threads()))
+    optimizer, weight.grad = (
+        kind([weight], lr=0.1, **{"momentum": 0.9} if kind is optim.SGD else {}),
+        weight.detach().clone(),
+    )
+    loss = weight.square().sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    state = optimizer.state[weight]
+    state |= {key: t[:-64] for key, t in state.items() if t.dim()}
+    with pytest.raises((RuntimeError, ValueError)):
+        optimizer.step()

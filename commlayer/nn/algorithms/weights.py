@@ -6,7 +6,6 @@ A step is a backward pass outside ``no_sync()``.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -116,24 +115,24 @@ class LocalSGD(_OnWeights):
 
     def restart(self) -> None:
         super().restart()
-        self._due: dict[Tensor, None] = {}
+        #: The weights to average, in one order on all ranks, and those of them that no optimizer has updated yet.
+        self._due: list[Tensor] = []
+        self._not_updated: set[Tensor] = set()
 
     def after_backward(self) -> None:
         if self._steps % self._interval == 0:
-            self._due = dict.fromkeys(self._parameters)
+            self._due, self._not_updated = self._parameters, set(self._parameters)
 
     def before_forward(self) -> None:
         """A scaler may have skipped the optimizer, or the program may update the weights by hand."""
-        self._average(list(self._due))
+        due, self._due = self._due, []
+        if due:
+            self.count(sum(p.nbytes for p in due))
+            self.comm.all_reduce_many(due, "avg")
 
     @dynamo.untraced
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._due:
-            self._average(p for group in optimizer.param_groups for p in group["params"] if p in self._due)
-
-    def _average(self, due: Iterable[Tensor]) -> None:
-        if parameters := list(due):
-            self.count(sum(p.nbytes for p in parameters))
-            self.comm.all_reduce_many(parameters, "avg")
-            for p in parameters:
-                self._due.pop(p, None)
+            self._not_updated.difference_update(p for group in optimizer.param_groups for p in group["params"])
+            if not self._not_updated:
+                self.before_forward()

@@ -39,23 +39,28 @@ class Step:
 
 def margin_softmax(embeddings: Tensor, weight: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     """Give the loss and the accuracy. ``embeddings`` are this rank's, and serve only to receive their gradient."""
-    learned = (
-        [p for p in step.margin.parameters() if p.requires_grad] if isinstance(step.margin, AdaptiveMargin) else []
-    )
+    learned = _learned(step.margin).values()
     differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in (embeddings, weight, *learned))
     results: tuple[Tensor, Tensor] = _MarginSoftmax.apply(step, differentiated, embeddings, weight, *learned)  # type: ignore[no-untyped-call]
     return results
 
 
+def _learned(margin: Margin | AdaptiveMargin) -> dict[str, Tensor]:
+    named = margin.named_parameters() if isinstance(margin, AdaptiveMargin) else ()
+    return {name: p for name, p in named if p.requires_grad}
+
+
 class _MarginSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, step: Step, differentiated: bool, _embeddings: Tensor, weight: Tensor, *learned: Tensor
+        ctx: Any, step: Step, differentiated: bool, _embeddings: Tensor, weight: Tensor, *_parameters: Tensor
     ) -> tuple[Tensor, Tensor]:
         batch, selection, smoothing = step.batch, step.selection, step.label_smoothing
         with torch.autocast(batch.comm.device.type, enabled=False):
             units = batch.embeddings * inverse_norms(batch.embeddings)
-            targets = Targets(weight, units, batch, selection, step.margin, learned if differentiated else None)
+            targets = Targets(
+                weight, units, batch, selection, step.margin, _learned(step.margin) if differentiated else None
+            )
             change = targets.change_of_others(step.interclass_threshold)
             budget = step.max_logits_bytes if differentiated else 0
             options = Options(

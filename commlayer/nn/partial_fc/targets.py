@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
 from commlayer.nn.margins import AdaptiveMargin, Margin
 from commlayer.nn.partial_fc.batch import GlobalBatch
@@ -27,7 +28,7 @@ class Targets:
         batch: GlobalBatch,
         selection: Selection,
         margin: Margin | AdaptiveMargin,
-        learned: Sequence[Tensor] | None,
+        learned: Mapping[str, Tensor] | None,
     ) -> None:
         self._selection, self._margin, self._units = selection, margin, units.index_select(0, selection.owners)
         centres = weight.index_select(0, selection.own_rows.flatten()).to(units.dtype)
@@ -46,9 +47,14 @@ class Targets:
                 batch.comm.all_reduce(self._seen)
             if margin.training:
                 margin.update(self._seen, norms)
-        self._leaves = self._seen.clone().requires_grad_(), norms.requires_grad_(), *(learned or ())
+        # These stand in for the parameters, whose hooks are to run once, on the whole gradient.
+        stand_ins = {name: p.detach().requires_grad_() for name, p in (learned or {}).items()}
+        inputs = self._seen.clone().requires_grad_(), norms.requires_grad_()
+        self._leaves = *inputs, *stand_ins.values()
         with torch.set_grad_enabled(learned is not None):
-            lowered = margin(*self._leaves[:2]) if isinstance(margin, AdaptiveMargin) else margin(self._leaves[0])
+            lowered = (
+                functional_call(margin, stand_ins, inputs) if isinstance(margin, AdaptiveMargin) else margin(inputs[0])
+            )
             self._logits = (lowered * margin.scale).where(selection.positions >= 0, 0)
         if learned is not None:
             self._refuse_other_leaves(self._logits, self._leaves)

@@ -272,6 +272,10 @@ def mistakes(comm):
         head.train(comm.rank == 0)(*batch)
     with pytest.raises(TypeError, match=r"in forward\(\) alone"):
         nn.PartialFC(4, 6, LearnsFromOthers())(*batch)
+    learner, calls = nn.PartialFC(4, 6, MagFace()), []
+    learner.margin.slope.register_hook(calls.append)
+    learner(*batch).backward()
+    assert calls == [learner.margin.slope.grad]
     head.margin = nn.CosFace()
     assert list(head.state_dict()) == ["weight", "class_range"]
 
