@@ -30,7 +30,20 @@ REQUIREMENTS = ("gorilla==0.4.0", "numpy", "pydantic", "tqdm", "typing_extension
 _SERVICE = "from bagua.service import AutotuneService\n"
 _CLIENT = "from bagua.service.autotune_service import AutotuneClient\n"
 _WITHOUT_SERVER = "    if _autotune_service_port is None:\n        return None\n"
+_LISTED = """
+_listed = torch.nn.Module.__dir__
+torch.nn.Module.__dir__ = lambda self: [name for name in _listed(self) if "bagua" not in name or hasattr(self, name)]
+"""
+_WITHOUT_PKG_RESOURCES = [
+    ("import pkg_resources", "import importlib.resources"),
+    ('pkg_resources.resource_filename("bagua_core", ', 'importlib.resources.files("bagua_core").joinpath('),
+]
 PATCHES = {
+    # Bagua gives every module properties that raise, and torch.compile reads all that dir() lists.
+    "bagua/torch_api/distributed.py": [("    gorilla.apply(patch)\n", f"    gorilla.apply(patch)\n{_LISTED}")],
+    # setuptools no longer has pkg_resources.
+    "bagua/distributed/launch.py": _WITHOUT_PKG_RESOURCES,
+    "bagua/distributed/run.py": _WITHOUT_PKG_RESOURCES,
     # pydantic 2 refuses the standard library's TypedDict before Python 3.12.
     "bagua/bagua_define.py": [("from typing import TypedDict", "from typing_extensions import TypedDict")],
     # The server and its client are imported where they are started.
@@ -109,10 +122,13 @@ def _digest(content: bytes) -> str:
 
 
 def install(cache: Path) -> None:
-    """One pip command changes the environment, and it does so only once it has resolved and fetched everything."""
+    """pip changes the environment only once it has resolved and fetched everything."""
     require_supported()
+    was_there = "bagua_core" in importlib.metadata.packages_distributions()
     with tempfile.TemporaryDirectory() as scratch:
-        pip("install", "-q", patched_wheel(original_wheel(cache), Path(scratch)))
+        pip("install", "-q", wheel := patched_wheel(original_wheel(cache), Path(scratch)))
+        if was_there:  # It has the same version, but may lack the patches.
+            pip("install", "-q", "--no-deps", "--force-reinstall", wheel)
     print(f"Installed Bagua {RELEASE}. commlayer doctor says whether it can start here.")
 
 
