@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -139,6 +140,18 @@ def test_an_algorithm_equals_its_simulation(three_ranks, backend, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients_accumulate(name, nprocs):
     assert_as_simulated(pool(nprocs, "shm").run(train, name, 3), name, nprocs, 3)
+
+
+def trains_as_between_hosts(comm, name):
+    with comm.split(0) as apart:
+        apart.context.group = dataclasses.replace(apart.context.group, one_host=False)
+        return train(apart, name)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+@pytest.mark.parametrize("name", ["bytegrad", "decentralized"])
+def test_between_hosts_each_direction_goes_apart_with_the_same_result(three_ranks, name):
+    assert_as_simulated(three_ranks.run(trains_as_between_hosts, name), name, 3)
 
 
 def test_four_ranks_pair_as_in_bagua_at_the_interval():

@@ -15,15 +15,19 @@ from commlayer import bridge, dynamo
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Finished, Work
 
-_duplicates: weakref.WeakKeyDictionary[Communicator, Communicator] = weakref.WeakKeyDictionary()
+_duplicates: weakref.WeakKeyDictionary[Communicator, list[Communicator]] = weakref.WeakKeyDictionary()
 
 
 class Algorithm(ABC):
     def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
         # DDP hands over a bucket as soon as this rank has it, so these calls and the program's interleave by rank.
         if comm not in _duplicates:
-            _duplicates[comm] = Communicator.over(comm.context.duplicate("algorithms"))
-        self.comm = _duplicates[comm]
+            names = [
+                "algorithms",
+                *["algorithms-downward"] * (comm.device.type == "cpu" and not comm.context.group.one_host),
+            ]
+            _duplicates[comm] = [Communicator.over(comm.context.duplicate(name)) for name in names]
+        self.comm, *self._downward = _duplicates[comm]
         #: What this rank has sent so far, if an all-reduce goes round a ring.
         self.bytes_sent = 0.0
 
@@ -50,6 +54,29 @@ class Algorithm(ABC):
         if t.is_cuda or self.comm.device.type == "cuda":
             return Finished(function())
         return self.comm.context.executor.submit("DistributedDataParallel", function, (), ())
+
+    def exchange(self, t: Tensor, splits: list[int]) -> Tensor:
+        """Swap ``splits[r]`` rows with rank ``r``.
+
+        Between hosts, each direction has connections of its own. On a shared one, a library's word that it is ready to
+        receive waits behind the data that it sends, so the two directions take turns and half the link is idle.
+        """
+        rank, size, out = self.comm.rank, self.comm.world_size, torch.empty_like(t)
+        if not self._downward:
+            return self.comm.all_to_all(t, splits, recv_splits=splits, out=out)
+
+        def part(comm: Communicator, to: range, coming: range) -> Work[Tensor]:
+            sent, arriving = ([splits[peer] * (peer in peers) for peer in range(size)] for peers in (to, coming))
+            source, target = (
+                t[sum(splits[: to.start]) :][: sum(sent)],
+                out[sum(splits[: coming.start]) :][: sum(arriving)],
+            )
+            return comm.all_to_all(source, sent, recv_splits=arriving, out=target, async_op=True)
+
+        down = part(self._downward[0], range(rank), range(rank + 1, size))
+        part(self.comm, range(rank, size), range(rank + 1)).wait()
+        down.wait()
+        return out
 
     def future(self, t: Tensor, work: Work[Any] | None = None) -> Any:
         """Give a future of ``t``, for when ``work`` has ended."""

@@ -58,9 +58,9 @@ class _Quantised(_Compressed):
         sent = self._packed(chunks)
         self.count(sent.nbytes)
         mean = chunks[:1]
-        for span, block in self._unpacked(self.comm.all_to_all(sent, recv_splits=[1] * size), chunks):
+        for span, block in self._unpacked(self.exchange(sent, [1] * size), chunks):
             torch.sum(block, 0, keepdim=True, out=mean[:, span]).div_(size)
-        for span, block in self._unpacked(self.comm.all_gather(self._packed(mean), out=sent), chunks):
+        for span, block in self._unpacked(self.exchange(sent.copy_(self._packed(mean)), [1] * size), chunks):
             chunks[:, span] = block
         if chunks.data_ptr() != t.data_ptr():
             t.copy_(chunks.flatten()[: len(t)])
@@ -140,7 +140,9 @@ class PowerSGD(_Compressed):
         # The hook makes its later calls from callbacks. One bucket at a time keeps them in one order on all ranks.
         t = self._hook(state, bucket).wait()
         self.count((state.total_numel_after_compression - before) * t.element_size() or t.nbytes)
-        if not t.isfinite().all():  # A scaler will skip this step, and what the hook remembers of it must go too.
+        if not t.sum(
+            dtype=torch.promote_types(t.dtype, torch.float32)
+        ).isfinite():  # A scaler will skip this step, and what the hook remembers of it must go too.
             for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
                 memory.pop(index, None)
         return self.future(t)

@@ -84,7 +84,7 @@ class Decentralized(_OnWeights):
             flat = torch.cat([p.detach().flatten() for p in parameters])
             splits = [len(flat) * (rank == peer) for rank in range(self.comm.world_size)]
             self.bytes_sent += flat.nbytes * (peer != self.comm.rank)
-            swap = self.start(lambda: self.comm.all_to_all(flat, splits, recv_splits=splits), flat)
+            swap = self.start(lambda: self.exchange(flat, splits), flat)
             self._swaps.append((parameters, swap))
         return super().on_bucket(bucket)
 
