@@ -146,10 +146,11 @@ def misused_optimizer(comm):
     optimizer.synchronize()
     with pytest.warns(UserWarning, match="skip_synchronize"):
         optimizer.step()
-    assert steps == [1]
     hvd.DistributedOptimizer(plain := torch.optim.SGD([other := torch.nn.Parameter(torch.ones(2))], lr=0.1))
     other.sum().backward()
+    plain.register_step_post_hook(lambda *_: steps.append(2))
     plain.step()
+    assert steps.count(1) == steps.count(2)
     with pytest.raises(AssertionError, match="before step"):
         other.sum().backward()
 

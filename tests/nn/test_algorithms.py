@@ -256,7 +256,7 @@ def trains_an_awkward_model(comm, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_head_is_never_compressed_or_averaged_and_average_parameters_makes_the_rest_equal(name):
-    first, second = pool(2, "gloo").run(trains_an_awkward_model, name, deadline=60)
+    first, second = pool(2, "shm").run(trains_an_awkward_model, name, deadline=60)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert all(t.isfinite().all() for t in first.values())
 

@@ -114,7 +114,9 @@ class TiledSoftmax:
                 for_units += _times(product(slopes.T, rounded), drop)
             if for_rows is not None:
                 straight = _times(product(slopes, weighted, for_rows[span]), drop)
-                torch.addcmul(straight, tile, torch.as_tensor(along), value=-1, out=for_rows[span])
+                straight = straight.to(tile.dtype)
+                out = for_rows[span] if for_rows.dtype is tile.dtype else straight
+                for_rows[span] = torch.addcmul(straight, tile, torch.as_tensor(along), value=-1, out=out)
         return None if for_units is None else for_units.mul_(shares[:, None]), for_rows
 
     def _tiles(self) -> Iterator[tuple[slice, Tensor]]:
