@@ -98,12 +98,12 @@ $(BAGUA_ENV)/.ready: pyproject.toml constraints-bagua.txt tests/support/stand_in
 	test -x $(BAGUA_ENV)/bin/python || "$(CONDA)" create --quiet --yes --prefix "$(abspath $(BAGUA_ENV))" \
 		--override-channels --channel conda-forge python=3.10 "$(BAGUA_TORCH)" "numpy<2" pip
 	$(BAGUA_ENV)/bin/python -m pip install --quiet --constraint constraints-bagua.txt \
-		--editable ".[bagua,mpi,plot,examples,testing]" mpich psutil pytest-timeout
+		--editable ".[bagua,mpi,plot,examples,testing]" mpich pytest-timeout
 	$(STAND_IN) -o $(BAGUA_ENV)/lib/nccl_stand_in.so
 	touch $@
 
 $(VENV)/.ready: pyproject.toml $(CONSTRAINTS) $(CORE)
 	@echo "Setting up $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable ".[mpi,plot,examples,testing]" mpich psutil pytest-timeout expecttest build ruff mypy types-PyYAML import-linter
+	$(PIP) --editable ".[mpi,plot,examples,testing]" mpich pytest-timeout expecttest build ruff mypy types-PyYAML types-psutil import-linter
 	touch $@

@@ -12,17 +12,14 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.support import clusters
-from tests.support.programs import COMMLAYER, finished, started, succeeds
-
-LIMIT = ["tc", "qdisc", "add", "dev", "wire", "root", "tbf", "rate", "1gbit", "burst", "256kb", "latency", "100ms"]
+from tests.support.programs import COMMLAYER, finished, started
 
 
 def main():
     command = [*COMMLAYER, "bench", "ddp", "--backend", "gloo", *sys.argv[1:]]
     with tempfile.TemporaryDirectory() as folder, clusters.two_hosts(Path(folder)) as hosts:
         env = {"WORLD_SIZE": "2", "MASTER_ADDR": hosts.addresses[0], "MASTER_PORT": "29500", "OMP_NUM_THREADS": "1"}
-        for index in range(2):
-            succeeds(*hosts.on(index), *LIMIT)
+        hosts.limit_to_a_gigabit()
         with (
             started(*hosts.on(0), *command, env=env | {"RANK": "0"}) as first,
             started(*hosts.on(1), *command, env=env | {"RANK": "1"}) as second,

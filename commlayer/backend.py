@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import enum
 import os
-import socket
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -138,12 +137,11 @@ class Group:
         return len(self.ranks)
 
     def hosts(self) -> list[list[int]]:
-        """Give the group's ranks, host by host. Every member calls this."""
-        if self.one_host:
+        """Give the group's ranks, host by host."""
+        if self.one_host or not self.host_ids:
             return [list(range(self.world_size))]
-        self.store.set(f"hosts/{self.rank}", socket.gethostname())
-        hosts: dict[bytes, list[int]] = {}
-        for rank, host in enumerate(self.store.multi_get([f"hosts/{rank}" for rank in range(self.world_size)])):
+        hosts: dict[int, list[int]] = {}
+        for rank, host in enumerate(self.host_ids):
             hosts.setdefault(host, []).append(rank)
         return list(hosts.values())
 
@@ -215,7 +213,7 @@ class Backend(ABC):
 
     Every tensor that reaches a primitive is one-dimensional, contiguous, free of autograd, on a device that
     `reaches` accepts, and of a declared dtype. ``out`` never overlaps ``t``. Counts are in elements, and ranks count
-    within the group. Only `all_to_all` and `all_gather_uneven` ever see an empty tensor.
+    within the group. Only `all_to_all` and the uneven primitives ever see an empty tensor.
 
     A primitive blocks and returns None, or, if the adapter is `asynchronous`, returns a `Pending`. Collectives come
     one at a time, though not always from the same thread. `send` and `recv` may overlap them.
@@ -270,7 +268,7 @@ class Backend(ABC):
         return device.type == "cpu"
 
     def reduces(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> bool:
-        """Whether a reducing primitive is native. Override it where `reductions` is not the same for all three."""
+        """Whether a reducing primitive is native. Override it where `reductions` is not the same for all of them."""
         return self.defines(primitive) and dtype in self.reductions.get(op, ())
 
     @classmethod
@@ -322,6 +320,10 @@ class Backend(ABC):
 
     def all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> Pending | None:
         """Like `all_gather`, with ``counts[r]`` elements from rank ``r``."""
+        raise NotImplementedError
+
+    def reduce_scatter_uneven(self, out: Tensor, t: Tensor, counts: list[int], op: ReduceOp) -> Pending | None:
+        """Like `reduce_scatter`, with ``counts[r]`` elements for rank ``r``."""
         raise NotImplementedError
 
     def bind(self, primitive: str, *arguments: Any) -> Callable[..., None]:

@@ -259,6 +259,14 @@ def load_data(path: Path) -> Any:
     raise ValueError("it holds more than tensors and plain data, and pickled code is not run")
 
 
+def rendezvous_result(store: dist.Store, rank: int, world_size: int) -> Any:
+    """Give what an elastic agent expects from its rendezvous. Before torch 2.4 that is a plain tuple."""
+    from torch.distributed.elastic import rendezvous
+
+    info: Any = getattr(rendezvous, "RendezvousInfo", None)
+    return (store, rank, world_size) if info is None else info(store, rank, world_size, None)
+
+
 def start_processes(
     command: Sequence[str], envs: Mapping[int, Mapping[str, str]], log_dir: str
 ) -> Any:  # A SubprocessContext, whose module takes long to import.

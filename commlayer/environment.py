@@ -15,9 +15,13 @@ _MPI_LAUNCHER_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_R
 
 _TIMER = """
 import os, select, signal, sys
-if not select.select([0], [], [], float(sys.argv[1]))[0]:
-    print(sys.argv[2], file=sys.stderr, flush=True)
-    os.kill(int(sys.argv[3]), signal.SIGKILL)
+pid, seconds, report, notice_at, notice = sys.argv[1:]
+for pause, text in ((float(notice_at), notice), (float(seconds) - float(notice_at), report)):
+    if select.select([0], [], [], pause)[0]:
+        sys.exit()
+    if text:
+        print(text, file=sys.stderr, flush=True)
+os.kill(int(pid), signal.SIGKILL)
 """
 
 
@@ -37,9 +41,13 @@ def variables(values: Mapping[str, object]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def hard_deadline(seconds: float, report: str) -> Iterator[None]:
-    """Print ``report`` and kill this process if the block outlasts its time, even while a library holds the GIL."""
-    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(seconds), report, str(os.getpid())]
+def hard_deadline(seconds: float, report: str, notice: tuple[float, str] | None = None) -> Iterator[None]:
+    """Print ``report`` and kill this process if the block outlasts its time, even while a library holds the GIL.
+
+    A ``notice`` is an earlier time, and a text to print then.
+    """
+    arguments = (os.getpid(), seconds, report, *(notice if notice and notice[0] < seconds else (0, "")))
+    command = [sys.executable, "-I", "-S", "-c", _TIMER, *map(str, arguments)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as timer:
         try:
             yield

@@ -36,7 +36,7 @@ class Shm(Backend):
         if not group.one_host:
             raise BackendUnavailableError(
                 "Backend 'shm' connects the ranks of one host, and this job has several hosts.",
-                "choose a backend that crosses hosts: gloo, nccl, mpi, horovod or bagua",
+                "choose a backend that crosses hosts: shm+gloo, shm+mpi, gloo, nccl, mpi, horovod or bagua",
             )
         if group.world_size > core.MAX_RANKS:
             raise ConfigError(f"Backend 'shm' takes {core.MAX_RANKS} ranks at most, not {group.world_size}. Use gloo.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ def choose_ranks(
     arguments = {**flags, "config": settings.file}
     if settings.entries["timeout"].source == "default":
         arguments["timeout"] = _TIMEOUT_SECONDS
-    named = None if backends is None else choices(backends, registry.backend_names(), "--backends")
+    named = None if backends is None else _backends(backends)
     if place.world_size > 1 or (place.launcher != "none" and nprocs is None):
         if nprocs not in (None, place.world_size) or len(named or ()) > 1:
             raise LaunchError(
@@ -64,3 +65,12 @@ def choose_ranks(
         arguments["device"] = "cpu"
         print(f"# On the CPU, since {world_size} ranks outnumber the GPUs. --devices can make ranks share one.")
     return Ranks(world_size, None, named, arguments)
+
+
+def _backends(text: str) -> list[str]:
+    """Read ``--backends``. A composed backend is measured only if it is named: ``all`` leaves them out."""
+    names: list[str] = []
+    for given in text.replace(",", " ").split() or [""]:
+        each_part = [choices(part, registry.backend_names(), "--backends") for part in registry.parts(given)]
+        names += map("+".join, itertools.product(*each_part))
+    return list(dict.fromkeys(names))

@@ -1,18 +1,11 @@
 """``commlayer run``."""
 
-import os
-import signal
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from commlayer.errors import LaunchError
-
-if TYPE_CHECKING:
-    from commlayer.launch.job import Job
 
 
 def run(
@@ -38,6 +31,9 @@ def run(
     master_addr: Annotated[str | None, typer.Option(metavar="HOST", help="The address of host 0.")] = None,
     master_port: Annotated[int, typer.Option(min=1, max=65535, metavar="PORT", help="A free port on it.")] = 29500,
     hostfile: Annotated[Path | None, typer.Option(metavar="FILE", help="Have mpiexec use these hosts.")] = None,
+    max_restarts: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Start all ranks again after a failure, up to N times.")
+    ] = 0,
 ) -> None:
     """Start a script on several ranks.
 
@@ -56,56 +52,31 @@ def run(
         raise LaunchError(f"--node-rank is {node_rank}, but counts from 0 and must be below --nnodes, {nnodes}.")
 
     from commlayer.core.settings import load_settings
-    from commlayer.launch import mpiexec
+    from commlayer.launch.agent import Agent
+    from commlayer.launch.hostfile import HostfileJob
     from commlayer.launch.job import Job, Nodes
     from commlayer.launch.redirect import variables as redirect_variables
+    from commlayer.launch.startup import choose_backend
 
     given = {"backend": backend, "device": device, "devices": devices, "timeout": timeout}
     flags = {key: value for key, value in given.items() if value is not None}
     settings = load_settings(flags | {"redirect": redirect or None}, config)
     if settings["devices"] is not None and len(settings["devices"]) < nprocs and hostfile is None:
         raise LaunchError(f"devices = {list(settings['devices'])} must list a GPU for each of the {nprocs} ranks.")
+    if nnodes > 1 and choose_backend(settings)[1].mpiexec_only:
+        raise LaunchError(
+            f"Backend {settings['backend']!r} needs one mpiexec for the whole job, so it does not go with --nnodes. On "
+            f"one host, run: commlayer run -n {nnodes * nprocs} --hostfile HOSTS ..."
+        )
     variables = {f"COMMLAYER_{key.upper()}": value for key, value in flags.items()}
     if settings["redirect"]:
         variables |= redirect_variables()
     if settings.file is not None:
         variables["COMMLAYER_CONFIG"] = str(settings.file)
 
-    command = [*(["-m"] if module else []), script, *(arguments or [])]
-    if hostfile is not None:
-        words = mpiexec.across_hosts(hostfile, nprocs, command, variables)
-        os.execve(words[0], words, mpiexec.environment())
+    def new_job(nodes: Nodes | None) -> Job:
+        return Job(nprocs, settings, nodes) if hostfile is None else HostfileJob(nprocs, settings, hostfile)
+
+    agent = Agent(new_job, [*(["-m"] if module else []), script, *(arguments or [])], variables, max_restarts)
     nodes = Nodes(nnodes, node_rank or 0, master_addr or "", master_port) if nnodes > 1 else None
-    _supervise(lambda: Job(nprocs, settings, nodes), command, variables)
-
-
-def _supervise(new_job: "Callable[[], Job]", command: list[str], variables: dict[str, str]) -> None:
-    from commlayer.launch.guard import FORWARDED, WARNINGS, shell_status
-
-    received: list[signal.Signals] = []
-    for signum in FORWARDED:
-        if signal.getsignal(signum) is not signal.SIG_IGN or signum is not signal.SIGHUP:  # Respect nohup.
-            signal.signal(signum, lambda number, _: received.append(signal.Signals(number)))
-
-    def asked_to_stop() -> bool:
-        for warning in [each for each in received if each in WARNINGS]:
-            received.remove(warning)
-            job.send_signal(warning)
-        return any(each not in WARNINGS for each in received)
-
-    with new_job() as job:
-        job.start(command, variables)
-        failure = job.wait(interrupted=asked_to_stop)
-        interruption = received.pop(0) if asked_to_stop() else None
-        job.stop(interruption or signal.SIGTERM, impatient=asked_to_stop)
-        if failure is None and (unused := job.unused_backend()):
-            print(
-                f"commlayer: the program never started commlayer, so it did not run on {unused}. To have its own "
-                "init_process_group or hvd.init start that backend, pass --redirect.",
-                file=sys.stderr,
-            )
-    if interruption is not None:
-        raise typer.Exit(128 + interruption)
-    if failure is not None:
-        print(f"commlayer: {failure}.", file=sys.stderr)
-        raise typer.Exit(shell_status(failure.returncode))
+    raise typer.Exit(agent.run_job(nodes, nprocs, settings["timeout"]))

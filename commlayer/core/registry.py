@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
 
 from commlayer.backend import Backend
+from commlayer.core import hierarchy
 from commlayer.errors import BackendUnavailableError
+from commlayer.options import nearest, word
 
 #: What ``backend = "auto"`` means on each kind of device. It also stands in for what another adapter lacks.
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl"}
@@ -23,8 +25,28 @@ def backend_names() -> list[str]:
     return sorted(_entry_points())
 
 
+def parts(name: str) -> list[str]:
+    """Give the two names in a composed backend's, such as ``shm+gloo``. Any other name has one part."""
+    return [part.strip() for part in name.split("+")]
+
+
+def parse_name(value: object) -> str:
+    """Parse the ``backend`` setting."""
+    given, names = parts(word(value)), backend_names()
+    if len(given) > 2:
+        raise ValueError("expected one backend, or one for within hosts and one for between them, as in 'shm+gloo'")
+    choices = ["auto", *names] if len(given) == 1 else names
+    for name in given:
+        if name not in choices:
+            guess = "+".join(each if each in choices else str(nearest(each, choices)) for each in given)
+            raise ValueError(f"no such backend; did you mean {guess!r}? The choices are {', '.join(choices)}")
+    return "+".join(given)
+
+
 def load(name: str) -> type[Backend]:
-    """Import an adapter."""
+    """Import an adapter, or compose two."""
+    if len(parts(name)) == 2:
+        return hierarchy.compose(*((part, load(part)) for part in parts(name)))
     point = _entry_points().get(name)
     if point is None:
         raise BackendUnavailableError(

@@ -39,7 +39,7 @@ Function = Callable[..., Any]
 
 
 class Request(NamedTuple):
-    """One of the adapter's primitives, or ``reduce_scatter_uneven(out, t, counts, op)``, without its tensors."""
+    """One of the adapter's primitives, without its tensors."""
 
     primitive: str
     dtype: torch.dtype
@@ -74,7 +74,7 @@ class Routes:
         if op is None:
             if backend.defines(primitive):
                 return self._native(request) if dtype in backend.dtypes else self._viewed_as(request, torch.uint8)
-        elif isinstance(op, ReduceOp) and hasattr(backend, primitive) and backend.reduces(primitive, dtype, op):
+        elif isinstance(op, ReduceOp) and backend.defines(primitive) and backend.reduces(primitive, dtype, op):
             is_faster_exchanged = primitive == "all_reduce" and 0 < lengths[0] * dtype.itemsize <= self._exchanged_bytes
             if not is_faster_exchanged:
                 return self._native(request)

@@ -18,13 +18,6 @@ from commlayer.options import Option, boolean, duration, indices, nearest, one_o
 _PREFIX = "COMMLAYER_"
 
 
-def _backend(value: object) -> str:
-    name, names = word(value), ["auto", *registry.backend_names()]
-    if name not in names:
-        raise ValueError(f"no such backend; did you mean {nearest(name, names)!r}? The choices are {', '.join(names)}")
-    return name
-
-
 def _device(value: object) -> str:
     if word(value) == "gpu" or word(value).startswith("cuda:"):
         raise ValueError("expected one of auto, cpu, cuda. Use cuda for GPUs, and the devices setting to choose them")
@@ -40,7 +33,7 @@ TRAINING_OPTIONS = {
     "powersgd_start": Option(10, whole_number(2)),  # DDP arranges its buckets anew after the first step.
 }
 _OPTIONS = {
-    "backend": Option("auto", _backend),
+    "backend": Option("auto", registry.parse_name),
     "device": Option("auto", _device),
     "devices": Option(None, indices),
     "timeout": Option(600.0, duration),
@@ -66,7 +59,9 @@ class Settings:
         return self.entries[key].value
 
     def options_of(self, backend: str) -> dict[str, Any]:
-        """Give the values of all the settings that an adapter declares."""
+        """Give the values of all the settings that an adapter declares. A composed one gets each part's, by name."""
+        if len(parts := registry.parts(backend)) > 1:
+            return {part: self.options_of(part) for part in parts}
         declared = registry.load(backend).options
         return {key: self.entries.get(f"{backend}.{key}", _default(option)).value for key, option in declared.items()}
 

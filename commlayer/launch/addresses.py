@@ -7,13 +7,13 @@ import http.client
 import ipaddress
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any
 
 from commlayer.environment import hard_deadline
 from commlayer.errors import CommTimeoutError, LaunchError
+from commlayer.launch import deadline as deadlines
+from commlayer.launch.deadline import Deadline
 from commlayer.launch.launchers import Launch
 
 LOOPBACK = "127.0.0.1"
@@ -31,16 +31,16 @@ def is_loopback(address: str) -> bool:
 
 
 @contextlib.contextmanager
-def courier_for(launch: Launch, key: str, timeout: timedelta) -> Iterator[Courier]:
+def courier_for(launch: Launch, key: str, deadline: Deadline) -> Iterator[Courier]:
     """Find a way that this launcher offers. ``key`` is new to the job, and equal on all ranks."""
     problem = f"Rank {launch.rank} of {launch.world_size} does not know where to meet the others."
     cure = "Set MASTER_ADDR and MASTER_PORT on all ranks, or start the job with commlayer run."
     if launch.launcher == "horovod" and "HOROVOD_GLOO_RENDEZVOUS_PORT" in os.environ:
-        yield lambda address: _through_horovodrun(address, key, timeout)
+        yield lambda address: _through_horovodrun(address, key, deadline)
         return
     if launch.launcher not in ("openmpi", "mvapich", "mpich", "pmi"):
         raise LaunchError(f"{problem} {cure}")
-    with _deadline_for_mpi(launch, timeout):
+    with _deadline_for_mpi(launch, deadline):
         try:
             mpi = _load_mpi()
         except (ImportError, RuntimeError) as error:
@@ -71,31 +71,33 @@ def _load_mpi() -> Any:
     return MPI
 
 
-def _deadline_for_mpi(launch: Launch, timeout: timedelta) -> contextlib.AbstractContextManager[None]:
+def _deadline_for_mpi(launch: Launch, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
     """MPI_Init waits for every rank and holds the GIL meanwhile, so only another process can time it."""
-    seconds = timeout.total_seconds()
+    advice = "MPI does not say which. With MASTER_ADDR and MASTER_PORT set, or under commlayer run, commlayer names it"
+    deadline.address = "MPI's start-up"
     report = (
-        f"commlayer.CommTimeoutError: init on rank {launch.rank} of {launch.world_size}: after {seconds:g} s, a rank "
-        "never arrived, and MPI does not say which. With MASTER_ADDR and MASTER_PORT set, or under commlayer run, "
-        "this report names it."
+        f"commlayer.CommTimeoutError: {deadline.who}: after {deadline.seconds:g} s, a rank never arrived. {advice}."
     )
-    return hard_deadline(seconds, report)
+    notice = deadline.notice(deadlines.NOTICE_SECONDS, f"a rank. {advice}")
+    return hard_deadline(deadline.seconds, report, None if launch.local_rank else (deadlines.NOTICE_SECONDS, notice))
 
 
-def _through_horovodrun(address: str | None, key: str, timeout: timedelta) -> str:
+def _through_horovodrun(address: str | None, key: str, deadline: Deadline) -> str:
     """horovodrun serves a key-value store over HTTP, at ``/scope/key``."""
     host, port = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"], int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
-    deadline = time.monotonic() + timeout.total_seconds()
-    while time.monotonic() < deadline:
-        connection = http.client.HTTPConnection(host, port, timeout=timeout.total_seconds())
-        try:
-            connection.request("GET" if address is None else "PUT", f"/commlayer/{key}", address)
-            response = connection.getresponse()
-            if response.status == http.HTTPStatus.OK:
-                return address or response.read().decode()
-        except OSError as error:
-            raise LaunchError(f"init: horovodrun does not answer at {host}:{port} ({error}).") from error
-        finally:
-            connection.close()
-        time.sleep(0.05)
-    raise CommTimeoutError(f"init: after {timeout.total_seconds():g} s, rank 0 never arrived. Check that it started.")
+    deadline.address, found = f"{host}:{port}", ""
+
+    def is_answered() -> bool:
+        nonlocal found
+        with contextlib.closing(http.client.HTTPConnection(host, port, timeout=deadline.seconds)) as connection:
+            try:
+                connection.request("GET" if address is None else "PUT", f"/commlayer/{key}", address)
+                response = connection.getresponse()
+                found = address or response.read().decode()
+            except OSError as error:
+                raise LaunchError(f"init: horovodrun does not answer at {host}:{port} ({error}).") from error
+        return response.status == http.HTTPStatus.OK
+
+    if not deadline.wait_until(is_answered, lambda: "rank 0"):
+        raise CommTimeoutError(f"init: after {deadline.seconds:g} s, rank 0 never arrived. Check that it started.")
+    return found

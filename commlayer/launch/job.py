@@ -22,7 +22,6 @@ from commlayer import compat
 from commlayer.core import registry
 from commlayer.core.settings import Settings
 from commlayer.environment import usable_cores
-from commlayer.errors import LaunchError
 from commlayer.launch import guard, mpiexec, rendezvous, stores
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.launchers import LAUNCHERS, STARTED_FILE
@@ -70,18 +69,9 @@ class Job:
     """
 
     def __init__(self, nprocs: int, settings: Settings, nodes: Nodes | None = None) -> None:
-        name, adapter, device_type = choose_backend(settings)
-        self.nprocs = nprocs
-        # A program that never starts commlayer runs on the device's default, as torch chooses it.
-        self._named = None if name == registry.DEFAULTS[device_type] or settings["redirect"] else name
-        if nodes is not None and adapter.mpiexec_only:
-            raise LaunchError(
-                f"Backend {name!r} needs one mpiexec for the whole job, so it does not go with --nnodes. On one host, "
-                f"run: commlayer run -n {nodes.nnodes * nprocs} --hostfile HOSTS ..."
-            )
-        self._nodes = nodes
-        uses_mpiexec = nodes is None and adapter.needs_mpiexec(settings.options_of(name))
-        self._mpiexec = mpiexec.find_mpiexec() if uses_mpiexec else None
+        self.nprocs, self._settings, self._nodes = nprocs, settings, nodes
+        self._named: str | None = None
+        self._mpiexec: str | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
         self._store = stores.host_store(LOOPBACK, 0, timedelta(seconds=settings["timeout"]))
         self._scratch = tempfile.TemporaryDirectory(prefix="commlayer-", ignore_cleanup_errors=True)
@@ -92,6 +82,7 @@ class Job:
 
     def start(self, arguments: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
         """Start ``python *arguments`` on every rank, with ``variables`` added to the environment."""
+        self._choose_launcher()
         cores = len(usable_cores())
         env = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // self.nprocs))),
@@ -109,13 +100,25 @@ class Job:
             env |= {"GROUP_RANK": str(self._nodes.node_rank), "TORCHELASTIC_USE_AGENT_STORE": "False"}
         # mpi4py's runner sees every exit status, and aborts where a plain exit would hang in MPI_Finalize.
         runner = [sys.executable] if self._mpiexec is None else [sys.executable, "-m", "mpi4py"]
-        # In a file, since mpiexec would take a lone ":" among the arguments for the start of another program.
-        (self.folder / "command").write_text(json.dumps([*runner, *arguments]))
-        guarded = [sys.executable, "-m", guard.__name__, str(self.folder)]
+        guarded = self._guarded([*runner, *arguments])
         if self._mpiexec is None:
             self._start_directly(guarded, env)
         else:
             self._start_through_mpiexec([self._mpiexec, "-n", str(self.nprocs), *guarded], env)
+
+    def _choose_launcher(self) -> None:
+        settings, nodes = self._settings, self._nodes
+        name, adapter, device_type = choose_backend(settings)
+        # A program that never starts commlayer runs on the device's default, as torch chooses it.
+        self._named = None if name == registry.DEFAULTS[device_type] or settings["redirect"] else name
+        if nodes is None and adapter.needs_mpiexec(settings.options_of(name)):
+            self._mpiexec = mpiexec.find_mpiexec()
+
+    def _guarded(self, command: Sequence[str]) -> list[str]:
+        """Give the command that runs ``command`` under a guard."""
+        # In a file, since mpiexec would take a lone ":" among the arguments for the start of another program.
+        (self.folder / "command").write_text(json.dumps(command))
+        return [sys.executable, "-m", guard.__name__, str(self.folder)]
 
     def _start_directly(self, command: list[str], env: dict[str, str]) -> None:
         nnodes, node_rank = self._nodes[:2] if self._nodes else (1, 0)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
+import os
 import secrets
 import socket
-import struct
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch.distributed as dist
 
 from commlayer.compat import first_value
@@ -19,13 +20,14 @@ from commlayer.environment import loopback_interface
 from commlayer.errors import CommTimeoutError, ConfigError, LaunchError
 from commlayer.launch import keepalive
 from commlayer.launch.addresses import LOOPBACK, is_loopback
+from commlayer.launch.deadline import Deadline
 from commlayer.launch.launchers import Launch
 from commlayer.watch.peers import Directory
 from commlayer.watch.reports import named
 
 #: Added to the count of arrivals by the first rank to run out of time.
 _GIVEN_UP = 1 << 40
-_SIOCGIFADDR = 0x8915
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Membership(NamedTuple):
@@ -35,21 +37,21 @@ class Membership(NamedTuple):
     #: This host's address as the others see it, and its interface where a library would not find that by itself.
     address: str
     interface: str | None
-    #: A number for each rank's host. It is empty if all have one name, which containers on several hosts may have too.
+    #: A number for each rank's host. It is empty if nothing tells the hosts apart.
     host_ids: tuple[int, ...]
 
 
-def join(
-    launch: Launch, shared: dist.Store, settings: str, deadline: float, seconds: float
-) -> tuple[dist.Store, Membership]:
+def join(launch: Launch, shared: dist.Store, settings: str, deadline: Deadline) -> tuple[dist.Store, Membership]:
     """Give a part of the store that is new to these processes, and what they have found out there."""
     rank, size = launch.rank, launch.world_size
     attempt = _Attempt(launch, shared)
-    store = dist.PrefixStore(str(attempt.join(deadline, seconds)), shared)
-    store.set(f"host/{rank}", socket.gethostname())
+    store = dist.PrefixStore(str(attempt.join(deadline)), shared)
+    store.set(f"host/{rank}", json.dumps([_machine(), os.environ.get("GROUP_RANK")]))
     store.set(f"settings/{rank}", settings)
-    _wait_for_all(store, "arrived", launch, deadline, seconds, attempt.admit)
-    hosts = store.multi_get([f"host/{each}" for each in range(size)])
+    _wait_for_all(store, "arrived", launch, deadline, attempt.admit)
+    # Launchers with different --node-rank count as different hosts, even on one machine.
+    nodes = store.multi_get([f"host/{each}" for each in range(size)])
+    hosts = [json.loads(node)[0] for node in nodes]
     local_rank = hosts[:rank].count(hosts[rank]) if launch.local_rank is None else launch.local_rank
     local_size = launch.local_world_size or hosts.count(hosts[rank])
 
@@ -61,7 +63,7 @@ def join(
         undo.callback(listener.close)
         store.set(f"answers-at/{rank}", json.dumps([mine, listener.getsockname()[1]]))
         token = first_value(store, "token", secrets.token_hex(16))
-        _wait_for_all(store, "listening", launch, deadline, seconds)
+        _wait_for_all(store, "listening", launch, deadline)
         listed = map(json.loads, store.multi_get([f"answers-at/{each}" for each in range(size)]))
         addresses = [(host or centre, port) for host, port in listed]
         _require_equal(store, launch)
@@ -75,8 +77,8 @@ def join(
     on_one_host = far is None and all(host for host, _ in addresses)
     address = mine or (LOOPBACK if far is None else _address_towards(far))
     interface = loopback_interface() if on_one_host else None if _name_leads_out() else _interface_of(address)
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(hosts))}
-    host_ids = tuple(numbers[name] for name in hosts) if len(numbers) > 1 else ()
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(nodes))}
+    host_ids = tuple(numbers[name] for name in nodes) if len(numbers) > 1 else ()
     return store, Membership(
         local_rank, local_size, Directory(listener, addresses, token), address, interface, host_ids
     )
@@ -97,15 +99,25 @@ class _Attempt:
         if self._launch.rank == 0:
             self._store.set("admitted", str(self._store.add("tickets", 0) << 32 | self._ticket))
 
-    def join(self, deadline: float, seconds: float) -> int:
+    def join(self, deadline: Deadline) -> int:
         """Give rank 0's ticket."""
         self.admit()
-        start = time.monotonic()
-        while (post := self._store.add("admitted", 0)) >> 32 < self._ticket:
-            if time.monotonic() > deadline:
-                raise never_arrived(self._launch, [0], seconds)
-            _pause(start)
-        return post % 2**32
+
+        def is_admitted() -> bool:
+            return self._store.add("admitted", 0) >> 32 >= self._ticket
+
+        if not deadline.wait_until(is_admitted, lambda: "rank 0", _first_on_this_host(self._store)):
+            raise never_arrived([0], deadline)
+        return self._store.add("admitted", 0) % 2**32
+
+
+def _machine() -> str:
+    """Containers on different machines may have the same name, but Linux draws an id at each boot."""
+    return f"{socket.gethostname()} {_BOOT_ID.read_text() if _BOOT_ID.exists() else ''}"
+
+
+def _first_on_this_host(store: dist.Store) -> Callable[[str], bool]:
+    return lambda name: store.add(f"{name}/{_machine()}", 1) == 1
 
 
 def _require_equal(store: dist.Store, launch: Launch) -> None:
@@ -119,46 +131,40 @@ def _require_equal(store: dist.Store, launch: Launch) -> None:
             )
 
 
-def _pause(start: float) -> None:
-    time.sleep(min((time.monotonic() - start) / 10 + 0.001, 0.2))
-
-
-def never_arrived(launch: Launch, ranks: list[int], seconds: float) -> CommTimeoutError:
+def never_arrived(ranks: list[int], deadline: Deadline) -> CommTimeoutError:
     return CommTimeoutError(
-        f"init on rank {launch.rank} of {launch.world_size}: after {seconds:g} s, {named(ranks)} never arrived. Check "
-        "that every rank started and calls init(), and can reach MASTER_ADDR and MASTER_PORT."
+        f"{deadline.who}: after {deadline.seconds:g} s, {named(ranks)} never arrived at {deadline.address}. Check that "
+        "every rank started and calls init(), and can reach MASTER_ADDR and MASTER_PORT."
     )
 
 
 def _wait_for_all(
-    store: dist.Store,
-    stage: str,
-    launch: Launch,
-    deadline: float,
-    seconds: float,
-    meanwhile: Callable[[], None] = lambda: None,
+    store: dist.Store, stage: str, launch: Launch, deadline: Deadline, meanwhile: Callable[[], None] = lambda: None
 ) -> None:
     """The store's own wait cannot say who is missing, and prints warnings."""
     if store.add(f"{stage}/{launch.rank}", 1) > 1:
         raise LaunchError(
-            f"init: two processes claim to be rank {launch.rank} of {launch.world_size}. Give each its own RANK, and "
-            "unset one that a launcher's ranks inherit."
+            f"init: two processes claim to be rank {launch.rank} of {launch.world_size}. Give each host its own "
+            "--node-rank, or each process its own RANK, and unset a RANK that a launcher's ranks inherit."
         )
-    count, start = store.add(stage, 1), time.monotonic()
-    while count < launch.world_size and time.monotonic() < deadline:
-        _pause(start)
+    store.add(stage, 1)
+
+    def all_have_arrived() -> bool:
         meanwhile()
-        count = store.add(stage, 0)
-    if count < launch.world_size:
-        missing = [rank for rank in range(launch.world_size) if not store.add(f"{stage}/{rank}", 0)]
-        if not missing:
+        return store.add(stage, 0) >= launch.world_size
+
+    def absent() -> list[int]:
+        return [rank for rank in range(launch.world_size) if not store.add(f"{stage}/{rank}", 0)]
+
+    if not deadline.wait_until(all_have_arrived, lambda: named(absent()), _first_on_this_host(store)):
+        if not (missing := absent()):
             return
         first_value(store, "missing", json.dumps(missing))
-        count = store.add(stage, _GIVEN_UP)
-    if count >= _GIVEN_UP:
+        store.add(stage, _GIVEN_UP)
+    if store.add(stage, 0) >= _GIVEN_UP:
         missing = json.loads(store.get("missing"))
         time.sleep(1)  # The others read it too, before this process takes the store or the job with it.
-        raise never_arrived(launch, missing, seconds)
+        raise never_arrived(missing, deadline)
 
 
 def _store_address(store: Any) -> str:
@@ -185,12 +191,5 @@ def _name_leads_out() -> bool:
 
 
 def _interface_of(address: str) -> str | None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                if (
-                    socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
-                    == address
-                ):
-                    return name
-    return None
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
-import shlex
 import shutil
-import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from commlayer.environment import loopback_interface
 from commlayer.errors import LaunchError
@@ -37,24 +32,6 @@ def on_loopback() -> dict[str, str]:
     """Give the variables that keep the network layers of MPICH, Intel MPI and Open MPI off other interfaces."""
     names = ("UCX_NET_DEVICES", "FI_TCP_IFACE", "OMPI_MCA_btl_tcp_if_include", "PRTE_MCA_if_include")
     return dict.fromkeys(names, loopback_interface())
-
-
-def across_hosts(hostfile: Path, nprocs: int, arguments: Sequence[str], variables: Mapping[str, str]) -> list[str]:
-    """Give the command that starts ``python *arguments`` on the hosts in an MPICH or Open MPI host file."""
-    try:
-        lines = hostfile.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise LaunchError(f"Cannot read the host file {hostfile}: {getattr(error, 'strerror', error)}.") from None
-    hosts = [found[0] for line in lines if (found := re.findall(r"[^\s:]+", line.partition("#")[0]))]
-    if not hosts:
-        raise LaunchError(f"The host file {hostfile} names no host.")
-    # Open MPI passes on no variables by itself. Rank 0 runs on the first host, and tells the others its port.
-    passed = {"MASTER_ADDR": hosts[0].rpartition("@")[2], "PYTHONUNBUFFERED": "1"}
-    passed |= {name: value for name, value in os.environ.items() if name.startswith("COMMLAYER_")} | dict(variables)
-    settings = [f"{name}={value}" for name, value in passed.items()]
-    # In one argument, since mpiexec would take a lone ":" for the start of another program.
-    rank = shlex.join(["exec", "env", *settings, sys.executable, "-m", "mpi4py", *arguments])
-    return [find_mpiexec(), "-machinefile", str(hostfile), "-n", str(nprocs), "sh", "-c", rank]
 
 
 def find_mpiexec() -> str:

@@ -17,11 +17,13 @@ import torch.distributed as dist
 
 from commlayer.errors import CommError, CommTimeoutError, ConfigError, LaunchError, first_line
 from commlayer.launch import keepalive, membership, stores
+from commlayer.launch.deadline import Deadline
 from commlayer.launch.launchers import Launch, detect
 from commlayer.watch.store_thread import StoreThread
 
 # All ranks call init() equally often, so this count keeps one call's keys from those of the last.
 _meetings = itertools.count()
+_STUCK_SECONDS = 2.5
 
 
 @dataclass(frozen=True)
@@ -65,22 +67,20 @@ def meet(launch: Launch, init_method: str | None, timeout: timedelta, settings: 
     if launch.world_size == 1:
         return Meeting(0, 1, dist.HashStore())
     prefix = f"commlayer/{next(_meetings)}"
-    deadline = time.monotonic() + timeout.total_seconds()
+    deadline = _deadline(launch, timeout)
     open_store = stores.store_opener(launch, init_method, timeout, deadline)
 
     def attend() -> Meeting:
         root, address = open_store()
         root.set_timeout(timeout)
-        store, members = membership.join(
-            launch, dist.PrefixStore(prefix, root), settings, deadline, timeout.total_seconds()
-        )
+        store, members = membership.join(launch, dist.PrefixStore(prefix, root), settings, deadline)
         if dist.is_initialized():
             address = _host_of_torchs_store(launch, members)
         attendance = _attend(store, launch, address, timeout)
         launcher_store = root if stores.launcher_hosts_store(init_method) and not dist.is_initialized() else None
         return Meeting(launch.rank, launch.world_size, store, members, launcher_store, attendance)
 
-    return _by_deadline(attend, launch, deadline)
+    return _by_deadline(attend, deadline)
 
 
 def meet_at(launch: Launch, root: dist.Store, timeout: timedelta, settings: str) -> Meeting:
@@ -88,14 +88,18 @@ def meet_at(launch: Launch, root: dist.Store, timeout: timedelta, settings: str)
     if launch.world_size == 1:
         return Meeting(0, 1, dist.HashStore())
     shared = dist.PrefixStore(f"commlayer/{next(_meetings)}", root)
-    deadline = time.monotonic() + timeout.total_seconds()
+    deadline = _deadline(launch, timeout)
 
     def attend() -> Meeting:
-        store, members = membership.join(launch, shared, settings, deadline, timeout.total_seconds())
+        store, members = membership.join(launch, shared, settings, deadline)
         attendance = _attend(store, launch, _host_of_torchs_store(launch, members), timeout)
         return Meeting(launch.rank, launch.world_size, store, members, None, attendance)
 
-    return _by_deadline(attend, launch, deadline)
+    return _by_deadline(attend, deadline)
+
+
+def _deadline(launch: Launch, timeout: timedelta) -> Deadline:
+    return Deadline(f"init on rank {launch.rank} of {launch.world_size}", timeout.total_seconds())
 
 
 def _host_of_torchs_store(launch: Launch, members: membership.Membership) -> str | None:
@@ -109,17 +113,20 @@ def _attend(store: dist.Store, launch: Launch, address: str | None, timeout: tim
     return None if address is None else keepalive.attend(store, launch.rank, launch.world_size, address, timeout)
 
 
-def _by_deadline(attend: Callable[[], Meeting], launch: Launch, deadline: float) -> Meeting:
+def _by_deadline(attend: Callable[[], Meeting], deadline: Deadline) -> Meeting:
     """A call to the store never returns if its host is stopped, or if another program has the port."""
-    where, store_thread = f"init on rank {launch.rank} of {launch.world_size}", StoreThread()
+    where, store_thread = deadline.who, StoreThread()
     advice = "Check that every rank started, and can reach MASTER_ADDR and MASTER_PORT."
     try:
         request = store_thread.submit(attend)
-        if not futures.wait([request], deadline - time.monotonic() + 3).done:
-            raise CommTimeoutError(
-                f"{where}: the store, which rank 0 or the launcher hosts, does not answer. Its process is stopped, or "
-                f"another program has the port. {advice}"
-            )
+        while not futures.wait([request], 0.5).done:
+            # The meeting gives its own notices and errors on time, unless it is stuck in a call to the store.
+            deadline.notify(lambda: "an answer from the store", overdue=_STUCK_SECONDS)
+            if deadline.left() < -_STUCK_SECONDS:
+                raise CommTimeoutError(
+                    f"{where}: the store at {deadline.address}, which rank 0 or the launcher hosts, does not answer. "
+                    f"Its process is stopped, or another program has the port. {advice}"
+                )
         return request.result()
     except CommError:
         raise

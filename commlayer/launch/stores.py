@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from urllib.parse import unquote, urlsplit
@@ -15,6 +14,7 @@ from commlayer import compat
 from commlayer.errors import CommTimeoutError, LaunchError
 from commlayer.launch import addresses, keepalive, membership
 from commlayer.launch.addresses import LOOPBACK, is_loopback
+from commlayer.launch.deadline import Deadline
 from commlayer.launch.launchers import Launch
 
 #: Where `commlayer run` serves the store. A script that then sets MASTER_PORT wants one of its own.
@@ -46,49 +46,55 @@ def launcher_hosts_store(init_method: str | None) -> bool:
 
 
 def store_opener(
-    launch: Launch, init_method: str | None, timeout: timedelta, deadline: float
+    launch: Launch, init_method: str | None, timeout: timedelta, deadline: Deadline
 ) -> Callable[[], tuple[dist.Store, str | None]]:
     """Give a function for the store, with its address if rank 0 hosts it. MPI may start here, on the main thread."""
     if dist.is_initialized():
         return lambda: (compat.default_store(), None)
     if init_method is not None and init_method.startswith("file://"):
+        deadline.address = init_method
         if (init_method,) not in _stores:
             _stores[(init_method,)] = dist.FileStore(unquote(urlsplit(init_method).path), launch.world_size)
         return lambda: (_stores[(init_method,)], None)
     one_host = launch.local_world_size == launch.world_size
     rank_0_hosts = not launcher_hosts_store(init_method)
     if launch.master_addr is None or launch.master_port is None:
-        address, port = _on_a_free_port(launch, one_host, timeout)
+        address, port = _on_a_free_port(launch, one_host, timeout, deadline)
     else:
         private = rank_0_hosts and (one_host or is_loopback(launch.master_addr))
         address, port = LOOPBACK if private else launch.master_addr, launch.master_port
         if rank_0_hosts and launch.rank == 0 and (address, port) not in _stores:
             _stores[address, port] = host_store(LOOPBACK if private else "", port, timeout)
+    deadline.address = f"{address}:{port}"
 
     def connect() -> tuple[dist.Store, str | None]:
         if (address, port) not in _stores:
-            _wait_for_port(launch, address, port, timeout, deadline)
+            _wait_for_port(address, port, deadline)
             _stores[address, port] = dist.TCPStore(address, port, None, False, timeout)
         return _stores[address, port], address if rank_0_hosts else None
 
     return connect
 
 
-def _wait_for_port(launch: Launch, address: str, port: int, timeout: timedelta, deadline: float) -> None:
+def _wait_for_port(address: str, port: int, deadline: Deadline) -> None:
     """torch's own retries overshoot the timeout, and print a stack trace each."""
-    while True:
+    reason = ""
+
+    def is_open() -> bool:
+        nonlocal reason
         try:
             socket.create_connection((address, port), 1).close()
-            return
         except OSError as error:
-            if time.monotonic() > deadline:
-                late = membership.never_arrived(launch, [0], timeout.total_seconds())
-                raise CommTimeoutError(f"{late} ({address}:{port}: {error.strerror or error})") from None
-        time.sleep(0.05)
+            reason = str(error.strerror or error)
+            return False
+        return True
+
+    if not deadline.wait_until(is_open, lambda: f"rank 0, which is to listen there ({reason})"):
+        raise CommTimeoutError(f"{membership.never_arrived([0], deadline)} ({reason})")
 
 
-def _on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta) -> tuple[str, int]:
-    with addresses.courier_for(launch, str(len(_stores)), timeout) as courier:
+def _on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta, deadline: Deadline) -> tuple[str, int]:
+    with addresses.courier_for(launch, str(len(_stores)), deadline) as courier:
         store, mine = None, None
         if launch.rank == 0:
             store = host_store(LOOPBACK if one_host else "", 0, timeout)

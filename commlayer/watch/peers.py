@@ -14,13 +14,15 @@ import os
 import socket
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from commlayer.watch.flight_recorder import Snapshot
 from commlayer.watch.reports import Absence
+from commlayer.watch.stacks import Stack
 
 ANSWER_SECONDS = 1.5
 _AT_ONCE = 256
+_LONGEST_ANSWER = 1 << 20
 
 _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -45,8 +47,10 @@ class Directory(NamedTuple):
 
 
 class Peers:
-    def __init__(self, directory: Directory, rank: int, state_of: Callable[[str], Snapshot]) -> None:
-        self._directory, self._state_of = directory, state_of
+    def __init__(
+        self, directory: Directory, rank: int, state_of: Callable[[str], Snapshot], own_stack: Callable[[], Stack]
+    ) -> None:
+        self._directory, self._state_of, self._own_stack = directory, state_of, own_stack
         #: Hosts that have answered. From any other, a refusal may come from a firewall.
         self._reachable = {directory.addresses[rank][0]}
         _listeners.add(directory.listener)
@@ -61,36 +65,46 @@ class Peers:
 
     async def ask(self, ranks: Sequence[int], name: str) -> dict[int, Snapshot | Absence]:
         """Give each rank's state on the communicator of that name."""
+        return await self._ask_all(ranks, f"state {name}")
+
+    async def stacks(self, ranks: Sequence[int]) -> dict[int, Stack]:
+        """Give the Python stacks of those of the ranks that answer."""
+        answers = await self._ask_all(ranks, "stack")
+        return {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
+
+    async def _ask_all(self, ranks: Sequence[int], question: str) -> dict[int, Any]:
         slots = asyncio.Semaphore(_AT_ONCE)
 
-        async def ask_one(rank: int) -> Snapshot | Absence:
+        async def ask_one(rank: int) -> object:
             async with slots:
                 with contextlib.suppress(asyncio.TimeoutError):
-                    return await asyncio.wait_for(self._ask(rank, name), ANSWER_SECONDS)
+                    return await asyncio.wait_for(self._ask(rank, question), ANSWER_SECONDS)
                 return Absence.SILENT
 
         return dict(zip(ranks, await asyncio.gather(*map(ask_one, ranks)), strict=True))
 
-    async def _ask(self, rank: int, name: str) -> Snapshot | Absence:
+    async def _ask(self, rank: int, question: str) -> object:
         host, port = self._directory.addresses[rank]
         if not host:
             return Absence.SILENT
         try:
-            reader, writer = await asyncio.open_connection(host, port)
+            reader, writer = await asyncio.open_connection(host, port, limit=_LONGEST_ANSWER)
             with contextlib.closing(writer):
-                writer.write(f"{self._directory.token} {name}\n".encode())
-                state: Snapshot = json.loads(await reader.readline())
+                writer.write(f"{self._directory.token} {question}\n".encode())
+                answer = json.loads(await reader.readline())
         except ConnectionRefusedError:
             return Absence.GONE if host in self._reachable else Absence.SILENT
         except (OSError, ValueError):
             return Absence.SILENT
         self._reachable.add(host)
-        return state
+        return answer
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python 3.11 logs a handler that ends cancelled.
         ignored = (OSError, ValueError, asyncio.TimeoutError, asyncio.CancelledError)
         with contextlib.closing(writer), contextlib.suppress(*ignored):
-            token, _, name = (await asyncio.wait_for(reader.readline(), ANSWER_SECONDS)).partition(b" ")
+            token, _, question = (await asyncio.wait_for(reader.readline(), ANSWER_SECONDS)).partition(b" ")
             if hmac.compare_digest(token, self._directory.token.encode()):
-                writer.write(json.dumps(self._state_of(name.decode().rstrip("\n"))).encode() + b"\n")
+                subject, _, name = question.decode().rstrip("\n").partition(" ")
+                answer = self._own_stack() if subject == "stack" else self._state_of(name)
+                writer.write(json.dumps(answer).encode() + b"\n")

@@ -39,12 +39,12 @@ class Wait(NamedTuple):
     any_of: bool = False
 
 
-def named(ranks: Iterable[int]) -> str:
+def named(ranks: Iterable[int], noun: str = "rank") -> str:
     """Write ``rank 2``, or ``ranks 0, 3-7``."""
     ordered = sorted(ranks)
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"
+    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(parts)}"
 
 
 def lost(wait: Wait, answers: Answers) -> CommError | None:
@@ -78,15 +78,19 @@ def all_are_in_a_call(wait: Wait, answers: Answers) -> bool:
     return all(not isinstance(each, Absence) and (each["waiting"] or _arrived(wait, each)) for each in answers.values())
 
 
+def late_ranks(wait: Wait, answers: Answers) -> dict[int, Snapshot]:
+    """Give the ranks that answer, but have not reached the call."""
+    return {rank: each for rank, each in answers.items() if not isinstance(each, Absence) and not _arrived(wait, each)}
+
+
 def late(wait: Wait, mine: Snapshot, answers: Answers, seconds: float) -> CommTimeoutError:
     missed: dict[str, list[int]] = {}
-    for rank, answer in answers.items():
-        if not isinstance(answer, Absence) and not _arrived(wait, answer):
-            number = answer["count"] + 1
-            call = None if wait.number is None else _numbered(mine).get(number)
-            where = "this call" if call is None else f"call #{number}, {call}"
-            other = next(iter(answer["waiting"]), answer["elsewhere"])
-            missed.setdefault(where if other is None else f"{where}, and waits in {other}", []).append(rank)
+    for rank, answer in late_ranks(wait, answers).items():
+        number = answer["count"] + 1
+        call = None if wait.number is None else _numbered(mine).get(number)
+        where = "this call" if call is None else f"call #{number}, {call}"
+        other = next(iter(answer["waiting"]), answer["elsewhere"])
+        missed.setdefault(where if other is None else f"{where}, and waits in {other}", []).append(rank)
     causes = [f"{named(ranks)} never arrived at {where}" for where, ranks in missed.items()]
     if unheard := [rank for rank, answer in answers.items() if answer is Absence.SILENT]:
         causes.append(f"{named(unheard)} never arrived or answered, {_WHY_SILENT}")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 import threading
 import time
@@ -16,7 +17,7 @@ from collections.abc import Sequence
 from concurrent import futures
 
 from commlayer.errors import CommError, MismatchError
-from commlayer.watch import exits, reports
+from commlayer.watch import exits, reports, stacks
 from commlayer.watch.flight_recorder import FlightRecorder, Snapshot
 from commlayer.watch.monitor import Monitor
 from commlayer.watch.peers import Directory, Peers
@@ -43,7 +44,9 @@ class _Stall:
 class Watchdog:
     def __init__(self, directory: Directory, rank: int) -> None:
         self._monitors: dict[str, Monitor] = {}
-        self._peers = Peers(directory, rank, self._state_of)
+        # The thread that has called init() is the one that trains.
+        own_stack = functools.partial(stacks.take, threading.current_thread())
+        self._peers = Peers(directory, rank, self._state_of, own_stack)
         self._store_thread = StoreThread()
         self._loop = asyncio.SelectorEventLoop()
         self._stopped = False
@@ -65,7 +68,7 @@ class Watchdog:
                 await asyncio.sleep(pause)
                 answers = await self._ask(monitor, wait.peers)
                 if timed_out:
-                    return self._at_timeout(monitor, wait, answers)
+                    return await self._at_timeout(monitor, wait, answers)
                 found = self._difference(monitor, answers) or reports.lost(wait, answers)
                 if found := found or reports.silent(answers):
                     return found
@@ -143,19 +146,29 @@ class Watchdog:
         stall.rounds += 1
         answers = await self._ask(monitor, following if is_last else some, wait.peers)
         verdict = monitor.verdict or (
-            self._at_timeout(monitor, wait, answers) if is_last else reports.lost(wait, answers)
+            await self._at_timeout(monitor, wait, answers) if is_last else reports.lost(wait, answers)
         )
         deadlock = self._difference(monitor, answers) if reports.all_are_in_a_call(wait, answers) else None
-        if verdict is None and stall.looked_deadlocked and len(some) == len(following):
-            verdict = deadlock  # Seen twice, so not a call that was just about to end.
+        # A deadlock must be seen twice: the first time, a call may have been just about to end.
+        if verdict is None and deadlock and stall.looked_deadlocked and len(some) == len(following):
+            verdict = await self._with_stacks(deadlock, _one_for_each_call(monitor, answers))
         stall.looked_deadlocked = deadlock is not None
         if verdict is not None and monitor.wait(key) is not None:
             await self._end(monitor, key, wait, verdict)
 
-    def _at_timeout(self, monitor: Monitor, wait: Wait, answers: Answers) -> CommError:
-        deadlock = self._difference(monitor, answers) if reports.all_are_in_a_call(wait, answers) else None
-        seconds = monitor.group.timeout.total_seconds()
-        return reports.lost(wait, answers) or deadlock or reports.late(wait, monitor.snapshot(), answers, seconds)
+    async def _at_timeout(self, monitor: Monitor, wait: Wait, answers: Answers) -> CommError:
+        if (lost := reports.lost(wait, answers)) is not None:
+            return lost
+        if reports.all_are_in_a_call(wait, answers) and (deadlock := self._difference(monitor, answers)):
+            return await self._with_stacks(deadlock, _one_for_each_call(monitor, answers))
+        timeout = reports.late(wait, monitor.snapshot(), answers, monitor.group.timeout.total_seconds())
+        late = reports.late_ranks(wait, answers)
+        # A rank that waits in another call is late because of some other rank, so those that do not come first.
+        by_blame = sorted(late, key=lambda rank: (bool(late[rank]["waiting"] or late[rank]["elsewhere"]), rank))
+        return await self._with_stacks(timeout, by_blame)
+
+    async def _with_stacks(self, error: CommError, ranks: Sequence[int]) -> CommError:
+        return type(error)(f"{error}{stacks.show(await self._peers.stacks(ranks[:_ASKED_IN_A_ROUND]))}")
 
     def _difference(self, monitor: Monitor, answers: Answers) -> CommError | None:
         states = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
@@ -188,3 +201,12 @@ class Watchdog:
         )
         await asyncio.sleep(_GRACE_SECONDS)  # The peers print their own reports meanwhile.
         exits.exit_now(1)
+
+
+def _one_for_each_call(monitor: Monitor, answers: Answers) -> list[int]:
+    """Give the lowest rank that waits in each of the calls."""
+    states = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
+    lowest: dict[tuple[str, ...], int] = {}
+    for rank, state in sorted({monitor.rank: monitor.snapshot(), **states}.items()):
+        lowest.setdefault(tuple(state["waiting"]), rank)
+    return list(lowest.values())

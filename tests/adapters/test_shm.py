@@ -205,7 +205,10 @@ def test_across_hosts_it_names_the_backends_that_can(script, tmp_path):
         with started(*hosts.on(0), *command, 0, program) as first, started(*hosts.on(1), *command, 1, program) as last:
             for done in (finished(first), finished(last)):
                 assert done.returncode == 1
-                assert "this job has several hosts. To fix it: choose a backend that crosses hosts: gloo" in done.stderr
+                assert (
+                    "this job has several hosts. To fix it: choose a backend that crosses hosts: shm+gloo"
+                    in done.stderr
+                )
 
 
 @pytest.mark.matrix

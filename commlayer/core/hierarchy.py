@@ -1,0 +1,260 @@
+"""Backends such as ``shm+gloo``: one adapter works within each host, and another between hosts.
+
+The ranks with the same index on their hosts form a rail. A collective combines a host's data locally, deals it out over
+the rails, and sends each rail's share between the hosts, so no byte enters a host twice. There are as many rails as the
+smallest host has ranks. On a larger host, the rank with index ``i`` uses rail ``i % rails``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from commlayer.backend import DTYPES, Backend, Group, ReduceOp
+from commlayer.core.arguments import even_splits
+from commlayer.core.rows import only, primitive_for
+from commlayer.core.transport import Transport
+from commlayer.errors import BackendUnavailableError, CommError, MismatchError
+
+#: An all-reduce or a broadcast uses a further rail for each this many bytes. A small tensor is faster as one message.
+_BYTES_PER_RAIL = 64 * 1024
+
+
+@functools.cache
+def compose(inner: tuple[str, type[Backend]], outer: tuple[str, type[Backend]]) -> type[Backend]:
+    """Make the adapter that uses ``inner`` within hosts and ``outer`` between them. Each is a name and an adapter."""
+    for name, adapter in (inner, outer):
+        if "cpu" not in adapter.runs_on or adapter.subgroup is Backend.subgroup or adapter.send is Backend.send:
+            raise BackendUnavailableError(
+                f"Each of its two parts must run on the CPU and have subgroups, send and recv of its own, and {name} "
+                "does not.",
+                f"use {name} by itself",
+            )
+    if inner[1].mpiexec_only:
+        raise BackendUnavailableError(
+            f"The first part works within a host, and {inner[0]} can only start on the whole job.", "name it second"
+        )
+    declared = {
+        "inner": inner[1],
+        "outer": outer[1],
+        "names": (inner[0], outer[0]),
+        "runs_on": tuple(device for device in inner[1].runs_on if device in outer[1].runs_on),
+        "interruptible": inner[1].interruptible and outer[1].interruptible,
+        "mpiexec_only": outer[1].mpiexec_only,
+    }
+    return type(f"{inner[1].__name__}And{outer[1].__name__}", (Hierarchy,), declared)
+
+
+class _MismatchWithinHost(RuntimeError):
+    """Unlike a `MismatchError`, it has not been raised on all ranks: the other hosts are still in the call."""
+
+
+class Hierarchy(Backend):
+    """The base of composed adapters. Their `Group.options` hold each part's options under the part's name."""
+
+    inner: ClassVar[type[Backend]]
+    outer: ClassVar[type[Backend]]
+    names: ClassVar[tuple[str, str]]
+    dtypes = DTYPES
+
+    def __new__(cls, group: Group, network: Backend | None = None) -> Any:
+        """Give the plain inner adapter for a group on one host, and the plain outer one for one rank on each host."""
+        hosts = group.hosts()
+        if len(hosts) == 1:
+            return cls.inner(cls._for_inner(group))
+        if len(hosts) == group.world_size:
+            return network or cls.outer(cls._for_outer(group))
+        return super().__new__(cls)
+
+    def __init__(self, group: Group, network: Backend | None = None) -> None:
+        """``network`` is the outer adapter over the whole group, if a parent group has connected it already."""
+        self._parts: list[Transport] = []
+        super().__init__(group)
+        self._hosts = group.hosts()
+        self._host_of = {rank: host for host, ranks in enumerate(self._hosts) for rank in ranks}
+        self._host = self._host_of[group.rank]
+        self._neighbours = self._hosts[self._host]
+        self._index = self._neighbours.index(group.rank)
+        self._rails = min(map(len, self._hosts))
+        #: The ranks whose data each rail carries, host by host, and the same ranks as one list.
+        self._riders = [[ranks[rail :: self._rails] for ranks in self._hosts] for rail in range(self._rails)]
+        self._rail_order = [rank for rail in self._riders for ranks in rail for rank in ranks]
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.abort)
+            self._network = self._add(network or self.outer(self._for_outer(group)))
+            self._rail: Transport | None = None
+            if self._index < self._rails:
+                members = [ranks[self._index] for ranks in self._hosts]
+                self._rail = self._add(self._network.backend.subgroup(members, f"rail-{self._index}"))
+            self._local = self._add(self.inner(self._for_inner(group.subgroup(self._neighbours, f"host-{self._host}"))))
+            undo.pop_all()
+
+    @classmethod
+    def _for_inner(cls, group: Group) -> Group:
+        return dataclasses.replace(group, one_host=True, options=group.options[cls.names[0]])
+
+    @classmethod
+    def _for_outer(cls, group: Group) -> Group:
+        return dataclasses.replace(group, options=group.options[cls.names[1]])
+
+    def _add(self, part: Backend) -> Transport:
+        self._parts.append(Transport(part))
+        return self._parts[-1]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Pass an interruption, and a new timeout, on to the parts: it is they that wait."""
+        super().__setattr__(name, value)
+        for part in self._parts if name in ("interruption", "group") else ():
+            changed = dataclasses.replace(part.backend.group, timeout=value.timeout) if name == "group" else value
+            setattr(part.backend, name, changed)
+
+    @classmethod
+    def probe(cls) -> str:
+        return f"{cls.inner.probe()} within hosts; {cls.outer.probe()} between them"
+
+    @classmethod
+    def needs_mpiexec(cls, options: Mapping[str, Any]) -> bool:
+        return cls.outer.needs_mpiexec(options[cls.names[1]])
+
+    @classmethod
+    def classify(cls, error: Exception) -> type[CommError]:
+        return MismatchError if isinstance(error, _MismatchWithinHost) else cls.outer.classify(error)
+
+    def reduces(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> bool:
+        """The usual routes turn bool, complex numbers and other averages into these reductions."""
+        if op is ReduceOp.AVG:  # A half type's sum could overflow. The mean of the hosts' means needs equal hosts.
+            return dtype in (torch.float16, torch.bfloat16) and self._rails * len(self._hosts) == self.group.world_size
+        return dtype is not torch.bool and not dtype.is_complex
+
+    def broadcast(self, t: Tensor, src: int) -> None:
+        self._sign("broadcast", t, src)
+        counts, source = self._deal(t), self._host_of[src]
+        if source == self._host:
+            self._within_host("broadcast", (t,), (self._neighbours.index(src),))
+            share = t.split(counts)[self._index]
+        else:
+            share = t.new_empty(counts[self._index])
+        if self._rail is not None:
+            self._rail.run("broadcast", (share,), (source,))
+        if source != self._host:
+            self._within_host(*_with_counts("all_gather", t, share, counts))
+
+    def all_reduce(self, t: Tensor, op: ReduceOp) -> None:
+        self._sign("all_reduce", t, op)
+        counts = self._deal(t)
+        share = t.new_empty(counts[self._index])
+        self._within_host(*_with_counts("reduce_scatter", share, t, counts), op)
+        if self._rail is not None:
+            self._rail.run("all_reduce", (share,), (), op)
+        self._within_host(*_with_counts("all_gather", t, share, counts))
+
+    def all_gather(self, out: Tensor, t: Tensor) -> None:
+        self.all_gather_uneven(out, t, [len(t)] * self.group.world_size)
+
+    def all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> None:
+        self._sign("all_gather", out, counts)
+        by_rail, by_host, by_rider = self._sums(counts)
+        if len(self._neighbours) > self._rails:  # The ranks without a rail hand their data to those with one.
+            mine, t = t, t.new_empty(sum(by_rider))
+            self._within_host("all_to_all", (t, mine), (by_rider, self._at_my_rail(len(mine))))
+        share = t.new_empty(by_rail[self._index])
+        if self._rail is not None:
+            self._rail.run(*_with_counts("all_gather", share, t, by_host))
+        gathered = torch.empty_like(out)
+        self._within_host(*_with_counts("all_gather", gathered, share, by_rail))
+        pieces = dict(zip(self._rail_order, gathered.split([counts[rank] for rank in self._rail_order]), strict=True))
+        torch.cat([pieces[rank] for rank in range(len(counts))], out=out)
+
+    def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
+        self.reduce_scatter_uneven(out, t, [len(out)] * self.group.world_size, op)
+
+    def reduce_scatter_uneven(self, out: Tensor, t: Tensor, counts: list[int], op: ReduceOp) -> None:
+        self._sign("reduce_scatter", t, counts, op)
+        by_rail, by_host, by_rider = self._sums(counts)
+        pieces, share = t.split(counts), t.new_empty(by_rail[self._index])
+        ordered = torch.cat([pieces[rank] for rank in self._rail_order])
+        self._within_host(*_with_counts("reduce_scatter", share, ordered, by_rail), op)
+        has_spare_ranks = len(self._neighbours) > self._rails
+        reduced = t.new_empty(sum(by_rider)) if has_spare_ranks else out
+        if self._rail is not None:
+            self._rail.run(*_with_counts("reduce_scatter", reduced, share, by_host), op)
+        if has_spare_ranks:
+            self._within_host("all_to_all", (out, reduced), (self._at_my_rail(len(out)), by_rider))
+
+    def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
+        """Each piece has one receiver, so it crosses the network once as it is."""
+        self._network.run("all_to_all", (out, t), (tuple(recv_counts), tuple(send_counts)))
+
+    def send(self, t: Tensor, dst: int) -> None:
+        self._message("send", t, dst)
+
+    def recv(self, t: Tensor, src: int) -> None:
+        self._message("recv", t, src)
+
+    def subgroup(self, ranks: Sequence[int], name: str) -> Backend:
+        group = self.group.subgroup(ranks, name)
+        network = None if len(group.hosts()) == 1 else self._network.backend.subgroup(ranks, name)
+        return type(self)(group, network)
+
+    def close(self) -> None:
+        while self._parts:
+            self._parts.pop().close()
+
+    def abort(self) -> None:
+        while self._parts:
+            self._parts.pop().close(abort=True)
+
+    def _message(self, primitive: str, t: Tensor, peer: int) -> None:
+        if self._host_of[peer] == self._host:
+            self._local.run(primitive, (t,), (self._neighbours.index(peer),))
+        else:
+            self._network.run(primitive, (t,), (peer,))
+
+    def _deal(self, t: Tensor) -> list[int]:
+        """Give the length of each local rank's share of ``t``."""
+        rails = max(1, min(self._rails, t.nbytes // _BYTES_PER_RAIL))
+        return even_splits(len(t), rails) + [0] * (len(self._neighbours) - rails)
+
+    def _sums(self, counts: list[int]) -> tuple[list[int], list[int], tuple[int, ...]]:
+        """From each rank's count, give three lists of counts.
+
+        They are: what each local rank's rail carries, what this rank's rail carries for each host, and what it carries
+        for each local rank. A rank without a rail carries nothing.
+        """
+        carried = [[sum(counts[rank] for rank in ranks) for ranks in rail] for rail in self._riders]
+        carried += [[]] * (len(self._neighbours) - self._rails)
+        mine = tuple(counts[rank] * (i % self._rails == self._index) for i, rank in enumerate(self._neighbours))
+        return [sum(rail) for rail in carried], carried[self._index], mine
+
+    def _at_my_rail(self, count: int) -> tuple[int, ...]:
+        return only(self._index % self._rails, count, len(self._neighbours))
+
+    def _sign(self, primitive: str, t: Tensor, *arguments: object) -> None:
+        """Have an inner adapter that compares calls refuse sizes that differ, before it overruns a buffer."""
+        self._local.backend.signature = zlib.crc32(repr((primitive, t.dtype, len(t), arguments)).encode())
+
+    def _within_host(
+        self, primitive: str, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...], op: ReduceOp | None = None
+    ) -> None:
+        try:
+            self._local.run(primitive, tensors, arguments, op)
+        except MismatchError as error:
+            if error is self.interruption:
+                raise
+            ranks = ", ".join(str(self.group.ranks[rank]) for rank in self._neighbours)
+            raise _MismatchWithinHost(f"the call differs between ranks {ranks}, which share a host") from error
+
+
+def _with_counts(
+    collective: str, out: Tensor, t: Tensor, counts: list[int]
+) -> tuple[str, tuple[Tensor, Tensor], tuple[Any, ...]]:
+    """Give the arguments of `Transport.run` for a collective's even or uneven form, whichever fits ``counts``."""
+    primitive, arguments = primitive_for(collective, counts, ())
+    return primitive, (out, t), arguments
