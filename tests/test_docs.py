@@ -1,12 +1,10 @@
 """Runs the code and the commands that the README and the docs show, at smaller sizes, and follows their links."""
 
 import json
-import os
 import re
 import shlex
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,18 +14,8 @@ from commlayer import nn
 from commlayer.core.settings import load_settings
 from tests.support import clusters
 from tests.support.backends import pool
+from tests.support.pages import ACTIVATED, PAGES, blocks, commands
 from tests.support.programs import COMMLAYER, ROOT, finished, launcher, run, started, succeeds
-
-PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page].read_text())
-
-
-def commands(page):
-    return [shlex.join(shlex.split(line, comments=True)) for block in blocks(page, "sh") for line in block.splitlines()]
 
 
 def anchors(page):
@@ -139,7 +127,7 @@ def test_the_adapter_installs_as_a_package_of_its_own_and_passes_the_suite(tmp_p
 def test_no_page_has_code_that_nothing_runs():
     """`test_ported_scripts` runs the porting page's."""
     covered = {"README", "adapters", "backends", "checkpoints", "contract", "launching", "partial-fc", "porting"}
-    covered |= {"torch-distributed", "compile", "existing-programs"}
+    covered |= {"torch-distributed", "compile", "existing-programs", "cluster"}
     assert {page for page in PAGES if blocks(page, "python")} == covered
 
 
@@ -164,7 +152,7 @@ MARKS = {"horovod": pytest.mark.horovod, "benchmarks/partial_fc.py": pytest.mark
 
 
 def on_one_host():
-    lines = [line for page in PAGES if page not in ("adapters", "launching") for line in commands(page)]
+    lines = [line for page in PAGES if page not in ("adapters", "cluster") for line in commands(page)]
     for line in dict.fromkeys(lines):
         if not line.startswith((*SET_UP, "srun ")) and "nccl.json" not in line:
             yield pytest.param(line, marks=[mark for word, mark in MARKS.items() if word in line])
@@ -215,7 +203,7 @@ def test_the_commands_for_slurm(folder):
 @pytest.mark.root
 def test_the_commands_for_several_hosts(tmp_path):
     (tmp_path / "train.py").write_text("import commlayer; print(commlayer.init().world_size)")
-    each, once = (re.sub(r"-n (\d+)", lambda n: f"-n {int(n[1]) // 8}", line) for line in commands("launching"))
+    each, once = (re.sub(r"-n (\d+)", lambda n: f"-n {int(n[1]) // 8}", line) for line in commands("cluster"))
     with clusters.two_hosts(tmp_path) as hosts:
         (tmp_path / "hosts").write_text("\n".join(hosts.addresses))
         options = {"cwd": tmp_path, "env": ACTIVATED | hosts.for_mpiexec}

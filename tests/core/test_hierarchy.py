@@ -66,11 +66,7 @@ def shares_sent(comm):
     shares = {}
     for name, call in calls.items():
         call()
-        before = clusters.bytes_sent()
-        comm.barrier()
-        call()
-        comm.barrier()
-        shares[name] = (clusters.bytes_sent() - before) / whole.nbytes
+        shares[name] = clusters.bytes_sent(comm, call) / whole.nbytes
     return shares
 
 
@@ -112,7 +108,7 @@ def test_a_subgroup_uses_only_the_parts_that_it_needs(hosts):
         ("shm+gloo", "time.sleep(60)", r"(?s)rank 3 never arrived at call #2.*Stack of rank 3 .* in go_wrong"),
         ("shm+mpi", "time.sleep(60)", r"(?s)rank 3 never arrived at call #2.*Stack of rank 3 .* in go_wrong"),
         ("shm+gloo", "os._exit(1)", "PeerLostError: .* rank 3 died"),
-        ("shm+gloo", "comm.all_reduce(torch.ones(4))", r"ranks 0-2: all_reduce\(float32\[3\], sum\)\n  rank 3: "),
+        ("shm+gloo", "comm.all_reduce(torch.ones(4))", r"ranks 0-2: all_reduce\(float32\[3\], sum\)\n.*  rank 3: "),
     ],
     ids=["late", "late on MPI", "dead", "different"],
 )

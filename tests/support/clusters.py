@@ -1,4 +1,4 @@
-"""Real launchers and hosts on this machine: Open MPI, a one-node Slurm cluster, and two network namespaces."""
+"""Real launchers and hosts on this machine: Open MPI, a small Slurm cluster, and two network namespaces."""
 
 import contextlib
 import os
@@ -17,15 +17,14 @@ import commlayer
 from commlayer.launch.mpiexec import DEFAULT_VARIABLES
 from commlayer.testing import RankPool
 from commlayer.testing.pool import _serve
-from tests.support.programs import COMMLAYER, ROOT, eventually, finished, free_port, run, started
+from tests.support.programs import COMMLAYER, ROOT, eventually, finished, free_port, is_running, run, started
 
 OPEN_MPI = ROOT / ".venv-openmpi"
 
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
+SlurmctldPort={port}
 SlurmUser=root
 AuthType=auth/none
 CredType=cred/none
@@ -38,11 +37,16 @@ SlurmdParameters=config_overrides
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 ReturnToService=2
 StateSaveLocation={folder}
-SlurmdSpoolDir={folder}
+SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
-PartitionName=all Nodes=localhost Default=YES State=UP
+SlurmdPidFile={folder}/%n.pid
+AuthInfo=cred_expire=5
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+SchedulerParameters=sched_interval=1
+{nodes}
+PartitionName=all Nodes=ALL Default=YES State=UP GraceTime=30
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 
@@ -70,14 +74,20 @@ def open_mpi(nprocs, *, its_library=True):
 
 
 @contextlib.contextmanager
-def slurm():
+def slurm(nodes=1):
     """Give the variables under which Slurm's commands find the cluster. Without them they would search the DNS."""
     require_root("slurmd", "slurmctld", "srun", packages="slurmctld slurmd slurm-client")
     with tempfile.TemporaryDirectory() as folder:
         env = {"SLURM_CONF": f"{folder}/slurm.conf"}
-        Path(env["SLURM_CONF"]).write_text(SLURM_CONF.format(folder=folder, ports=[free_port(), free_port()]))
+        names = ["localhost", "second"][:nodes]  # The ranks meet at the first node's name.
+        lines = [f"NodeName={name} NodeAddr=127.0.0.1 Port={free_port()} CPUs=4" for name in names]
+        Path(env["SLURM_CONF"]).write_text(SLURM_CONF.format(folder=folder, port=free_port(), nodes="\n".join(lines)))
         quiet = ("sh", "-c", 'exec "$@" >/dev/null 2>&1', "sh")
-        with started(*quiet, "slurmctld", "-D", env=env), started(*quiet, "slurmd", "-D", "-N", "localhost", env=env):
+        with contextlib.ExitStack() as daemons:
+            daemons.enter_context(started(*quiet, "slurmctld", "-D", env=env))
+            for name in names:
+                Path(folder, name).mkdir()
+                daemons.enter_context(started(*quiet, "slurmd", "-D", "-N", name, env=env))
             assert eventually(lambda: run("sinfo", "-h", "-o", "%t", env=env).stdout.strip() == "idle")
             yield env
 
@@ -137,6 +147,29 @@ class Hosts:
                 for rank, host in enumerate(layout)
             ]
 
+    @contextlib.contextmanager
+    def launchers(self, backend, *arguments, ranks_on_each=1, env=None, **options):
+        """Start ``commlayer run *arguments`` for both hosts, and give the launchers. MPI needs only one."""
+        command = (*COMMLAYER, "run", "--backend", backend)
+        if backend.endswith("mpi"):
+            hostfile = self.remote_shell.with_name("my hosts")
+            hostfile.write_text("# Both.\n" + "".join(f"{address}:{ranks_on_each}\n" for address in self.addresses))
+            flags = [("-n", 2 * ranks_on_each, "--hostfile", hostfile)]
+        else:
+            place = ("-n", ranks_on_each, "--nnodes", 2, "--master-addr", self.addresses[0], "--node-rank")
+            flags = [(*place, index) for index in range(2)]
+        options["env"] = self.for_mpiexec | (env or {})
+        with contextlib.ExitStack() as stack:
+            yield [
+                stack.enter_context(started(*self.on(index), *command, *each, *arguments, **options))
+                for index, each in enumerate(flags)
+            ]
+
+    def processes(self):
+        """Give the command lines of all that run on the two hosts."""
+        listed = (run("ip", "netns", "pids", name).stdout.split() for name in self.names)
+        return [run("ps", "-o", "args=", "-p", pid).stdout for pids in listed for pid in pids if is_running(pid)]
+
     def cut(self):
         """Packets vanish, as behind a dead switch."""
         for index in range(2):
@@ -159,9 +192,14 @@ def two_hosts(folder):
         yield hosts
 
 
-def bytes_sent():
-    """Give what this process's host has sent over the wire, headers included."""
-    return psutil.net_io_counters(pernic=True)["wire"].bytes_sent
+def bytes_sent(comm, call):
+    """Give what this rank's host sends over the wire, headers included, while all ranks make ``call``."""
+    comm.barrier()  # The host's other ranks may still be sending an earlier call's data.
+    before = psutil.net_io_counters(pernic=True)["wire"].bytes_sent
+    comm.barrier()
+    call()
+    comm.barrier()
+    return psutil.net_io_counters(pernic=True)["wire"].bytes_sent - before
 
 
 class PoolOnHosts(RankPool):

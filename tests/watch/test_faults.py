@@ -91,6 +91,8 @@ def test_a_rank_that_does_not_come_is_named(job, backend, fault, cause):
         end = ending(process)
     assert_reported(end, backend, "CommTimeoutError: all_reduce(float32[3], sum) failed on rank", cause, TIMEOUT + 5)
     assert TIMEOUT < end.seconds < TIMEOUT + 15
+    stack = r'Stack of rank 2 \(pid \d+ on .*\n(  .*\n)*  File ".*faulty_rank.py", .* in go_wrong\n +time.sleep\(60\)'
+    assert bool(re.search(stack, "".join(end.errors()) + end.stderr)) == (fault == "late"), end
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,21 @@
+"""The README and the docs, and the code in them."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from tests.support.programs import ROOT
+
+PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+#: The variables of a shell in which this Python's environment is active.
+ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page].read_text())
+
+
+def commands(page):
+    return [shlex.join(shlex.split(line, comments=True)) for block in blocks(page, "sh") for line in block.splitlines()]
