@@ -93,7 +93,7 @@ def test_the_settings_file(tmp_path):
 @pytest.mark.slow
 def test_the_readmes_program_runs_on_the_backend_that_the_file_names(script, tmp_path):
     given = "backbone, loader = torch.nn.Linear(8, 512), [(torch.randn(4, 8), torch.arange(4))] * 2\n"
-    program = "".join([given, *blocks("launching", "python"), *blocks("README", "python")])
+    program = "".join([given, "import commlayer\n", *blocks("launching", "python"), *blocks("README", "python")])
     (tmp_path / "commlayer.toml").write_text('backend = "shm"')
     done = succeeds(*launcher("run"), script(program + "print(comm.backend, backbone.weight.sum())"), cwd=tmp_path)
     first, second = done.stdout.splitlines()
@@ -138,6 +138,7 @@ SHORTER = {
     "commlayer bench -n": "-b 1K -e 1K --seconds 0.001",
     "commlayer bench ddp": "--size 4M --steps 1",
     "benchmarks/slow_link.py": "--size 4M --steps 1 --algorithms half",
+    "benchmarks/hosts.py": "--mebibytes 0.25 --seconds 0.001 --rounds 1",
     "examples/partial_fc.py": "--epochs 1",
     "benchmarks/shm.py": "--to 64 --seconds 0.001",
     "benchmarks/overhead.py": "--collectives broadcast --seconds 0.001",
@@ -148,7 +149,8 @@ SHORTER = {
 }
 #: `.ci/run` and `test_install` carry these out.
 SET_UP = ("make ", "pip install ", "python -m commlayer_horovod.build", "python -m commlayer_bagua.install")
-MARKS = {"horovod": pytest.mark.horovod, "benchmarks/partial_fc.py": pytest.mark.large, "slow_link": pytest.mark.root}
+MARKS = {"horovod": pytest.mark.horovod, "benchmarks/partial_fc.py": pytest.mark.large, }
+MARKS |= dict.fromkeys(("slow_link.py", "hosts.py"), pytest.mark.root)
 
 
 def on_one_host():

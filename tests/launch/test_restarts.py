@@ -167,7 +167,7 @@ def test_two_real_hosts_with_node_rank_0_say_so(script, tmp_path):
     ("rank", "missing"), [(0, "for ranks 1, 2. It gives up after 3 s."), (1, "for rank 0, which is to listen there")]
 )
 def test_start_up_says_what_it_waits_for(script, rank, missing):
-    program = script("commlayer.launch.deadline.NOTICE_SECONDS = 1\ncommlayer.init(timeout=3)")
+    program = script("from commlayer.launch import deadline\ndeadline.NOTICE_SECONDS = 1\ncommlayer.init(timeout=3)")
     env = {"RANK": str(rank), "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     lines = run(sys.executable, program, env=env).stderr.splitlines()
     for line, seconds in zip(lines[:2], (1, 2), strict=True):
