@@ -48,7 +48,7 @@ def link_bytes(comm, gloo):
 
 
 def modelled(size, hosts, ranks_on_each, step_seconds, local_seconds_per_byte):
-    """Give the seconds of an all-reduce of ``size`` bytes as one ring of all ranks, and as a composed backend makes it."""
+    """Return the seconds of an all-reduce of ``size`` bytes, as one ring of all ranks and on a composed backend."""
 
     def ring(members):
         return 2 * (members - 1) * (step_seconds + size / members / LINK_BYTES_PER_SECOND)
@@ -68,7 +68,7 @@ def times(comm, gloo, args):
     model = functools.partial(
         modelled, ranks_on_each=args.ranks, step_seconds=step_seconds, local_seconds_per_byte=local_seconds_per_byte
     )
-    yield f"\nA ring's step takes {step_seconds * 1e3:.2f} ms, and a host reduces {1e-9 / local_seconds_per_byte:.1f} GB/s."
+    yield f"\nA ring's step takes {step_seconds * 1e3:.2f} ms. A host reduces {1e-9 / local_seconds_per_byte:.1f} GB/s."
     yield f"\n| all_reduce | bare gloo, ms | modelled | {comm.backend}, ms | modelled | speed-up |\n|---:{'|---:' * 5}|"
     for size in args.mebibytes:
         t = torch.zeros(int(size * MIB) // 4)

@@ -1,7 +1,7 @@
-"""All that an adapter implements, declares and may import.
+"""The adapter interface: all that an adapter implements, declares and may import.
 
-An adapter is a subclass of `Backend`, named in the entry-point group ``commlayer.backends``. It declares what its
-library does right by itself, and forwards those calls. The Communicator builds everything else from them.
+An adapter is a subclass of `Backend`, named in the entry-point group ``commlayer.backends``. It declares which calls
+its library carries out correctly, and forwards those. The Communicator builds everything else from them.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ class ReduceOp(str, enum.Enum):
     MIN = "min"
     PROD = "prod"
 
-    __hash__ = str.__hash__  # Enum's own is written in Python, and every call looks its op up.
+    __hash__ = str.__hash__  # Enum's own hash is written in Python, and every call hashes its op.
 
     def __str__(self) -> str:
         return self.value
@@ -112,24 +112,25 @@ class Group:
     rank: int
     #: Each member's rank in the whole job.
     ranks: tuple[int, ...]
-    #: This process's place among the job's ranks on its host. A subgroup inherits both.
+    #: This process's index among the job's ranks on its host, and their number. A subgroup inherits both.
     local_rank: int
     local_world_size: int
     #: Whether all members run on this host.
     one_host: bool
     device: torch.device
-    #: Shared by the members, and private to this group.
+    #: A key-value store that the members share. Its keys are private to this group.
     store: Store
     timeout: timedelta
     #: The values of the settings that the adapter declares in `Backend.options`.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    #: Unique within the job, and equal on all members.
+    #: The group's name, which is unique within the job and equal on all members.
     name: str = "world"
-    #: Where the other ranks can reach this host.
+    #: The address at which the other ranks can reach this host.
     address: str = "127.0.0.1"
-    #: The network interface that leads to the other ranks, where the host's name would not lead a library to it.
+    #: The network interface that leads to the other ranks. It is set if a library could not find it from the host's
+    #: name.
     interface: str | None = None
-    #: A number for each member's host, if the launch has told them apart.
+    #: A number for each member's host. It is empty if the hosts are not known.
     host_ids: tuple[int, ...] = ()
 
     @property
@@ -137,7 +138,7 @@ class Group:
         return len(self.ranks)
 
     def hosts(self) -> list[list[int]]:
-        """Give the group's ranks, host by host."""
+        """Return the group's ranks, as one list for each host."""
         if self.one_host or not self.host_ids:
             return [list(range(self.world_size))]
         hosts: dict[int, list[int]] = {}
@@ -146,11 +147,11 @@ class Group:
         return list(hosts.values())
 
     def using_interface(self, variable: str) -> contextlib.AbstractContextManager[None]:
-        """Name `interface` in a library's variable, such as NCCL_SOCKET_IFNAME, unless the user has set that."""
+        """Set a library's variable, such as NCCL_SOCKET_IFNAME, to `interface`, unless the user has set it."""
         return variables({} if self.interface is None or os.environ.get(variable) else {variable: self.interface})
 
     def subgroup(self, ranks: Sequence[int], name: str) -> Group:
-        """Describe the group of this one's ``ranks``, which include this process."""
+        """Return the group of ``ranks``, which count within this group and must include this process."""
         host_ids = tuple(self.host_ids[rank] for rank in ranks) if self.host_ids else ()
         one_host = self.one_host or len(ranks) == 1 or len(set(host_ids)) == 1
         return dataclasses.replace(
@@ -166,7 +167,7 @@ class Group:
 
 
 def _reconnected(store: Store, timeout: timedelta) -> Store:
-    """Give a subgroup a connection of its own: while one thread waits for a key, no other can use that connection."""
+    """Open a new connection to the store, since a thread that waits for a key blocks its whole connection."""
     root: Any = store
     while isinstance(root, PrefixStore):
         root = root.underlying_store
@@ -178,31 +179,31 @@ def _reconnected(store: Store, timeout: timedelta) -> Store:
 
 @dataclasses.dataclass(frozen=True)
 class Replica:
-    """What a data-parallel engine is to keep equal across the ranks."""
+    """The model that a data-parallel engine must keep equal across the ranks."""
 
-    #: Each trained parameter once, with equal values on all ranks. No shard is among them.
+    #: Each trained parameter once, with equal values on all ranks. Partial FC's shards are left out.
     parameters: Sequence[torch.nn.Parameter]
-    #: These two are as the user gave them to DistributedDataParallel.
+    #: ``algorithm`` and ``optimizers`` are the user's arguments to DistributedDataParallel.
     algorithm: Any
     optimizers: Sequence[torch.optim.Optimizer]
     bucket_bytes: int
-    #: Why no engine can run this model, if commlayer knows of a reason.
+    #: The reason why no engine can run this model, if commlayer knows of one.
     obstacle: str | None
     #: The ``algorithm`` setting, if it is one of the adapter's `algorithms`, and ``communication_interval``.
     setting: tuple[str, int | None] | None = None
 
 
 class Engine(Protocol):
-    """A library's own data parallelism. Its public attributes show on DistributedDataParallel."""
+    """A library's own data parallelism. DistributedDataParallel exposes its public attributes."""
 
     def listen(self, on: bool) -> None:
         """Start or stop acting on gradients. An engine starts out not listening."""
 
     def start_step(self) -> None:
-        """Begin a step that synchronises. This comes once, before the step's first gradient."""
+        """Begin a step that synchronises gradients. This is called once, before the step's first gradient."""
 
     def last_gradient_is_ready(self) -> None:
-        """Have the ranks' results in place by the time the current backward pass ends."""
+        """Arrange for the averaged results to be in place when the current backward pass ends."""
 
     def close(self) -> None:
         """Take all hooks off the parameters, without waiting for the peers."""
@@ -223,40 +224,40 @@ class Backend(ABC):
     options: ClassVar[Mapping[str, Option]] = {}
     #: The name of the same library in torch.distributed, if it has one. Without it, torch runs over the bridge.
     torch_backend: ClassVar[str | None] = None
-    #: The values of the ``device`` setting that it can start with.
+    #: The values of the ``device`` setting that the adapter can start with.
     runs_on: ClassVar[Collection[str]] = ("cpu", "cuda")
-    #: Whether primitives return a `Pending`. Calls must then progress unattended, and take effect in order.
+    #: Whether primitives return a `Pending`. Calls must then progress without polling, and take effect in order.
     asynchronous: ClassVar[bool] = False
-    #: Whether it waits in a loop that raises `interruption`. Otherwise a call that hangs ends the process.
+    #: Whether primitives wait in a loop that raises `interruption`. Otherwise a call that hangs ends the process.
     interruptible: ClassVar[bool] = False
-    #: Whether it runs under an MPI launcher only. `needs_mpiexec` may be a preference.
+    #: Whether the adapter cannot run without an MPI launcher. `needs_mpiexec` alone may be a mere preference.
     mpiexec_only: ClassVar[bool] = False
-    #: Set from another thread, once a call has outlasted the timeout or has lost a peer.
+    #: The error to raise. The watchdog's thread sets it once a call has timed out or has lost a peer.
     interruption: CommError | None = None
     #: Whether each collective compares the ranks' `signature`, and raises `MismatchError` on all of them before it
     #: writes to a tensor. Such an adapter gets calls on empty tensors too.
     compares_calls: ClassVar[bool] = False
-    #: A 64-bit digest of the user's call that the next primitives, or a function from `bind`, are part of.
+    #: A 64-bit digest of the user's current call. The executor sets it before it runs that call's primitives.
     signature: int = 0
 
-    #: The dtypes that it moves. The others travel as uint8, which is required.
+    #: The dtypes that the library can send. The others travel as uint8, which every adapter must support.
     dtypes: Collection[torch.dtype] = (torch.uint8,)
-    #: The dtypes that it reduces as the contract demands, NaN and overflow included, by op.
+    #: For each op, the dtypes that the library reduces as the contract demands, NaN and overflow included.
     reductions: Mapping[ReduceOp, Collection[torch.dtype]] = {}
-    #: The primitives that `bind` takes. It may add ``all_to_all``.
+    #: The primitives that `bind` accepts. An adapter may add ``all_to_all``.
     binds: ClassVar[Collection[str]] = ("broadcast", "all_reduce", "all_gather", "reduce_scatter")
-    #: While all ranks' tensors together have at most this many bytes, an all-reduce is fastest as one `all_to_all` in
-    #: which each rank gets everything.
+    #: If the ranks' tensors add up to at most this many bytes, an all-reduce runs as one `all_to_all` that sends every
+    #: rank everything. Set it where that is faster than the library's own all-reduce.
     exchange_bytes: ClassVar[int] = 0
 
     def __init__(self, group: Group) -> None:
-        """Connect the group. Every member calls this. Without `subgroup`, it is called again for a second channel."""
+        """Connect the group. Every member calls this, and again for each further channel if there is no `subgroup`."""
         self.group = group
 
     @classmethod
     @abstractmethod
     def probe(cls) -> str:
-        """Name the library and its version, or raise `BackendUnavailableError`. This must start nothing."""
+        """Return the library's name and version, or raise `BackendUnavailableError`. This must start nothing."""
 
     @classmethod
     def needs_mpiexec(cls, options: Mapping[str, Any]) -> bool:
@@ -268,26 +269,26 @@ class Backend(ABC):
         return device.type == "cpu"
 
     def reduces(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> bool:
-        """Whether a reducing primitive is native. Override it where `reductions` is not the same for all of them."""
+        """Whether the library can do this reduction. Override it if `reductions` does not hold for every primitive."""
         return self.defines(primitive) and dtype in self.reductions.get(op, ())
 
     @classmethod
     def classify(cls, error: Exception) -> type[CommError]:
-        """Say which of commlayer's errors one of the library's amounts to."""
+        """Return the class of commlayer's errors that matches one of the library's errors."""
         return CommError
 
     def close(self) -> None:  # noqa: B027
-        """Free what the group holds, without waiting for the peers."""
+        """Free the group's resources, without waiting for the peers."""
 
     def abort(self) -> None:
-        """Like `close`, after a failure: the peers may be inside a call that this rank will never join."""
+        """Close after a failure, when the peers may be inside a call that this rank will never join."""
         self.close()
 
     @classmethod  # noqa: B027
     def abort_together(cls, adapters: Sequence[Backend], process_groups: Sequence[Any]) -> None:
-        """Precede the `abort` of a communicator and its subgroups, for a library that cannot abort one at a time.
+        """Abort a communicator and its subgroups at once, if the library cannot abort them one by one.
 
-        ``process_groups`` are torch's groups of the same communicators.
+        This is called before each adapter's `abort`. ``process_groups`` are torch's groups of the same communicators.
         """
 
     # Required primitives.
@@ -327,33 +328,37 @@ class Backend(ABC):
         raise NotImplementedError
 
     def bind(self, primitive: str, *arguments: Any) -> Callable[..., None]:
-        """Give a blocking function that repeats a call on other tensors, for a library so fast that Python shows.
+        """Return a blocking function that repeats one call on other tensors, with less Python than the primitive.
 
-        The call is one of `binds` with ``arguments``, whose tensors only show their dtype and size. The function gets
-        only the tensors. They are contiguous host memory of the same dtype and size, but may have any shape and
-        require a gradient, so it should use nothing but their addresses.
+        ``primitive`` is one of `binds`, and ``arguments`` are its arguments, whose tensors only show a dtype and a
+        size. The returned function takes only the tensors. These are contiguous CPU tensors of the same dtype and size.
+        They may have any shape and require a gradient, so the function should use nothing but their addresses.
         """
         raise NotImplementedError
 
-    #: The values of the ``algorithm`` setting that `data_parallel` has, beside the default. commlayer runs the rest.
+    #: The values of the ``algorithm`` setting that `data_parallel` implements, beside the default. commlayer runs the
+    #: rest.
     algorithms: ClassVar[Collection[str]] = ()
 
     def data_parallel(self, replica: Replica) -> Engine:
-        """Start the library's own data parallelism, or raise `UnsupportedError` on all ranks to leave it to torch's."""
+        """Start the library's own data parallelism.
+
+        Raise `UnsupportedError` on all ranks to fall back to torch's DDP.
+        """
         raise NotImplementedError
 
     def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:
-        """Give the blocking call that a user of the library would write, for ``commlayer bench --bare``, or None.
+        """Return the blocking call that a user of the library would write, for ``commlayer bench --bare``, or None.
 
-        Only the whole job's group is asked, and only for a declared dtype and op. The root is rank 0, and pieces are
-        equal. ``out`` is ``t`` for a call that works in place. The result need not end up in ``out``.
+        This is called on the whole job's group only, and with a declared dtype and op. The root is rank 0, and pieces
+        are equal. ``out`` is ``t`` for a call that works in place. The result need not end up in ``out``.
         """
         return None
 
     # Without these three, subgroups and point-to-point calls run on the device's default backend.
 
     def subgroup(self, ranks: Sequence[int], name: str) -> Backend:
-        """Connect ``ranks``, in that order. Only they call this, all with one name that is new to this group."""
+        """Connect ``ranks``, in that order. Only those ranks call this, all with one name that is new to this group."""
         raise NotImplementedError
 
     def send(self, t: Tensor, dst: int) -> Pending | None:

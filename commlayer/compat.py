@@ -29,11 +29,12 @@ else:
 
 __all__ = ["tomllib"]
 
-#: Its ``_is_profiler_enabled`` is far quicker to read than ``record_function`` is to enter.
+#: torch's profiler module. Reading its ``_is_profiler_enabled`` is far quicker than entering ``record_function``.
 profiler: Any = _profiler
 _UNPROFILED = contextlib.nullcontext()
 
-#: Before 2.8, torch frees a Python `Work` once only C++ refers to it. The last few are kept until it waits for them.
+#: Before 2.8, torch frees a Python `Work` once only C++ refers to it. Keep the last few alive until they are waited
+#: for.
 recent_work: deque[dist.Work] | None = deque(maxlen=16) if torch.__version__ < "2.8" else None
 #: Whether torch's optimizers have fused kernels for the CPU.
 FUSES_ON_CPU = torch.__version__ >= "2.4"
@@ -48,13 +49,13 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def default_store() -> dist.Store:
-    """The store behind torch's default process group."""
+    """Return the store behind torch's default process group."""
     store: dist.Store = c10d._get_default_store()
     return store
 
 
 def first_value(store: dist.Store, key: str, value: str) -> str:
-    """Give the value of the first rank to offer one. In torch 2.1, ``compare_set`` can crash the process."""
+    """Return the value of the first rank that offers one. ``compare_set`` can crash torch 2.1, so this avoids it."""
     if store.add(f"{key}/offers", 1) == 1:
         store.set(key, value)
     return store.get(key).decode()
@@ -63,14 +64,14 @@ def first_value(store: dist.Store, key: str, value: str) -> str:
 def new_group(
     backend: str, store: dist.Store, ranks: Sequence[int], name: str, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """Register a process group that only its members make, with ``ranks`` in any order.
+    """Create a process group with ``ranks`` in any order. Only its members call this.
 
-    ``dist.new_group`` sorts the ranks, and names a group from state that non-members must share.
+    ``dist.new_group`` cannot do that: it sorts the ranks, and names a group from state that non-members must share.
     """
     world: Any = dist.group.WORLD
     bound = getattr(world, "bound_device_id", None)
     if bound is not None:
-        world.bound_device_id = None  # Else torch splits the world's NCCL communicator, which needs every rank.
+        world.bound_device_id = None  # Otherwise torch splits the world's NCCL communicator, which needs every rank.
     make: Any = c10d._new_process_group_helper
     try:
         rank = ranks.index(dist.get_rank())
@@ -99,7 +100,7 @@ def premultiplier(op: Any) -> Any:
 
 @functools.cache
 def allow_monitored_barrier(kind: type[Any]) -> None:
-    """torch's function refuses every backend but gloo by its name. Have it pass on the call to groups of this kind."""
+    """Patch ``dist.monitored_barrier``, which refuses every backend but gloo, to accept groups of this class."""
     original = dist.monitored_barrier
 
     @functools.wraps(original)
@@ -118,7 +119,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def keeps_graph() -> bool:
-    """Whether the backward pass that is under way may be repeated. Older torch does not tell."""
+    """Return whether the running backward pass retains its graph. Assume so on older torch, which does not tell."""
     return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
 
 
@@ -139,8 +140,8 @@ def exclude_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:
 
 
 def exclude_from_running_ddp(ddp: Any, module: torch.nn.Module, names: Sequence[str]) -> list[torch.Tensor]:
-    """As `exclude_from_ddp`, while DDP's constructor runs. Give the parameters that it still manages."""
-    # Where it builds its buckets, DDP puts a dot before the name of a parameter of the root module.
+    """Like `exclude_from_ddp`, while DDP's constructor runs. Return the parameters that DDP still manages."""
+    # When DDP builds its buckets, it puts a dot before the name of a parameter of the root module.
     ddp.parameters_to_ignore |= {*names, *(f".{name}" for name in names)}
     excluded = {module.get_parameter(name) for name in names}
     for parameter in excluded:
@@ -154,7 +155,7 @@ def ignored_by_fsdp(wrapper: Any) -> set[torch.Tensor]:
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """As ``isinstance``, without importing the class: if its module is not loaded, nothing is an instance."""
+    """Like ``isinstance``, without importing the class: if its module is not loaded, nothing is an instance."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -163,7 +164,7 @@ def has_state_dict_hook(optimizer: torch.optim.Optimizer, hook: object) -> bool:
 
 
 def wrap_gradient_norm(wrapper: Callable[..., torch.Tensor]) -> None:
-    """Have torch's ``clip_grad_norm_`` get its norm from ``wrapper(original, ...)``. Before 2.6 it has no such step."""
+    """Make torch's ``clip_grad_norm_`` get its norm from ``wrapper(original, ...)``. This needs torch 2.6."""
     module: Any = torch.nn.utils.clip_grad
     if hasattr(module, "_get_total_norm"):
         module._get_total_norm = functools.partial(wrapper, module._get_total_norm)
@@ -182,25 +183,29 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
 
 
 def unwrapped(model: Any) -> Any:
-    """Give the module inside DDP and torch.compile, whose state dict has no prefix of theirs."""
+    """Return the module inside any DDP and torch.compile wrappers, whose state dict has none of their prefixes."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     return unwrapped(model._orig_mod) if is_instance(model, "torch._dynamo.eval_frame", "OptimizedModule") else model
 
 
 def loader_progress() -> Callable[[], int] | None:
-    """Called from a sampler, give a count of the samples that its DataLoader has handed on, if workers read ahead."""
+    """Return a function that counts the samples which the calling DataLoader has yielded.
+
+    Call this from a sampler's iterator. The result is None unless the loader has workers that read ahead.
+    """
     frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 10)
     callers = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == "_try_put_index")
     if (iterator := next(callers, None)) is None:
         return None
     size = getattr(iterator._index_sampler, "batch_size", None) if iterator._auto_collation else 1
-    state = vars(iterator)  # Not the iterator itself, whose workers end when the program drops it.
+    # Keep the iterator's dict, not the iterator, whose workers must end when the program drops it.
+    state = vars(iterator)
     return None if size is None else lambda: state["_num_yielded"] * size
 
 
 def sparse_indices(t: torch.Tensor) -> torch.Tensor:
-    """Those of a sparse tensor that need not be coalesced."""
+    """Return the indices of a sparse tensor, which need not be coalesced."""
     return t._indices()
 
 
@@ -209,14 +214,15 @@ def sparse_values(t: torch.Tensor) -> torch.Tensor:
 
 
 def as_coalesced(t: torch.Tensor) -> torch.Tensor:
-    """Give a sparse tensor that is known to be coalesced, marked so, on the same memory."""
+    """Return an alias of a sparse tensor that is marked as coalesced. The caller must know that it is."""
     return t.detach()._coalesced_(True)
 
 
 def step_without_hooks(step: Any) -> None:
-    """Call a base class's bound ``step``. torch wraps each class's in the hooks, which would then run twice."""
+    """Call a base class's bound ``step`` without the step hooks, which torch wraps around each class's ``step``."""
     optimizer = step.__self__
-    # In torch 2.1, torch.compile marks a step as hooked that is not, and its grad mode is what comes off.
+    # Set the grad mode here. In torch 2.1, torch.compile marks a step as hooked that is not, and unwrapping it then
+    # removes its grad-mode decorator.
     with torch.set_grad_enabled(bool(optimizer.defaults.get("differentiable"))):
         (step.__wrapped__ if getattr(step, "hooked", False) else step.__func__)(optimizer)
 
@@ -231,7 +237,7 @@ else:
 
 
 class GradScaler(_TorchScaler):
-    """torch's, with one method through which each optimizer's overflow flag passes. Before 2.3 it is for CUDA only."""
+    """torch's scaler, with a hook for each optimizer's overflow flag. Before torch 2.3 it is for CUDA only."""
 
     def _agree(self, overflow: torch.Tensor) -> torch.Tensor:
         return overflow
@@ -244,10 +250,10 @@ class GradScaler(_TorchScaler):
 
 
 def load_data(path: Path) -> Any:
-    """Map a file of ``torch.save``'s onto the CPU, and refuse one that would run code."""
+    """Memory-map a ``torch.save`` file on the CPU. Refuse a file that would run code."""
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
-    # Older torch lets TorchScript and its first format, a tar file, past weights_only.
+    # In older torch, weights_only does not cover TorchScript archives or the legacy tar format.
     if is_zip:
         with zipfile.ZipFile(path) as archive:
             runs_code = any(name.lower().endswith("/constants.pkl") for name in archive.namelist())

@@ -1,7 +1,7 @@
-"""Tells torch.compile what to make of commlayer's functions, without wrapping them, so that eager calls pay nothing.
+"""Decorators that tell torch.compile how to treat commlayer's functions, at no cost to eager calls.
 
 ``torch.compiler.disable`` and ``is_compiling`` would each show in a small call's time, and the first imports the whole
-compiler. So this module sets the marks that they stand on, which are private to torch.
+compiler. So this module sets the private marks that those functions rely on.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _library = torch.library.Library("commlayer", "DEF")
 
 
 def untraced(function: F) -> F:
-    """End the graph where ``function`` is called, and compile nothing that it runs."""
+    """Mark ``function`` as a graph break, and keep everything that it calls from being compiled."""
     if not hasattr(_frames, "set_code_exec_strategy"):  # Before torch 2.7.
         return _with_compiler_off(function)
     vars(_skipped(function))["_torchdynamo_disable"] = True
@@ -38,7 +38,7 @@ def untraced_methods(kind: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """Trace ``function`` as part of its caller's graph. If that fails, run it as it is, and compile nothing in it."""
+    """Trace ``function`` as part of its caller's graph. If that fails, run it eagerly, and compile nothing in it."""
     if HAS_OPS:
         return _skipped(function)
     vars(function)["_torchdynamo_disable_msg"] = "A graph through commlayer's calls needs torch 2.13 or later."
@@ -46,9 +46,9 @@ def inlined(function: F) -> F:
 
 
 def traced_as(substitute: Callable[..., Any]) -> Callable[[F], F]:
-    """As `inlined`, but trace ``substitute`` in the function's place.
+    """Like `inlined`, but trace ``substitute`` in place of the function.
 
-    A method with a substitute is for `inlined` functions to call: at a graph break, the compiler forgets its ``self``.
+    Call such a method only from an `inlined` function, because at a graph break the compiler loses its ``self``.
     """
 
     def mark(function: F) -> F:
@@ -62,14 +62,14 @@ def traced_as(substitute: Callable[..., Any]) -> Callable[[F], F]:
 def ordered_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Define ``torch.ops.commlayer.<name>``, whose calls the compiler neither drops, repeats nor reorders.
 
-    ``run`` must leave its inputs unchanged, and give new tensors. ``fake`` gives empty ones like them.
+    ``run`` must leave its inputs unchanged, and return new tensors. ``fake`` returns empty ones of the same shapes.
     """
     if not HAS_OPS:
         return None
     from torch._library.effects import EffectType
 
     def traced(*arguments: Any) -> Any:
-        _mend_graphs_cut_for_ddp()
+        _patch_ddp_subgraphs()
         return fake(*arguments)
 
     _library.define(f"{name}{schema}", tags=(torch.Tag.cudagraph_unsafe,))
@@ -80,7 +80,7 @@ def ordered_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[.
 
 
 def give_up_on_checkpoint() -> None:
-    """While tracing, have a surrounding ``checkpoint`` run eagerly: the compiler cannot recompute an ordered op."""
+    """Make a surrounding ``checkpoint`` run eagerly, since the compiler cannot recompute an ordered op."""
     if _is_tracing_a_checkpoint():
         _a_collective_in_a_checkpoint_is_not_compiled()
 
@@ -92,12 +92,16 @@ def _is_tracing_a_checkpoint() -> bool:
     return any(getattr(each.source_target, "__name__", "") == "tag_activation_checkpoint" for each in tracers)
 
 
-vars(_is_tracing_a_checkpoint)["_dynamo_marked_constant"] = True  # The compiler runs it, and keeps the answer.
+# The compiler calls it while tracing, and treats the result as a constant.
+vars(_is_tracing_a_checkpoint)["_dynamo_marked_constant"] = True
 
 
 @functools.cache
-def _mend_graphs_cut_for_ddp() -> None:
-    """torch takes the token that orders the ops for a piece's first result, unless its default compiler removed it."""
+def _patch_ddp_subgraphs() -> None:
+    """Patch a bug in the graphs that torch splits for DDP.
+
+    torch mistakes the token that orders our ops for a subgraph's first result, unless Inductor has removed the token.
+    """
     if torch.__version__ >= "2.15":
         return
     from torch._functorch._aot_autograd.runtime_wrappers import FakifiedOutWrapper
@@ -135,7 +139,7 @@ def _with_compiler_off(function: F) -> F:
 
 @untraced
 def _a_collective_in_a_checkpoint_is_not_compiled() -> None:
-    """Its name is the reason that torch gives for the graph break."""
+    """Break the graph. torch reports this function's name as the reason."""
 
 
 def _yes() -> bool:
@@ -144,5 +148,5 @@ def _yes() -> bool:
 
 @traced_as(_yes)
 def is_tracing() -> bool:
-    """For calls that are long enough not to notice the question."""
+    """Return whether torch.compile is tracing. Use it only in calls that can afford one more function call."""
     return False

@@ -1,4 +1,4 @@
-"""What commlayer and its adapters need from the process's surroundings."""
+"""Helpers for the process's environment: variables, launchers, deadlines, cores and interfaces."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-#: Each tells an MPI library how to reach its launcher.
+#: An MPI launcher sets one of these variables.
 _MPI_LAUNCHER_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
 
 _TIMER = """
@@ -27,7 +27,7 @@ os.kill(int(pid), signal.SIGKILL)
 
 @contextlib.contextmanager
 def variables(values: Mapping[str, object]) -> Iterator[None]:
-    """Set environment variables for a library that has no other way in, and put the old values back."""
+    """Set environment variables within a block, for a library that can be configured in no other way."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update({name: str(value) for name, value in values.items()})
     try:
@@ -42,9 +42,9 @@ def variables(values: Mapping[str, object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def hard_deadline(seconds: float, report: str, notice: tuple[float, str] | None = None) -> Iterator[None]:
-    """Print ``report`` and kill this process if the block outlasts its time, even while a library holds the GIL.
+    """Print ``report`` and kill this process if the block takes too long, even while a library holds the GIL.
 
-    A ``notice`` is an earlier time, and a text to print then.
+    ``notice`` is an earlier time in seconds, and a text to print then.
     """
     arguments = (os.getpid(), seconds, report, *(notice if notice and notice[0] < seconds else (0, "")))
     command = [sys.executable, "-I", "-S", "-c", _TIMER, *map(str, arguments)]
@@ -56,21 +56,21 @@ def hard_deadline(seconds: float, report: str, notice: tuple[float, str] | None 
 
 
 def mpi_launcher() -> Literal["none", "direct", "outer"]:
-    """Say whether an MPI launcher started this rank. An outer one started its torchrun, so MPI cannot start."""
+    """Return whether an MPI launcher started this rank. ``outer`` means through torchrun, where MPI cannot start."""
     if not any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES):
         return "none"
     return "outer" if "TORCHELASTIC_RUN_ID" in os.environ else "direct"
 
 
 def unlink_mpich_segments() -> None:
-    """MPICH removes its files in /dev/shm only if the job ends well. Once MPI has started, they need no name."""
+    """Unlink MPICH's files in /dev/shm, which it leaves behind if the job is killed. Its mappings stay valid."""
     with contextlib.suppress(OSError):
         for path in set(re.findall(r"(?m) (/dev/shm/mpich_\w+)$", Path("/proc/self/maps").read_text(errors="replace"))):
             Path(path).unlink(missing_ok=True)
 
 
 def register_torch_backend(factory: Callable[[Any, object], Any]) -> None:
-    """Make "commlayer" a backend of torch.distributed, unless it is one. This runs within ``import torch``."""
+    """Register "commlayer" as a backend of torch.distributed, once. This runs within ``import torch``."""
     from torch.distributed import Backend
 
     if not hasattr(Backend, "COMMLAYER"):
@@ -78,7 +78,7 @@ def register_torch_backend(factory: Callable[[Any, object], Any]) -> None:
 
 
 def usable_cores() -> set[int]:
-    """Those that this process may run on."""
+    """Return the cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 

@@ -1,4 +1,4 @@
-"""Hooks into Python's imports, for programs that do not import commlayer. It loads at start-up, without torch."""
+"""Import hooks, for programs that do not import commlayer. This module loads at start-up, without torch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _aliases: list[_Aliases] = []
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
-    """Pass a module to ``callback`` once it has been imported, which may be now or never."""
+    """Call ``callback`` with a module as soon as it is imported, or now if it already is."""
     if name in sys.modules:
         callback(sys.modules[name])
     else:
@@ -29,14 +29,14 @@ def replace(old: Callable[..., Any], new: Callable[..., Any], *, within: tuple[s
 
 
 def alias(targets: Mapping[str, str], is_wanted: Callable[[], bool]) -> None:
-    """Have the import of each name give its target. Their top-level package need not be installed."""
+    """Make the import of each name return its target module. The names' top-level package need not be installed."""
     _aliases.append(finder := _Aliases(targets, is_wanted))
     sys.meta_path.insert(0, finder)
 
 
 @contextlib.contextmanager
 def unaliased() -> Iterator[None]:
-    """Import the modules that aliases hide. Keep what the block imports: afterwards their names are aliases again."""
+    """Suspend the aliases, so that the block imports the real modules. Keep references: the aliases then return."""
     with contextlib.ExitStack() as stack:
         for finder in _aliases:
             stack.enter_context(finder.suspended())
@@ -77,7 +77,7 @@ class _Aliases:
     def __init__(self, targets: Mapping[str, str], is_wanted: Callable[[], bool]) -> None:
         self._targets, self._is_wanted, self._is_suspended = targets, is_wanted, False
         self._packages = {name.partition(".")[0] for name in targets}
-        self._made_up: set[str] = set()
+        self._synthetic: set[str] = set()
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if self._is_suspended or not (name in self._targets or name in self._packages) or not self._is_wanted():
@@ -86,7 +86,7 @@ class _Aliases:
             with self.suspended():
                 if importlib.util.find_spec(name) is not None:
                     return None
-            self._made_up.add(name)
+            self._synthetic.add(name)
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -109,10 +109,11 @@ class _Aliases:
             self._swap(hidden)
 
     def _swap(self, modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
-        """Put ``modules`` under the aliased names, and give those that were there."""
-        before = {name: sys.modules.pop(name) for name in {*self._targets, *self._made_up} if name in sys.modules}
+        """Put ``modules`` into ``sys.modules`` under the aliased names, and return the modules that were there."""
+        before = {name: sys.modules.pop(name) for name in {*self._targets, *self._synthetic} if name in sys.modules}
         sys.modules.update(modules)
         for package, _, child in (name.rpartition(".") for name in self._targets):
-            if package in self._packages and package in sys.modules:  # ``from package import child`` looks here first.
+            # ``from package import child`` looks at the package's attributes first.
+            if package in self._packages and package in sys.modules:
                 vars(sys.modules[package]).pop(child, None)
         return before

@@ -32,12 +32,12 @@ class Option:
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
-    """The known name that looks most like ``name``, if any is at least ``cutoff`` (0 to 1) alike."""
+    """Return the known name that is most like ``name``, if its similarity (0 to 1) is at least ``cutoff``."""
     return next(iter(difflib.get_close_matches(name, sorted(known), n=1, cutoff=cutoff)), None)
 
 
 def word(value: object) -> str:
-    """Text without its case, and without the spaces and quotes that env files leave around it."""
+    """Return the value as lower-case text, without the spaces and quotes that env files leave around it."""
     if isinstance(value, (list, tuple, dict, set)):
         raise ValueError("expected a single value")
     return str(value).strip().strip("'\"").strip().lower()
@@ -70,7 +70,7 @@ def boolean(value: object) -> bool:
 
 
 def duration(value: object) -> float:
-    """Seconds, from a number, a ``timedelta`` or text such as ``90s``, ``10m`` and ``1h30m``."""
+    """Parse seconds from a number, a ``timedelta`` or text such as ``90s``, ``10m`` and ``1h30m``."""
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, Real) and not isinstance(value, bool):
@@ -86,7 +86,7 @@ def duration(value: object) -> float:
 
 
 def indices(value: object) -> tuple[int, ...] | None:
-    """GPU indices from ``[2, 3]``, ``2,3`` or ``2``; ``all`` gives None."""
+    """Parse GPU indices from ``[2, 3]``, ``2,3`` or ``2``. Return None for ``all``."""
     if isinstance(value, (list, tuple, range)):
         items = [word(item) for item in value]
     elif word(value) == "all":

@@ -1,4 +1,4 @@
-"""torch.distributed over a Communicator."""
+"""The bridge: a torch.distributed process group that runs on a Communicator."""
 
 from commlayer.bridge.group import NAME, BridgeGroup
 from commlayer.bridge.registration import (

@@ -1,4 +1,4 @@
-"""torch's ``monitored_barrier``. It meets at the store, since MPI's and Bagua's calls cannot be given up."""
+"""torch's ``monitored_barrier``. The ranks meet at the store, since MPI's and Bagua's calls cannot be interrupted."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from commlayer.backend import Group
 from commlayer.errors import CommTimeoutError
 from commlayer.watch.reports import named
 
-#: Programs match on gloo's errors, which differ between rank 0 and the others.
+#: gloo's messages on rank 0 and on the other ranks. Programs match on this text, so ours includes it.
 _GLOO_WORDING = (
     "Rank {} timed out in monitoredBarrier.",
     "Rank {} successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0.",
@@ -17,7 +17,7 @@ _GLOO_WORDING = (
 
 
 def monitored_barrier(group: Group, number: int, timeout: timedelta | float | None) -> None:
-    """Raise on every rank that came, with all that did not come in time."""
+    """Wait for all ranks. At the timeout, every rank that arrived raises an error that names the missing ones."""
     limit = group.timeout if timeout is None else timeout
     seconds, start = limit.total_seconds() if isinstance(limit, timedelta) else limit, time.monotonic()
     store, arrivals = group.store, f"barriers/arrivals/{number}"

@@ -16,7 +16,8 @@ from commlayer.core.arguments import BitwiseOp
 from commlayer.core.communicator import Communicator
 from commlayer.core.operands import operand
 
-# torch makes a new object for the op of each call. Its hash is the op's number, and far quicker to get than its name.
+# Maps the hash of torch's op to ours. torch makes a new op object for each call, and its hash is far quicker to get
+# than its name.
 _OPS = {
     hash(dist.ReduceOp(getattr(dist.ReduceOp, "PRODUCT" if op is ReduceOp.PROD else op.name))): op
     for op in (*ReduceOp, *BitwiseOp)
@@ -28,7 +29,7 @@ class _PremultipliedSum(NamedTuple):
 
 
 def our_op(opts: Any) -> Any:
-    """Translate one of torch's ops, or the one in its options. The Communicator names what is none."""
+    """Translate one of torch's ops, or the op in its options. The Communicator refuses an unknown one later."""
     op = getattr(opts, "reduceOp", opts)
     found = _OPS.get(hash(op))
     if found is None and getattr(op, "op", None) == dist.ReduceOp.PREMUL_SUM:
@@ -72,7 +73,7 @@ def all_gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor) -> None
 
 
 def all_gather_single(comm: Communicator, output: Tensor, t: Tensor) -> None:
-    """Like NCCL, it takes an output of any shape. torch's SyncBatchNorm relies on that."""
+    """Accept an output of any shape, as NCCL does. torch's SyncBatchNorm relies on that."""
     if output.numel() != comm.world_size * t.numel():
         raise comm.context.checks["all_gather"].wrong_value(
             f"the output has {output.numel()} elements, but needs {comm.world_size} times the input's {t.numel()}."
@@ -81,7 +82,7 @@ def all_gather_single(comm: Communicator, output: Tensor, t: Tensor) -> None:
 
 
 def gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor, dst: int) -> None:
-    """``outputs`` is empty on the other ranks."""
+    """Gather into ``outputs`` on rank ``dst``. The list is empty on the other ranks."""
     joined = comm.gather(_joined([t]), dst)
     if joined is not None:
         if sum(_sizes(comm, "gather", outputs)) != len(joined):
@@ -92,7 +93,7 @@ def gather(comm: Communicator, outputs: Sequence[Tensor], t: Tensor, dst: int) -
 
 
 def scatter(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], src: int) -> None:
-    """``inputs`` is empty on the other ranks."""
+    """Scatter ``inputs`` from rank ``src``. The list is empty on the other ranks."""
     if comm.rank != src:
         whole = output.new_empty(comm.world_size * output.numel(), device="meta")
     elif set(_sizes(comm, "scatter", inputs)) == {output.numel()}:
@@ -152,11 +153,12 @@ def _sizes(comm: Communicator, call: str, tensors: Sequence[Tensor]) -> list[int
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     flat = [t if t.dim() == 1 and len(tensors) == 1 else t.detach().reshape(-1) for t in tensors]
-    return flat[0] if len(flat) == 1 else torch.cat(flat, out=flat[0].new_empty(0))  # With out, autocast stays away.
+    # Passing out keeps autocast from changing the dtype.
+    return flat[0] if len(flat) == 1 else torch.cat(flat, out=flat[0].new_empty(0))
 
 
 def _into(output: Tensor, collective: Callable[[Tensor | None], Tensor]) -> None:
-    """Have a collective on flat tensors write to ``output``, directly where its layout allows."""
+    """Run a collective on flat tensors, and put its result in ``output``. A contiguous output needs no copy."""
     if output.is_contiguous():
         collective(_joined([output]))
     else:

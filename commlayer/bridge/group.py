@@ -25,7 +25,7 @@ from commlayer.core.work import Work as OurWork
 
 NAME = "commlayer"
 
-# torch wraps most arguments in a list of one, from the days when a process could drive several GPUs.
+# torch wraps most tensor arguments in a list of one.
 Tensors = Sequence[Tensor]
 Lists = Sequence[Tensors]
 Work = dist.Work
@@ -33,9 +33,9 @@ Work = dist.Work
 
 @dynamo.untraced_methods
 class BridgeGroup(dist.ProcessGroup):
-    """It owns its communicator, whose thread carries out the calls while the caller computes.
+    """A process group that owns a Communicator. Async calls run on that communicator's thread.
 
-    A method that is missing here shows as "No backend type associated with device type cpu".
+    If torch calls a method that is missing here, it raises "No backend type associated with device type cpu".
     """
 
     supports_splitting = supports_coalescing = False
@@ -52,7 +52,7 @@ class BridgeGroup(dist.ProcessGroup):
         self._executor, self._barriers = comm.context.executor, itertools.count()
         self._meets_at_store = has_own_timeout and not comm.context.adapter.interruptible
         self._wake = self._executor.queue.wake
-        #: The handle of every blocking call, for which NCCL gives None. A new one costs as much as a small call.
+        #: All blocking calls return this one handle, since creating a handle costs as much as a small call.
         self._finished = BridgeWork((), (), self._wake)
         comm.context.before_close.append(self._messages.close)
         compat.allow_monitored_barrier(BridgeGroup)
@@ -171,7 +171,7 @@ class BridgeGroup(dist.ProcessGroup):
         return BridgeWork(batch, [], self._wake)
 
     def _barrier_with_timeout(self, comm: Communicator) -> None:
-        """Programs probe for their peers with such a barrier, and expect an error where MPI's would end the process."""
+        """Raise if a peer is late. Programs probe for peers with a barrier, and MPI's timeout would end the process."""
         self.monitored_barrier()
         comm.barrier()
 

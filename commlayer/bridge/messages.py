@@ -27,7 +27,7 @@ class _Receive:
     target: Tensor
     src: int | None
     tag: int
-    #: Its result is the sender's rank.
+    #: The handle, whose result is the sender's rank.
     done: Work[int]
 
     def takes(self, src: int, tag: int) -> bool:
@@ -44,12 +44,13 @@ class _Message(NamedTuple):
 
 
 class Messages:
-    """Each direction between two ranks has its own link and thread, so two ranks may both send first.
+    """The sends and receives of one process group.
 
-    A receive may be posted long before its message, so it is timed only while somebody waits for its handle.
+    Each direction between two ranks has its own link and thread, so two ranks may both send first. A receive may be
+    posted long before its message, so it is timed only while something waits for its handle.
 
-    A header with the tag and size goes before each message. Senders also count their messages in the store, where
-    a receive from any rank looks for them: a blocking read on every link could never be called off.
+    A header with the tag and size precedes each message. Senders also count their messages in the store. A receive from
+    any rank polls those counts, because a blocking read on every link could not be cancelled.
     """
 
     def __init__(self, comm: Communicator) -> None:
@@ -62,7 +63,7 @@ class Messages:
         self._stopped = False
         self._lock = threading.RLock()
         self._waiting: list[_Receive] = []
-        self._early: list[_Message] = []
+        self._unmatched: list[_Message] = []
         self._sent: collections.Counter[int] = collections.Counter()
         self._read: collections.Counter[int] = collections.Counter()
 
@@ -90,21 +91,21 @@ class Messages:
         check.tensor(t, written=True)
         src = None if src is None else check.peer(src, "src")
         receive = _Receive(t, src, tag, Work(functools.partial(self._wait, "recv", src)))
-        _settle(t)
+        _synchronize(t)
         with self._lock:
-            index = next((i for i, early in enumerate(self._early) if receive.takes(early.src, early.tag)), None)
+            index = next((i for i, early in enumerate(self._unmatched) if receive.takes(early.src, early.tag)), None)
             if index is not None:
-                self._deliver(self._early.pop(index), receive)
+                self._deliver(self._unmatched.pop(index), receive)
                 return receive.done
             self._waiting.append(receive)
             if src is None:
-                self._submit((None, self._comm.rank), lambda: self._look_out(receive))
+                self._submit((None, self._comm.rank), lambda: self._poll_senders(receive))
             else:
                 self._start_reading(src)
         return receive.done
 
     def close(self, abort: bool) -> None:
-        """Let messages that are on their way leave, unless the communicator has failed."""
+        """Finish the pending sends, unless the communicator is being aborted, and stop the threads."""
         try:
             for (src, _), thread in list(self._threads.items()):
                 if src == self._comm.rank and not abort:
@@ -123,8 +124,8 @@ class Messages:
 
         def until_done() -> None:
             while not work.join(0.1):
-                if context.monitor.verdict is not None:
-                    raise context.monitor.verdict
+                if context.monitor.diagnosis is not None:
+                    raise context.monitor.diagnosis
 
         if not work.is_completed():
             peers = [] if peer is None else [peer]
@@ -132,7 +133,7 @@ class Messages:
 
     def _link(self, src: int, dst: int) -> Communicator:
         if (src, dst) not in self._links:
-            # Nothing can call off a library's connecting, so it starts only once both ends want it.
+            # A library's connect cannot be cancelled, so wait until both ranks have asked for the link.
             self._store.add(f"wanted/{src}/{dst}", 1)
             while self._store.add(f"wanted/{src}/{dst}", 0) < 2:
                 if self._stopped:
@@ -166,9 +167,9 @@ class Messages:
                 receive.done.finish(error=error)
             raise
         with self._lock:
-            receive = receive or self._claim(src, tag)  # One may have been posted meanwhile.
+            receive = receive or self._claim(src, tag)  # A matching receive may have been posted meanwhile.
             if receive is None:
-                self._early.append(_Message(src, tag, values))
+                self._unmatched.append(_Message(src, tag, values))
                 return
         self._deliver(_Message(src, tag, values), receive)
 
@@ -191,11 +192,11 @@ class Messages:
             return
         if values is not target:
             operand(target).write_from(values)
-        _settle(target)
+        _synchronize(target)
         receive.done.finish(message.src)
 
-    def _look_out(self, receive: _Receive) -> None:
-        """Have each message that a peer announces read, until one is for this receive."""
+    def _poll_senders(self, receive: _Receive) -> None:
+        """Poll the senders' counts in the store, and read each new message until one matches this receive."""
         comm, seen = self._comm, collections.Counter[int]()
         try:
             while receive in self._waiting and not self._stopped:
@@ -215,7 +216,7 @@ class Messages:
                     receive.done.finish(error=error)
 
 
-def _settle(t: Tensor) -> None:
-    """A reading thread may be running already, so no event can order it with the caller's stream."""
+def _synchronize(t: Tensor) -> None:
+    """Wait for the current stream. An event cannot order it with a reading thread that is already running."""
     if t.is_cuda:
         torch.cuda.current_stream(t.device).synchronize()

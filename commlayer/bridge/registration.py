@@ -1,4 +1,4 @@
-"""Gives communicators their torch process groups: the library's own where torch has it, else the bridge."""
+"""Creates a communicator's torch process group: the library's own if torch has it, or else the bridge."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from commlayer.core import world
 from commlayer.core.communicator import Communicator
 from commlayer.core.context import Context
 
-# torch's factory cannot be passed a communicator, so the one that is being registered waits here.
+# torch's backend factory takes no argument of ours, so the communicator being registered is passed in this list.
 _registering: list[Communicator] = []
 _default_groups = itertools.count()
 
@@ -30,9 +30,9 @@ def start_torch_distributed(comm: Communicator, *, over_bridge: bool = False) ->
         store = dist.PrefixStore("torch", group.store)
         dist.init_process_group(backend, store=store, rank=comm.rank, world_size=comm.world_size, timeout=group.timeout)
     if comm.world_size == 1:
-        sys.excepthook = hook  # torch's own puts "[rank0]:" before each line of a traceback.
+        sys.excepthook = hook  # Undo torch's hook, which puts "[rank0]:" before each line of a traceback.
     assert dist.group.WORLD is not None
-    _adopt(comm, dist.group.WORLD)
+    _attach_group(comm, dist.group.WORLD)
 
 
 def is_registering() -> bool:
@@ -41,17 +41,17 @@ def is_registering() -> bool:
 
 
 def process_group(comm: Communicator) -> dist.ProcessGroup:
-    """Give a torch process group of ``comm``'s ranks. All of them must ask together the first time."""
+    """Return a torch process group of ``comm``'s ranks. The first call is collective."""
     comm.context.executor.require_open("DistributedDataParallel")
     if (known := comm.context.process_group) is not None:
         return known
     group = comm.context.group
     with _backend_for(comm) as backend:
         store = dist.PrefixStore("torch", group.store)
-        return _adopt(comm, compat.new_group(backend, store, group.ranks, f"{NAME}:{group.name}", group.timeout))
+        return _attach_group(comm, compat.new_group(backend, store, group.ranks, f"{NAME}:{group.name}", group.timeout))
 
 
-def _adopt(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
+def _attach_group(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
     context = comm.context
     context.process_group = group
     context.after_close.callback(setattr, context, "process_group", None)
@@ -62,22 +62,23 @@ def _adopt(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
 
 @contextlib.contextmanager
 def _backend_for(comm: Communicator, over_bridge: bool = False) -> Iterator[str]:
-    """Give the name under which torch makes a group for ``comm``."""
+    """Yield the backend name to pass to torch for a group over ``comm``."""
     _registering.append(comm)
     try:
-        # Only the bridge compares calls, and gives them the contract's layouts.
+        # With check, use the bridge on every backend: only the bridge compares calls and accepts every layout.
         yield NAME if over_bridge or comm.context.check else comm.context.adapter.torch_backend or NAME
     finally:
         _registering.pop()
 
 
 def create_group(request: Any, open_world: Callable[[Any], Communicator]) -> BridgeGroup:
-    """Be torch's factory for the backend. ``open_world`` serves an ``init_process_group`` that no init() preceded."""
-    # DDP sends a bucket as soon as this rank has it, so its calls and the user's interleave differently by rank.
+    """Create a group for torch. ``open_world`` serves an ``init_process_group`` that no init() preceded."""
+    # Each group gets a duplicate context. DDP sends a bucket as soon as this rank has it, so DDP's calls and the user's
+    # interleave differently on each rank, and need separate orders.
     if _registering:
         return _group_over(_registering[-1].context.duplicate("bridge"))
     timeout = own_timeout(request)
-    if dist.is_initialized():  # This is dist.new_group, which only the members get through.
+    if dist.is_initialized():  # This is dist.new_group, which calls the factory on the members only.
         default = dist.group.WORLD
         parent = default.comm if isinstance(default, BridgeGroup) else world.current()
         ranks = list(request.global_ranks_in_group) or range(parent.world_size)
@@ -90,7 +91,7 @@ def create_group(request: Any, open_world: Callable[[Any], Communicator]) -> Bri
 
 
 def own_timeout(request: Any) -> timedelta | None:
-    """Give the timeout that the program has asked torch for. None leaves it to the setting."""
+    """Return the timeout that the program passed to torch, or None if the ``timeout`` setting applies."""
     return None if request.timeout == dist.default_pg_timeout else request.timeout
 
 

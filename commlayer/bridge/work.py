@@ -19,7 +19,7 @@ from commlayer.errors import CommError, CommTimeoutError
 
 @dynamo.untraced_methods
 class BridgeWork(dist.Work):
-    """Stands for any number of calls. torch can make a handle from a future too, but that one swallows errors."""
+    """The handle of one or more calls. torch could make one from a future, but that kind swallows errors."""
 
     def __init__(self, works: Sequence[Work[Any]], results: Sequence[Tensor], wake: Callable[[], None]) -> None:
         dist.Work.__init__(self)
@@ -35,7 +35,7 @@ class BridgeWork(dist.Work):
                 )
             work.wait()
         if recent_work is not None and self in recent_work:
-            recent_work.remove(self)  # So that its tensors can be freed.
+            recent_work.remove(self)  # Drop the reference, so that the call's tensors can be freed.
         return True
 
     def is_completed(self) -> bool:
@@ -57,10 +57,10 @@ class BridgeWork(dist.Work):
 
 
 def future_of(works: Sequence[Work[Any]], value: Any, gpus: list[torch.device], wake: Callable[[], None]) -> Any:
-    """Give torch's future of ``value``, for when all of ``works`` have ended."""
+    """Return a torch future that yields ``value`` once all ``works`` have ended."""
     ended = itertools.count(1)
     outcome: Any = torch.futures.Future(devices=list(gpus))
-    # set_exception only stores the error as a value. Raised again in a callback, it reaches torch's C++ too.
+    # set_exception only stores the error as a value. Raising it again in a callback makes torch's C++ see it too.
     checked = outcome.then(lambda future: future.wait())
 
     def note_one() -> None:
@@ -73,5 +73,5 @@ def future_of(works: Sequence[Work[Any]], value: Any, gpus: list[torch.device], 
 
     for work in works:
         work.then(note_one)
-    wake() if works else note_one()  # Whoever waits for a future does not run the call.
+    wake() if works else note_one()  # Wake the queue's thread, since waiting for a future does not run the call.
     return checked

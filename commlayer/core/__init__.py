@@ -1,1 +1,1 @@
-"""The Communicator and what it rests on: argument checks, routes, work handles, settings, the registry."""
+"""The Communicator and its parts: argument checks, routes, work handles, settings and the registry of adapters."""

@@ -19,7 +19,7 @@ _TORCH_OP = type(dist.ReduceOp.SUM)
 
 
 class BitwiseOp(str, enum.Enum):
-    """The reductions that torch has beside those of the contract. Only the bridge passes them."""
+    """torch's bitwise reductions. The Communicator's contract does not have them, so only the bridge passes them."""
 
     BAND = "band"
     BOR = "bor"
@@ -32,7 +32,7 @@ Op = ReduceOp | BitwiseOp
 
 
 class WithSplits(NamedTuple):
-    """An op and its splits, where a plain tuple would be a wrong op."""
+    """The op and the splits of a reduce_scatter. A class of its own tells the pair from a tuple passed as the op."""
 
     op: Any
     splits: tuple[int, ...] | None
@@ -45,13 +45,13 @@ def is_defined(op: ReduceOp, dtype: torch.dtype) -> bool:
 
 
 def op_name(op: Any) -> Any:
-    """Give the name of one of our ops or of torch's. Anything else comes back as it is."""
+    """Return the name of one of commlayer's or torch's ops. Any other value is returned unchanged."""
     kind = getattr(op, "op", op)  # An instance of torch's ReduceOp holds one of its constants.
     return kind.name if isinstance(kind, (_TORCH_OP, ReduceOp)) else kind
 
 
 def even_splits(rows: int, parts: int) -> list[int]:
-    """Row counts as ``torch.tensor_split`` makes them: the first parts take the remainder."""
+    """Return row counts as ``torch.tensor_split`` makes them: the first parts take the remainder."""
     size, remainder = divmod(rows, parts)
     return [size + 1] * remainder + [size] * (parts - remainder)
 
@@ -92,7 +92,10 @@ class Arguments:
         return [self.tensor(value, f"tensors[{index}]", written=True) for index, value in enumerate(values)]
 
     def out(self, value: Any, like: Operand, shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Check the caller's buffer for a result, if there is one, and give ``shape``. None rows admit any number."""
+        """Check the caller's ``out`` buffer, if there is one, and return ``shape``.
+
+        If ``shape[0]`` is None, the buffer may have any number of rows.
+        """
         if value is None:
             return shape
         out = self.tensor(value, "out", written=True)
@@ -163,7 +166,10 @@ class Arguments:
         return counts
 
     def key(self, counts: Any, name: str) -> tuple[int, ...] | None:
-        """Give row counts in a form that the call cache can look up. Plain integers are checked only on a miss."""
+        """Return row counts as a tuple, which the call cache can hash.
+
+        Plain integers are not checked here: the collective checks them when the cache misses.
+        """
         if counts is None or (type(counts) in (list, tuple) and _INT.issuperset(map(type, counts))):
             return counts if counts is None else tuple(counts)
         return tuple(self.counts(counts, name))
@@ -184,7 +190,7 @@ class Checks(dict[str, Arguments]):
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._place = rank, world_size
-        # torch.compile traces their lookup, and would compile again once an entry had appeared.
+        # Create these entries now. torch.compile traces their lookup, and would recompile if one appeared later.
         self.update({call: self[call] for call in ("reduce", "all_gather", "reduce_scatter", "all_to_all")})
 
     def __missing__(self, call: str) -> Arguments:

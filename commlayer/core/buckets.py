@@ -17,8 +17,8 @@ _BUCKET_BYTES = 16 << 20
 
 
 def all_reduce(transport: Transport, operands: list[Operand], op: Op) -> list[Operand]:
-    # Memory that is listed twice, as tied weights are, must be reduced once. Which tensors overlap may differ between
-    # ranks, so all of them travel, and the later ones are copied before anything is written.
+    # Memory that is listed twice, as tied weights are, must be reduced only once. Ranks may differ in which tensors
+    # overlap, so every tensor is sent. Overlapping ones are copied first, before any is overwritten.
     copies = {x: x.tensor.new_empty(x.shape.numel()) for x in _overlapping(operands)}
     for x, copy in copies.items():
         x.read_into(copy)
@@ -56,8 +56,8 @@ def _run(
 
 
 def _overlapping(operands: list[Operand]) -> Iterator[Operand]:
-    """Give enough of the operands that the rest share no memory with each other."""
-    end = 0  # Host and GPU memory have one address space.
+    """Yield the operands that overlap an earlier one. The remaining operands share no memory with each other."""
+    end = 0  # Host and GPU memory share one address space, so their addresses can be compared.
     for (start, stop), x in sorted(((x.span(), x) for x in operands), key=lambda entry: entry[0]):
         if start < end:
             yield x
@@ -66,7 +66,7 @@ def _overlapping(operands: list[Operand]) -> Iterator[Operand]:
 
 
 def _buckets(operands: list[Operand]) -> Iterator[list[Operand]]:
-    """Group by dtype and size alone, which all ranks agree on."""
+    """Group operands into buckets by dtype and size only, so that all ranks form the same buckets."""
     filling: dict[torch.dtype, tuple[list[Operand], int]] = {}
     for x in operands:
         if x.nbytes >= _ALONE_BYTES:

@@ -13,34 +13,38 @@ from commlayer.watch.stats import Totals
 
 
 class Route(NamedTuple):
-    """A way through the library. Its functions take a call's tensors, as ``(t)`` or ``(out, t)``."""
+    """The library calls that carry out one `Call`. Both functions take its tensors, as ``(t)`` or ``(out, t)``."""
 
-    #: Returns once the result is there.
+    #: Runs the call, and returns once the result is ready.
     run: Callable[..., Any]
-    #: Hands the whole call to the library, and returns at once. None where a thread has to carry it out.
+    #: Starts the call in the library and returns at once. None if an async call needs the communicator's thread.
     launch: Callable[..., Pending] | None = None
 
 
 @dataclass(slots=True)
 class Call:
-    """All that follows from a collective's arguments and its tensors' dtype, shape, layout and device."""
+    """A prepared collective: all that its arguments and its tensors' dtype, shape, layout and device decide.
 
-    #: What the ranks must agree on.
+    A `Call` holds no tensor, so the call cache reuses it for every later call of the same kind.
+    """
+
+    #: What all ranks must agree on: the collective's name, dtype, shape, op and root.
     signature: Signature
-    #: The size of the input.
+    #: The size of the input in bytes, for ``comm.stats()``.
     nbytes: int
-    #: Takes the tensors of the first run. It comes that late because an adapter binds to the call that is under way.
+    #: Chooses the route. The executor calls this at the first run, with that run's tensors. It cannot happen earlier,
+    #: because `Backend.bind` reads the signature of the call that is running.
     bind: Callable[..., Route]
-    #: The shape to allocate if the caller passes no ``out``. None for a call that is in place, or that `has_result`.
+    #: The shape to allocate if the caller passes no ``out``. None if the call is in place, or if it `has_result`.
     out_shape: tuple[int, ...] | None = None
     #: Whether `run` returns the result. Otherwise the result is ``out``, or ``t`` if there is none.
     has_result: bool = False
     entry: Entry = field(init=False)
     digest: int = field(init=False)
 
-    # The executor fills in the rest.
+    # `run` and `launching` are set at the first run. The context sets `totals` and `out_nbytes`.
     run: Callable[..., Any] | None = None
-    #: The same call with `Route.launch` as its `run`.
+    #: A copy of this call whose `run` is `Route.launch`, for async calls that the library runs by itself.
     launching: Call | None = None
     totals: Totals = field(default_factory=Totals)
     out_nbytes: int = 0

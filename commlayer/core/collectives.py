@@ -1,7 +1,7 @@
-"""What each tensor collective means: its checks, and the primitive that carries it out.
+"""The prepare function of each tensor collective: it checks the arguments, and returns a `Call`.
 
-`Context.call` caches what these functions give. So a `Call` must follow from the last argument and the tensors'
-dtype, shape, layout and device alone, and must keep no tensor of the caller's.
+All have the parameters of `context.Prepare`. `Context.call` caches their results. So a `Call` must depend only on the
+last argument and on the tensors' dtype, shape, layout and device, and must not keep the caller's tensors.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def all_reduce(transport: Transport, check: Arguments, t: Any, _out: None, op: A
 
 
 def all_reduce_sparse(context: Context, t: Tensor) -> None:
-    """Sum a sparse tensor in place. The contract has none, so only the bridge and ``nn`` call this."""
+    """Sum a sparse tensor in place. The contract has no sparse tensors, so only the bridge and ``nn`` call this."""
     signature = ("all_reduce", t.dtype, t.shape, "sparse")
     context.collective(signature, lambda t: rows.all_reduce_sparse(context.transport, t), t)
 
@@ -45,7 +45,7 @@ def reduce(transport: Transport, check: Arguments, t: Any, _out: None, arguments
 
 
 def all_gather(transport: Transport, check: Arguments, t: Any, out: Any, splits: Counts | bool) -> Call:
-    """``splits`` is True where the ranks have to exchange them."""
+    """``splits`` is the ranks' row counts, None if they are equal, or True if the ranks must first exchange them."""
     x = check.tensor(t)
     mine, *row = x.shape or (1,)
     if splits is True:
@@ -72,7 +72,7 @@ def reduce_scatter(transport: Transport, check: Arguments, t: Any, out: Any, arg
 
 
 def all_to_all(transport: Transport, check: Arguments, t: Any, out: Any, counts: tuple[Counts, Counts, bool]) -> Call:
-    """``counts`` has the rows to send, those to expect, and whether to have the peers confirm the latter."""
+    """``counts`` is the rows to send, the rows to receive, and whether the peers must confirm the rows to receive."""
     x = check.tensor(t)
     sent, row, confirm = check.splits(counts[0], x), x.shape[1:], counts[2]
     signature = ("all_to_all", x.dtype, ("*", *row), *([] if counts[1] is None else ["recv_splits"]))
@@ -102,7 +102,7 @@ def scatter(transport: Transport, check: Arguments, t: Any, out: Any, src: Any) 
     shape = check.out(out, x, (counts[check.rank], *x.shape[1:]))
     elements = rows.elements(counts, x.shape)
     sent = elements if src == check.rank else (0,) * check.world_size
-    bind = transport.binder("all_to_all", (rows.only(src, elements[check.rank], check.world_size), sent))
+    bind = transport.binder("all_to_all", (rows.counts_for_peer(src, elements[check.rank], check.world_size), sent))
     return Call(
         ("scatter", x.dtype, x.shape, src), x.nbytes, bind if src == check.rank else _sending_nothing(bind), shape
     )

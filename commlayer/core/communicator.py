@@ -1,4 +1,4 @@
-"""The Communicator: what each collective means, on every backend."""
+"""The Communicator: the public methods for collectives and messages, which mean the same on every backend."""
 
 from __future__ import annotations
 
@@ -33,10 +33,21 @@ Async = Literal[True]
 
 
 class Communicator:
-    """A group of ranks that make the same calls in the same order. `commlayer.init` and `split` make one.
+    """A group of ranks that make the same calls in the same order. `commlayer.init` and `split` create one.
 
-    Tensor calls take torch tensors, NumPy arrays and CuPy arrays in any layout, and return the same kind. Autograd
-    does not see them. With ``async_op=True`` they return a `Work`, whose ``wait()`` gives the result.
+    Tensor calls take torch tensors, NumPy arrays and CuPy arrays in any layout, and return the same kind. Autograd does
+    not see them. With ``async_op=True`` they return a `Work`, whose ``wait()`` returns the result.
+
+    An ``op`` is ``"sum"``, ``"avg"``, ``"max"``, ``"min"`` or ``"prod"``, a `ReduceOp`, or one of torch's. ``out`` is a
+    buffer for the result, which is otherwise allocated. Rows are indices of dim 0.
+
+    Attributes:
+        rank: This process's index in the group.
+        world_size: The number of ranks in the group.
+        local_rank: This process's index among the job's ranks on its host.
+        local_world_size: The number of the job's ranks on this host.
+        device: The device that this rank computes on.
+        backend: The backend's name.
     """
 
     def __init__(
@@ -46,7 +57,7 @@ class Communicator:
 
     @classmethod
     def over(cls, context: Context) -> Communicator:
-        """Give the communicator of a subgroup that `context` has made."""
+        """Wrap a context that `Context.subgroup` or `Context.duplicate` has made."""
         comm = cls.__new__(cls)
         cls._attach(comm, context)
         return comm
@@ -56,18 +67,19 @@ class Communicator:
         self.rank, self.world_size = group.rank, group.world_size
         self.device, self.backend = group.device, context.backend
         self.local_rank, self.local_world_size = group.local_rank, group.local_world_size
-        #: For the layers above, such as the bridge and ``nn``.
+        #: The interface for the layers above, such as the bridge and ``nn``.
         self.context = context
         self._checks, self._transport, self._splits = context.checks, context.transport, itertools.count(1)
         context.name = custom_ops.register(self)
-        context.after_close.enter_context(contextlib.nullcontext(self))  # A graph holds the name alone.
+        # Keep this object alive until it closes: a compiled graph refers to it by name only.
+        context.after_close.enter_context(contextlib.nullcontext(self))
 
     def __repr__(self) -> str:
         state = ", closed" if self.context.monitor.state is CLOSED else ""
         return f"<Communicator {self.backend}: rank {self.rank} of {self.world_size} on {self.device}{state}>"
 
     def __deepcopy__(self, memo: object) -> Communicator:
-        return self  # A copy of a module that holds one talks to the same ranks.
+        return self  # A copy of a module must keep talking to the same ranks.
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Communicator cannot be pickled. To save a module that holds one, save its state_dict().")
@@ -132,7 +144,7 @@ class Communicator:
     def reduce_scatter(
         self, t: Any, op: Op = "sum", *, out: Any = None, splits: Rows = None, async_op: bool = False
     ) -> Any:
-        """Give this rank's rows of the reduction, split by ``splits`` or as ``torch.tensor_split`` does."""
+        """Return this rank's rows of the reduction. ``splits`` defaults to the row counts of ``torch.tensor_split``."""
         if splits is not None:
             op = WithSplits(op, self._checks["reduce_scatter"].key(splits, "splits"))
         return self.context.call(collectives.reduce_scatter, t, out, op, async_op)
@@ -163,7 +175,7 @@ class Communicator:
     def all_reduce_many(self, tensors: Iterable[T], op: Op = "sum", *, async_op: Async) -> Work[list[T]]: ...
     @dynamo.inlined
     def all_reduce_many(self, tensors: Iterable[Any], op: Op = "sum", *, async_op: bool = False) -> Any:
-        """`all_reduce` each tensor, in few calls, and return them as a list."""
+        """`all_reduce` each tensor, packing small ones into buckets, and return them as a list."""
         if dynamo.is_tracing():
             return traced.many(self.context, "all_reduce_many", tensors, async_op, op=op)
         check = self._checks["all_reduce_many"]
@@ -179,7 +191,7 @@ class Communicator:
     def broadcast_many(self, tensors: Iterable[T], src: int = 0, *, async_op: Async) -> Work[list[T]]: ...
     @dynamo.inlined
     def broadcast_many(self, tensors: Iterable[Any], src: int = 0, *, async_op: bool = False) -> Any:
-        """`broadcast` each tensor, in few calls, and return them as a list."""
+        """`broadcast` each tensor, packing small ones into buckets, and return them as a list."""
         if dynamo.is_tracing():
             return traced.many(self.context, "broadcast_many", tensors, async_op, src=src)
         check = self._checks["broadcast_many"]
@@ -215,7 +227,7 @@ class Communicator:
 
     @dynamo.inlined
     def send(self, t: Any, dst: int) -> None:
-        """Send ``t`` to a `recv` on rank ``dst``. This may wait for that call, but for no other."""
+        """Send ``t`` to rank ``dst``. This may block until that rank calls `recv`, but waits for no other call."""
         if dynamo.is_tracing():
             traced.through_op(self.context, "send", None, t=t, dst=dst)
         else:
@@ -229,7 +241,7 @@ class Communicator:
             return cast(T, traced.through_op(self.context, "recv", t, t=t, src=src))
         check = self._checks["recv"]
         self.context.message("recv", x := check.tensor(t, written=True), check.peer(src, "src"))
-        x.result()  # For CuPy, this orders its stream after the write.
+        x.result()  # For a CuPy array, this orders CuPy's stream after the write.
         return t
 
     @dynamo.inlined
@@ -280,7 +292,7 @@ class Communicator:
 
     @dynamo.untraced
     def stats(self) -> dict[str, CallStats]:
-        """Give, by the name of the call, how many were made, the bytes passed to them, and the host's time in them."""
+        """Return the number of calls, their input bytes and the host's seconds in them, by the name of the call."""
         return self.context.counters.snapshot()
 
     @dynamo.untraced
@@ -297,7 +309,7 @@ class Communicator:
     @dynamo.untraced
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, SystemExit):
-            exits.follow(error)
+            exits.track(error)
         self.context.close(wait=error is None or (isinstance(error, SystemExit) and not error.code))
 
 

@@ -1,6 +1,6 @@
-"""What stands behind a Communicator, as ``comm.context``: the interface for the bridge, ``nn`` and the launcher.
+"""The state behind a Communicator, ``comm.context``: the interface for the bridge, ``nn`` and the launcher.
 
-docs/architecture.md describes it. It is no part of what users may rely on.
+docs/architecture.md describes it. It is not part of the public API.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from commlayer.core import subgroups, traced
 from commlayer.core.arguments import Arguments, Checks
 from commlayer.core.call import Call, Route
 from commlayer.core.executor import Executor
-from commlayer.core.operands import Operand, delivered, overlap
+from commlayer.core.operands import Operand, overlap, unwrap_result
 from commlayer.core.settings import TRAINING_OPTIONS
 from commlayer.core.transport import Transport
 from commlayer.errors import CommError
@@ -36,13 +36,13 @@ from commlayer.watch.stats import Counters
 from commlayer.watch.watchdog import Watchdog
 
 T = TypeVar("T")
-#: Checks ``t``, ``out`` and a collective's other arguments. Its name is the collective's.
+#: A function of `collectives`: ``prepare(transport, check, t, out, argument)``. It is named after its collective.
 Prepare = Callable[[Transport, Arguments, Any, Any, Any], Call]
 
 _CACHED_CALLS = 4096
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _PROFILER = compat.profiler
-_NEVER = timedelta(days=400)
+_NO_TIMEOUT = timedelta(days=400)
 _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
@@ -62,26 +62,26 @@ class Context:
         group = self.group = adapter.group
         self.adapter, self.backend, self.check = adapter, backend, check
         self.counters = Counters() if counters is None else counters
-        #: The checks of arguments, by the name of the call.
+        #: The argument checkers, by the name of the call.
         self.checks = Checks(group.rank, group.world_size)
         self.transport = Transport(adapter)
         self.monitor = Monitor(group, backend, adapter)
         self._watchdog = watchdog if group.world_size > 1 else None
         self.executor = Executor(self.transport, self.monitor, self._watchdog, check=check)
-        #: The values of the settings for training, which subgroups share.
+        #: The values of the training settings. Subgroups share this dict.
         self.settings: dict[str, Any] = {key: option.default for key, option in TRAINING_OPTIONS.items()}
         #: The communicator's name in compiled graphs.
         self.name = ""
         #: torch's group of the same ranks, once the bridge has made one.
         self.process_group: torch.distributed.ProcessGroup | None = None
-        #: `close` calls these first, with whether it aborts.
+        #: Callbacks that `close` runs first. Each is told whether the communicator is being aborted.
         self.before_close: list[Callable[[bool], object]] = []
-        #: `close` unwinds this last, when the library is closed.
+        #: `close` unwinds this stack last, after the library has closed.
         self.after_close = contextlib.ExitStack()
         self._calls: dict[object, Call] = {}
         self._links = subgroups.Links(self.transport)
         self._children: dict[Context, None] = {}
-        self._made = collections.Counter[object]()
+        self._times_connected = collections.Counter[object]()
         self._closing = threading.Lock()
         _contexts.add(self)
         if self._watchdog is not None:
@@ -89,7 +89,11 @@ class Context:
 
     @dynamo.traced_as(traced.call)
     def call(self, prepare: Prepare, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
-        """Make a tensor collective. Each line up to the executor shows in a small call's time."""
+        """Make a tensor collective: find or prepare its `Call`, and hand that to the executor.
+
+        ``argument`` holds all of the collective's arguments but the tensors. Small calls take about a microsecond here,
+        so the common case, a blocking call on contiguous CPU tensors, avoids every function call that it can.
+        """
         key: Any = None
         try:
             if not async_op and type(t) in _PLAIN and t.is_cpu and t.is_contiguous() and not t.is_neg():
@@ -98,13 +102,16 @@ class Context:
                 elif type(out) in _PLAIN and out.is_cpu and out.is_contiguous() and not out.is_neg():
                     key = (prepare, argument, type(argument), t.dtype, t.shape, out.dtype, out.shape)
             call = self._calls.get(key)
-        except (RuntimeError, TypeError):  # An odd tensor or argument, which the checks will name.
+        # A sparse tensor or an unhashable argument, for example. The argument checks below report it.
+        except (RuntimeError, TypeError):
             key = call = None
-        if call is None and key is not None and not t.is_complex():  # The key does not tell of lazy conjugation.
+        # Complex tensors are left out, because the key does not show lazy conjugation.
+        if call is None and key is not None and not t.is_complex():
             call = self._prepared(key, prepare, t, out, argument)
         if call is None or (out is not None and -call.out_nbytes < out.data_ptr() - t.data_ptr() < call.nbytes):
-            # All but separate, contiguous host tensors travel as operands, which know how to be staged. So do those
-            # of an async call: an operand keeps its memory even if the caller gives the tensor other data meanwhile.
+            # The general case: GPU tensors, arrays, other layouts, or an ``out`` that overlaps ``t``. The tensors are
+            # wrapped as operands, which can be staged. Async calls use operands too, because an operand keeps its
+            # memory alive even if the caller replaces the tensor's data meanwhile.
             check = self.checks[prepare.__name__]
             t, out = check.tensor(t), None if out is None else check.tensor(out, "out")
             layouts = (t.layout(), out and (out.layout(), overlap(out, t)))
@@ -118,13 +125,13 @@ class Context:
     def collective(
         self, signature: Signature, step: Callable[[Any], Any], value: Any, nbytes: int = 0, async_op: bool = False
     ) -> Any:
-        """Make ``step(value)`` one collective call. It may run any primitives on `transport`, and gives the result."""
+        """Run ``step(value)`` as one collective, and return its result. It may run any primitives on `transport`."""
         call = Call(signature, nbytes, lambda _: Route(step), has_result=True, totals=self.counters[signature[0]])
         devices = [x.device for x in value] if async_op else ()
         return self._execute(call, value, None, async_op, devices)
 
     def message(self, primitive: str, x: Operand, peer: int) -> None:
-        """Send or receive now, whatever collectives are pending."""
+        """Send or receive now, without waiting for pending collectives."""
         start = perf_counter()
         with compat.profiled(primitive):
             step = functools.partial(self._links.run, primitive, x, peer)
@@ -132,40 +139,44 @@ class Context:
         self.counters[primitive].add(x.nbytes, perf_counter() - start)
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: timedelta | None = None) -> Context:
-        """Connect ``ranks``. Only they call this, all with the same name."""
-        self._made[key := (name, *ranks)] += 1  # torch may name a group by its members, who may make it again.
-        name = name if self._made[key] == 1 else f"{name}-again-{self._made[key]}"
+        """Connect a subgroup of ``ranks``. Only its members call this, all with the same name."""
+        # torch may name a group after its members, so the same name can come again.
+        self._times_connected[key := (name, *ranks)] += 1
+        name = name if self._times_connected[key] == 1 else f"{name}-again-{self._times_connected[key]}"
         adapter, backend = self.executor.guard(
             ("split",), lambda: subgroups.connect(self.adapter, self.backend, ranks, name), ranks=ranks
         )
         return self._child(adapter, backend, self._watchdog, timeout)
 
     def link(self, ranks: Sequence[int], name: str) -> Context:
-        """As `subgroup`, with no timeout for connecting or for any call."""
-        return self._child(*subgroups.connect(self.adapter, self.backend, ranks, name), None, _NEVER)
+        """Like `subgroup`, but with no timeout for connecting or for any call."""
+        return self._child(*subgroups.connect(self.adapter, self.backend, ranks, name), None, _NO_TIMEOUT)
 
     def duplicate(self, name: str, timeout: timedelta | None = None) -> Context:
-        """Give the same ranks an order of calls of their own. Its calls count in this one's `counters`."""
+        """Connect the same ranks again, for calls that are ordered independently. They count in `counters`."""
         adapter = self.executor.guard((name,), lambda: subgroups.duplicate(self.adapter, name))
         return self._child(adapter, self.backend, self._watchdog, timeout, self.counters)
 
-    def family(self) -> list[Context]:
-        """Give this context, and all open ones that were made from it."""
-        return [self, *(each for child in list(self._children) for each in child.family())]
+    def with_subgroups(self) -> list[Context]:
+        """Return this context and all open contexts that were made from it."""
+        return [self, *(each for child in list(self._children) for each in child.with_subgroups())]
 
     def failure(self) -> type[CommError] | None:
-        """Give the kind of error that ended this communicator or an open subgroup: the same peers are missing here."""
-        return next(filter(None, (context.monitor.failure for context in self.family())), None)
+        """Return the type of the error that failed this communicator or an open subgroup, if any."""
+        return next(filter(None, (context.monitor.failure for context in self.with_subgroups())), None)
 
     def close(self, *, wait: bool = True) -> None:
-        """Without ``wait``, abort: after an error, the peers may never join this rank's pending calls."""
+        """Close this context and its subgroups.
+
+        ``wait=False`` aborts instead, because after an error the peers may never join this rank's pending calls.
+        """
         if self.monitor.state is CLOSED or not self._closing.acquire(blocking=False):
             return
-        family, failure = self.family(), self.failure()
+        with_subgroups, failure = self.with_subgroups(), self.failure()
         if failure is not None:
             self.monitor.fail(failure, "a call on a subgroup", "see its error")
         abort = not wait or failure is not None
-        with self.after_close as steps:  # They run in reverse.
+        with self.after_close as steps:  # The steps run in reverse order.
             steps.callback(self._calls.clear)
             steps.callback(self._links.close)
             steps.callback(self.executor.close, abort=abort)
@@ -173,10 +184,10 @@ class Context:
                 steps.callback(child.close, wait=not abort)
             for callback in self.before_close:
                 steps.callback(callback, abort)
-            groups = [context.process_group for context in family if context.process_group is not None]
-            for kind in {type(context.adapter) for context in family if abort}:
-                kind.abort_together([context.adapter for context in family], groups)
-        for context in family if wait else ():
+            groups = [context.process_group for context in with_subgroups if context.process_group is not None]
+            for kind in {type(context.adapter) for context in with_subgroups if abort}:
+                kind.abort_together([context.adapter for context in with_subgroups], groups)
+        for context in with_subgroups if wait else ():
             context.executor.raise_unseen("close")
 
     def _prepared(self, key: object, prepare: Prepare, t: Any, out: Any, argument: Any) -> Call:
@@ -189,7 +200,8 @@ class Context:
             call.totals, call.out_nbytes = self.counters[prepare.__name__], 0 if out is None else out.nbytes
             if len(self._calls) >= _CACHED_CALLS:
                 self._calls.clear()
-            if key is not None and not isinstance(argument, Tensor):  # A tensor's value may change under its key.
+            # A tensor argument is not cached, because its value can change while its hash stays the same.
+            if key is not None and not isinstance(argument, Tensor):
                 self._calls[key] = call
         return call
 
@@ -197,7 +209,7 @@ class Context:
         with compat.profiled(call.signature[0]):
             if async_op:
                 return self.executor.start(call, t, out, devices)
-            return delivered(self.executor.run(call, t, out))
+            return unwrap_result(self.executor.run(call, t, out))
 
     def _child(
         self,

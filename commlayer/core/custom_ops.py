@@ -1,7 +1,7 @@
-"""The Communicator's tensor calls as ``torch.ops.commlayer.*``, which is what a compiled graph holds.
+"""The Communicator's tensor calls as custom ops, ``torch.ops.commlayer.*``, for compiled graphs.
 
-An op takes a communicator's name and its method's arguments, and calls that method. So compiled and eager ranks can
-share a call, and its checks and errors are the same. Where the method writes to a tensor, the op gives a new one.
+An op takes a communicator's name and a method's arguments, and calls that method. So compiled and eager ranks can share
+a call, and get the same checks and errors. Where the method writes to a tensor, the op returns a new one.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _numbers = itertools.count()
 
 
 def register(comm: Any) -> str:
-    """Give a communicator its name in graphs. It has the rank in it, since processes share the compiler's cache."""
+    """Return a new name for a communicator. It includes the rank, since processes share the compiler's cache."""
     _communicators[name := f"{next(_numbers)}: rank {comm.rank} of {comm.world_size}"] = comm
     return name
 
@@ -36,7 +36,7 @@ def communicator(name: str) -> Any:
 
 
 def result_of(call: str, comm: Any, t: Tensor, **arguments: Any) -> Tensor:
-    """Give an empty tensor like the result of a call. Its sizes may be symbols."""
+    """Return an empty tensor shaped like a call's result, for tracing. Its sizes may be symbolic."""
     out, splits, arriving = (arguments.get(name) for name in ("out", "splits", "recv_splits"))
     for name, counts in (("splits", splits), ("recv_splits", arriving)):
         if counts is not None and len(counts) != comm.world_size:
@@ -53,7 +53,7 @@ def result_of(call: str, comm: Any, t: Tensor, **arguments: Any) -> Tensor:
     elif call == "all_gather" and not arguments["uneven"]:
         rows = mine * comm.world_size
     else:
-        rows = torch.library.get_ctx().new_dynamic_size()  # Only the peers know.
+        rows = torch.library.get_ctx().new_dynamic_size()  # The row count depends on the peers' tensors.
     return t.new_empty((rows, *row))
 
 
@@ -62,7 +62,7 @@ def _copy(t: Tensor) -> Tensor:
 
 
 def _op(call: str, parameters: str, returns: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """``run`` takes the bound method, and ``fake`` the communicator. Both take the arguments by name."""
+    """Define an op. ``run`` takes the bound method and ``fake`` the communicator, then the arguments by name."""
     names = [parameter.split()[-1] for parameter in parameters.split(", ") if parameter]
     return dynamo.ordered_op(
         call,

@@ -45,18 +45,21 @@ class Executor:
     def __init__(self, transport: Transport, monitor: Monitor, watchdog: Watchdog | None, *, check: bool) -> None:
         self._transport, self._adapter, self._monitor, self._log = transport, transport.backend, monitor, monitor.log
         self._watchdog, self._check = watchdog, check
-        self._has_preamble = check or watchdog is None
+        self._needs_before_call = check or watchdog is None
         self._own_gpu = [transport.device] if transport.device.type == "cuda" else []
-        #: Async calls that have failed. One whose handle is dropped must not pass for a success.
+        #: Async calls that have failed. They are kept so that an error is reported even if its handle is dropped.
         self._failed: list[Work[Any]] = []
-        self._was_told = False
+        self._failure_was_raised = False
         self._side_stream: Any = None
-        #: Where the async call that is running was made.
+        #: The source line that made the running async call, for ``check``.
         self._line = ""
         self.queue = WorkQueue(self.note_failure)
 
     def run(self, call: Call, t: Any, out: Any = None) -> Any:
-        """Carry out a collective on this thread, after all earlier ones. Each line shows in a small call's time."""
+        """Run a collective on this thread, after all earlier ones, and record it for the watchdog and ``stats()``.
+
+        Every line here shows in a small call's time, so the bookkeeping is inlined.
+        """
         if self.queue.last is not None or self._monitor.state is not OPEN:
             if self._monitor.state is OPEN:
                 self.queue.drain()
@@ -66,13 +69,13 @@ class Executor:
         log.active = True
         start = perf_counter()
         try:
-            if self._has_preamble:
-                self._preamble(call)
+            if self._needs_before_call:
+                self._before_call(call)
             self._adapter.signature = call.digest
             run = call.run or self._bind(call, t, out)
             value = run(t) if out is None else run(out, t)
         except BaseException as error:
-            self._end_badly(call.signature, error)
+            self._raise_call_error(call.signature, error)
         log.active = False
         totals = call.totals
         totals.seconds += perf_counter() - start
@@ -81,7 +84,7 @@ class Executor:
         return value if call.has_result else t if out is None else out
 
     def start(self, call: Call, t: Any, out: Any, devices: Sequence[torch.device]) -> Work[Any]:
-        """As `run`, without waiting."""
+        """Start a collective and return its handle: in the library if that can run it alone, or else on the queue."""
         pending = self._launch(call, t, out, devices) if self._adapter.asynchronous else None
         if pending is None:
             work = self.submit(call.signature[0], self.run, (call, t, out), devices)
@@ -94,16 +97,20 @@ class Executor:
     def submit(
         self, name: str, function: Callable[..., T], arguments: tuple[Any, ...], devices: Iterable[torch.device]
     ) -> Work[T]:
-        """Run a function in the background. The blocking calls that it makes take its place in the order."""
+        """Queue a function.
+
+        The blocking collectives that it makes run at the function's place in the order of calls.
+        """
         if self._monitor.state is not OPEN:
             self.require_open(name)
-        if self.queue.runner == threading.get_ident():  # A handle's callback, which cannot wait for the queue.
+        # A handle's callback is calling. It runs on the queue, so waiting for the queue would deadlock.
+        if self.queue.runner == threading.get_ident():
             work: Work[T] = Work(lambda _: None)
             work.finish(function(*arguments))
             return work
         if self._check or isinstance(self.queue.last, Launched):
             line = signatures.source_line() if self._check else ""
-            function, arguments = self._after, (self.queue.last, line, function, arguments)
+            function, arguments = self._run_after, (self.queue.last, line, function, arguments)
         gpus = (
             {device for device in devices if device.type == "cuda"}.union(self._own_gpu) if devices else self._own_gpu
         )
@@ -112,13 +119,16 @@ class Executor:
     def guard(
         self, signature: Signature, step: Callable[[], T], number: int | None = None, ranks: Sequence[int] | None = None
     ) -> T:
-        """Run a step that waits for ``ranks``, or for all, and is no new collective. It is timed and explained."""
+        """Run a blocking step that is not a new collective, under the watchdog's timeout and failure reports.
+
+        The step waits for ``ranks``, or for all ranks. ``number`` is that of the earlier collective which it waits for.
+        """
         if number is None:
             self.require_open(signature[0])
         key = self._monitor.begin(signature, number, ranks)
         try:
             return step()
-        except LaunchError:  # A subgroup could not be made, and all its members know. This group is unharmed.
+        except LaunchError:  # A subgroup could not connect, and all its members raise. This group stays usable.
             raise
         except BaseException as error:
             self._fail(signature, error, number, ranks)
@@ -127,11 +137,11 @@ class Executor:
 
     def require_open(self, name: str) -> None:
         if self._monitor.state is not OPEN:
-            self._was_told |= self.queue.runner != threading.get_ident()
+            self._failure_was_raised |= self.queue.runner != threading.get_ident()
             raise self._monitor.refusal(name)
 
     def compare_digests(self, _: object) -> None:
-        """Be the barrier: the ranks meet by exchanging their digests, which costs what an empty call would."""
+        """Implement ``barrier``: exchange the digests of the ranks' calls so far, and raise if they differ."""
         everyone = self._transport.all_gather_integers(list(self._log.summary()[:2]))
         if everyone.count(everyone[0]) < len(everyone):
             logs = all_gather_bytes(self._transport, bytearray(json.dumps(self._log.snapshot()), "utf-8"))
@@ -140,16 +150,17 @@ class Executor:
             raise MismatchError(f"barrier on rank {self._monitor.rank}: {reports.difference(by_rank, final=True)}")
 
     def note_failure(self, work: Work[Any]) -> None:
-        """Have `raise_unseen` raise this handle's error, unless somebody asks the handle first."""
-        if self._monitor.state is OPEN:  # An error that has been seen would keep its call's tensors alive.
+        """Remember a failed async call, so that `raise_unseen` raises its error if nobody waits for the handle."""
+        # Drop the errors that have been seen, since each keeps its call's tensors alive.
+        if self._monitor.state is OPEN:
             self._failed = [earlier for earlier in self._failed if not earlier.was_seen]
         self._failed.append(work)
 
     def raise_unseen(self, name: str) -> None:
         """Raise the error of an async call that nobody has waited for."""
         error = next((work.error for work in self._failed if not work.was_seen), None)
-        # Once the communicator has failed, every later call fails for the same reason. To know of one is enough.
-        is_known = self._was_told or (self._monitor.failure and any(work.was_seen for work in self._failed))
+        # Once the communicator has failed, all later calls fail for the same reason, so one report is enough.
+        is_known = self._failure_was_raised or (self._monitor.failure and any(work.was_seen for work in self._failed))
         self._failed.clear()
         if error is not None and not is_known:
             kind = type(error) if isinstance(error, CommError) else CommError
@@ -165,19 +176,20 @@ class Executor:
             self._monitor.close(finished=is_idle, aborted=abort)
             if self._watchdog is not None:
                 mismatch = self._watchdog.leave(self._monitor)
-            if not is_idle:  # The queue's thread must be out of torch before Python exits.
+            if not is_idle:  # Interrupt the queue's thread, which must have left torch before Python exits.
                 self._adapter.interruption = ConfigError("the communicator was closed meanwhile")
             self.queue.stop()
             if self.queue.is_idle():
                 self._transport.close(abort=self._monitor.gave_up)
             else:
-                # Freeing a library's group waits for its calls, even at exit, and this one may never end.
+                # Leak this object on purpose. Destroying a library's group waits for its calls, even at exit, and the
+                # pending call may never end.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         if mismatch:
             raise MismatchError(f"close on rank {self._monitor.rank}: {mismatch}")
 
     def _launch(self, call: Call, t: Any, out: Any, devices: Sequence[torch.device]) -> Pending | None:
-        """Hand a call to a library that keeps calls in order by itself. None leaves it to the queue."""
+        """Start a call in a library that orders async calls by itself. Return None if the call needs the queue."""
         earlier = self.queue.last.pending if isinstance(self.queue.last, Launched) else None
         if self._check or call.has_result or self.queue.runner is not None or not (earlier or self.queue.is_idle()):
             return None
@@ -190,8 +202,9 @@ class Executor:
             return pending
         if not devices or set(devices) != set(self._own_gpu):
             return None
-        # NCCL needs the calls on all of a GPU's communicators launched in one order on every rank. From another thread,
-        # a route's calls would fall between the program's next ones by chance. So this thread queues them on a stream.
+        # NCCL needs the calls on all of a GPU's communicators launched in the same order on every rank. If the queue's
+        # thread ran this route, its calls would interleave with the program's next ones at random. So the caller's
+        # thread enqueues the route, on a side stream.
         stream = self._side_stream = self._side_stream or torch.cuda.Stream(devices[0])
         stream.wait_event(torch.cuda.current_stream(devices[0]).record_event())
         with torch.cuda.stream(stream):
@@ -214,32 +227,35 @@ class Executor:
             call.launching = dataclasses.replace(call, run=launch, has_result=True)
         return call.run
 
-    def _after(self, earlier: Work[Any] | None, line: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _run_after(
+        self, earlier: Work[Any] | None, line: str, function: Callable[..., T], arguments: tuple[Any, ...]
+    ) -> T:
         if isinstance(earlier, Launched):
             earlier.progress(earlier)
         self._line = line
         return function(*arguments)
 
-    def _preamble(self, call: Call) -> None:
+    def _before_call(self, call: Call) -> None:
         if self._check:
             self._compare(call.signature)
-        if self._watchdog is None and len(self._log.entries) > 1024:  # Else the watchdog keeps the log short.
+        # Without a watchdog, nothing else trims the flight recorder.
+        if self._watchdog is None and len(self._log.entries) > 1024:
             self._log.fold()
 
     def _compare(self, signature: Signature) -> None:
         line = self._line if self.queue.runner == threading.get_ident() else signatures.source_line()
-        self._adapter.signature = 0  # This exchange is the same in every call.
+        self._adapter.signature = 0  # The exchange below must match on all ranks, even if their calls differ.
         everyone = all_gather_bytes(self._transport, bytearray(f"{signatures.describe(signature)}\n{line}", "utf-8"))
         signatures.compare(self._log.count, [bytes(call).decode().split("\n", 1) for call in everyone])
 
-    def _end_badly(self, signature: Signature, error: BaseException) -> NoReturn:
-        """Raise the error of the collective that is under way. Where every rank has it, they are still in step."""
+    def _raise_call_error(self, signature: Signature, error: BaseException) -> NoReturn:
+        """Raise the running collective's error. If all ranks raise the same mismatch, the communicator stays usable."""
 
         def is_shared() -> bool:
-            return isinstance(error, MismatchError) and error is not self._monitor.verdict
+            return isinstance(error, MismatchError) and error is not self._monitor.diagnosis
 
         if is_shared() and self._adapter.compares_calls and not self._check:
-            try:  # So far the ranks know only that they differ.
+            try:  # The adapter found that the calls differ. Exchange the signatures to report how.
                 self._compare(signature)
             except BaseException as found:
                 error = found
@@ -253,17 +269,17 @@ class Executor:
     def _fail(
         self, signature: Signature, error: BaseException, number: int | None, ranks: Sequence[int] | None = None
     ) -> NoReturn:
-        """Raise a call's error in commlayer's terms. The ranks are now out of step, so no call may follow."""
-        wait, verdict = self._monitor.describe(signature, number, ranks), self._monitor.verdict
+        """Mark the communicator as failed, and raise a library's error as a `CommError` that names the cause."""
+        wait, diagnosis = self._monitor.describe(signature, number, ranks), self._monitor.diagnosis
         kind = type(error) if isinstance(error, CommError) else CommError
         if isinstance(error, Exception) and not isinstance(error, CommError):
             kind = self._adapter.classify(error)
             if self._watchdog is not None and self._monitor.state is OPEN:
-                verdict = self._watchdog.explain(self._monitor, wait, timed_out=kind is CommTimeoutError)
+                diagnosis = self._watchdog.explain(self._monitor, wait, timed_out=kind is CommTimeoutError)
         cause = f"{first_line(error)}.{_REMEDIES.get(kind, '')}"
-        if verdict is not None:
-            kind, cause = type(verdict), str(verdict)
+        if diagnosis is not None:
+            kind, cause = type(diagnosis), str(diagnosis)
         self._monitor.fail(kind, wait.call, cause)
-        if not isinstance(error, Exception):  # Such as Ctrl-C.
+        if not isinstance(error, Exception):  # Ctrl-C, for example, keeps its type.
             raise error
-        raise kind(self._monitor.report(wait.call, cause)) from (None if error is verdict else error)
+        raise kind(self._monitor.report(wait.call, cause)) from (None if error is diagnosis else error)

@@ -1,6 +1,6 @@
 """Backends such as ``shm+gloo``: one adapter works within each host, and another between hosts.
 
-The ranks with the same index on their hosts form a rail. A collective combines a host's data locally, deals it out over
+The ranks with the same index on their hosts form a rail. A collective combines a host's data locally, divides it among
 the rails, and sends each rail's share between the hosts, so no byte enters a host twice. There are as many rails as the
 smallest host has ranks. On a larger host, the rank with index ``i`` uses rail ``i % rails``.
 """
@@ -19,11 +19,11 @@ from torch import Tensor
 
 from commlayer.backend import DTYPES, Backend, Group, ReduceOp
 from commlayer.core.arguments import even_splits
-from commlayer.core.rows import only, primitive_for
+from commlayer.core.rows import counts_for_peer, primitive_for
 from commlayer.core.transport import Transport
 from commlayer.errors import BackendUnavailableError, CommError, MismatchError
 
-#: An all-reduce or a broadcast uses a further rail for each this many bytes. A small tensor is faster as one message.
+#: An all-reduce or a broadcast uses one rail for each this many bytes, since a small tensor is faster as one message.
 _BYTES_PER_RAIL = 64 * 1024
 
 
@@ -53,7 +53,7 @@ def compose(inner: tuple[str, type[Backend]], outer: tuple[str, type[Backend]]) 
 
 
 class _MismatchWithinHost(RuntimeError):
-    """Unlike a `MismatchError`, it has not been raised on all ranks: the other hosts are still in the call."""
+    """Calls differ within one host. This is no `MismatchError`, because the other hosts are still in the call."""
 
 
 class Hierarchy(Backend):
@@ -65,7 +65,7 @@ class Hierarchy(Backend):
     dtypes = DTYPES
 
     def __new__(cls, group: Group, network: Backend | None = None) -> Any:
-        """Give the plain inner adapter for a group on one host, and the plain outer one for one rank on each host."""
+        """Return the plain inner adapter for a group on one host, and the plain outer one for one rank on each host."""
         hosts = group.hosts()
         if len(hosts) == 1:
             return cls.inner(cls._for_inner(group))
@@ -80,12 +80,12 @@ class Hierarchy(Backend):
         self._hosts = group.hosts()
         self._host_of = {rank: host for host, ranks in enumerate(self._hosts) for rank in ranks}
         self._host = self._host_of[group.rank]
-        self._neighbours = self._hosts[self._host]
-        self._index = self._neighbours.index(group.rank)
+        self._local_ranks = self._hosts[self._host]
+        self._index = self._local_ranks.index(group.rank)
         self._rails = min(map(len, self._hosts))
-        #: The ranks whose data each rail carries, host by host, and the same ranks as one list.
-        self._riders = [[ranks[rail :: self._rails] for ranks in self._hosts] for rail in range(self._rails)]
-        self._rail_order = [rank for rail in self._riders for ranks in rail for rank in ranks]
+        #: For each rail and host, the ranks whose data the rail carries. `_rail_order` flattens this.
+        self._rail_ranks = [[ranks[rail :: self._rails] for ranks in self._hosts] for rail in range(self._rails)]
+        self._rail_order = [rank for rail in self._rail_ranks for ranks in rail for rank in ranks]
         with contextlib.ExitStack() as undo:
             undo.callback(self.abort)
             self._network = self._add(network or self.outer(self._for_outer(group)))
@@ -93,7 +93,9 @@ class Hierarchy(Backend):
             if self._index < self._rails:
                 members = [ranks[self._index] for ranks in self._hosts]
                 self._rail = self._add(self._network.backend.subgroup(members, f"rail-{self._index}"))
-            self._local = self._add(self.inner(self._for_inner(group.subgroup(self._neighbours, f"host-{self._host}"))))
+            self._local = self._add(
+                self.inner(self._for_inner(group.subgroup(self._local_ranks, f"host-{self._host}")))
+            )
             undo.pop_all()
 
     @classmethod
@@ -109,7 +111,7 @@ class Hierarchy(Backend):
         return self._parts[-1]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Pass an interruption, and a new timeout, on to the parts: it is they that wait."""
+        """Pass an interruption or a new timeout on to the parts, which do the waiting."""
         super().__setattr__(name, value)
         for part in self._parts if name in ("interruption", "group") else ():
             changed = dataclasses.replace(part.backend.group, timeout=value.timeout) if name == "group" else value
@@ -128,16 +130,17 @@ class Hierarchy(Backend):
         return MismatchError if isinstance(error, _MismatchWithinHost) else cls.outer.classify(error)
 
     def reduces(self, primitive: str, dtype: torch.dtype, op: ReduceOp) -> bool:
-        """The usual routes turn bool, complex numbers and other averages into these reductions."""
-        if op is ReduceOp.AVG:  # A half type's sum could overflow. The mean of the hosts' means needs equal hosts.
+        """Leave bool, complex numbers and most averages to `Routes`, which reduces them to the other cases."""
+        # A half type's sum could overflow, so average the hosts' averages. That needs hosts of equal size.
+        if op is ReduceOp.AVG:
             return dtype in (torch.float16, torch.bfloat16) and self._rails * len(self._hosts) == self.group.world_size
         return dtype is not torch.bool and not dtype.is_complex
 
     def broadcast(self, t: Tensor, src: int) -> None:
-        self._sign("broadcast", t, src)
-        counts, source = self._deal(t), self._host_of[src]
+        self._set_signature("broadcast", t, src)
+        counts, source = self._share_lengths(t), self._host_of[src]
         if source == self._host:
-            self._within_host("broadcast", (t,), (self._neighbours.index(src),))
+            self._within_host("broadcast", (t,), (self._local_ranks.index(src),))
             share = t.split(counts)[self._index]
         else:
             share = t.new_empty(counts[self._index])
@@ -147,8 +150,8 @@ class Hierarchy(Backend):
             self._within_host(*_with_counts("all_gather", t, share, counts))
 
     def all_reduce(self, t: Tensor, op: ReduceOp) -> None:
-        self._sign("all_reduce", t, op)
-        counts = self._deal(t)
+        self._set_signature("all_reduce", t, op)
+        counts = self._share_lengths(t)
         share = t.new_empty(counts[self._index])
         self._within_host(*_with_counts("reduce_scatter", share, t, counts), op)
         if self._rail is not None:
@@ -159,11 +162,11 @@ class Hierarchy(Backend):
         self.all_gather_uneven(out, t, [len(t)] * self.group.world_size)
 
     def all_gather_uneven(self, out: Tensor, t: Tensor, counts: list[int]) -> None:
-        self._sign("all_gather", out, counts)
-        by_rail, by_host, by_rider = self._sums(counts)
-        if len(self._neighbours) > self._rails:  # The ranks without a rail hand their data to those with one.
-            mine, t = t, t.new_empty(sum(by_rider))
-            self._within_host("all_to_all", (t, mine), (by_rider, self._at_my_rail(len(mine))))
+        self._set_signature("all_gather", out, counts)
+        by_rail, by_host, by_local_rank = self._sums(counts)
+        if len(self._local_ranks) > self._rails:  # The ranks without a rail hand their data to those with one.
+            mine, t = t, t.new_empty(sum(by_local_rank))
+            self._within_host("all_to_all", (t, mine), (by_local_rank, self._at_my_rail(len(mine))))
         share = t.new_empty(by_rail[self._index])
         if self._rail is not None:
             self._rail.run(*_with_counts("all_gather", share, t, by_host))
@@ -176,20 +179,20 @@ class Hierarchy(Backend):
         self.reduce_scatter_uneven(out, t, [len(out)] * self.group.world_size, op)
 
     def reduce_scatter_uneven(self, out: Tensor, t: Tensor, counts: list[int], op: ReduceOp) -> None:
-        self._sign("reduce_scatter", t, counts, op)
-        by_rail, by_host, by_rider = self._sums(counts)
+        self._set_signature("reduce_scatter", t, counts, op)
+        by_rail, by_host, by_local_rank = self._sums(counts)
         pieces, share = t.split(counts), t.new_empty(by_rail[self._index])
         ordered = torch.cat([pieces[rank] for rank in self._rail_order])
         self._within_host(*_with_counts("reduce_scatter", share, ordered, by_rail), op)
-        has_spare_ranks = len(self._neighbours) > self._rails
-        reduced = t.new_empty(sum(by_rider)) if has_spare_ranks else out
+        has_spare_ranks = len(self._local_ranks) > self._rails
+        reduced = t.new_empty(sum(by_local_rank)) if has_spare_ranks else out
         if self._rail is not None:
             self._rail.run(*_with_counts("reduce_scatter", reduced, share, by_host), op)
         if has_spare_ranks:
-            self._within_host("all_to_all", (out, reduced), (self._at_my_rail(len(out)), by_rider))
+            self._within_host("all_to_all", (out, reduced), (self._at_my_rail(len(out)), by_local_rank))
 
     def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
-        """Each piece has one receiver, so it crosses the network once as it is."""
+        """Send straight over the network: each piece has one receiver, so combining pieces would save nothing."""
         self._network.run("all_to_all", (out, t), (tuple(recv_counts), tuple(send_counts)))
 
     def send(self, t: Tensor, dst: int) -> None:
@@ -213,31 +216,31 @@ class Hierarchy(Backend):
 
     def _message(self, primitive: str, t: Tensor, peer: int) -> None:
         if self._host_of[peer] == self._host:
-            self._local.run(primitive, (t,), (self._neighbours.index(peer),))
+            self._local.run(primitive, (t,), (self._local_ranks.index(peer),))
         else:
             self._network.run(primitive, (t,), (peer,))
 
-    def _deal(self, t: Tensor) -> list[int]:
+    def _share_lengths(self, t: Tensor) -> list[int]:
         """Give the length of each local rank's share of ``t``."""
         rails = max(1, min(self._rails, t.nbytes // _BYTES_PER_RAIL))
-        return even_splits(len(t), rails) + [0] * (len(self._neighbours) - rails)
+        return even_splits(len(t), rails) + [0] * (len(self._local_ranks) - rails)
 
     def _sums(self, counts: list[int]) -> tuple[list[int], list[int], tuple[int, ...]]:
-        """From each rank's count, give three lists of counts.
+        """Add up the ranks' counts in three ways.
 
-        They are: what each local rank's rail carries, what this rank's rail carries for each host, and what it carries
-        for each local rank. A rank without a rail carries nothing.
+        The results are the elements on each local rank's rail, this rail's elements for each host, and this rail's
+        elements for each local rank. A rank without a rail carries nothing.
         """
-        carried = [[sum(counts[rank] for rank in ranks) for ranks in rail] for rail in self._riders]
-        carried += [[]] * (len(self._neighbours) - self._rails)
-        mine = tuple(counts[rank] * (i % self._rails == self._index) for i, rank in enumerate(self._neighbours))
+        carried = [[sum(counts[rank] for rank in ranks) for ranks in rail] for rail in self._rail_ranks]
+        carried += [[]] * (len(self._local_ranks) - self._rails)
+        mine = tuple(counts[rank] * (i % self._rails == self._index) for i, rank in enumerate(self._local_ranks))
         return [sum(rail) for rail in carried], carried[self._index], mine
 
     def _at_my_rail(self, count: int) -> tuple[int, ...]:
-        return only(self._index % self._rails, count, len(self._neighbours))
+        return counts_for_peer(self._index % self._rails, count, len(self._local_ranks))
 
-    def _sign(self, primitive: str, t: Tensor, *arguments: object) -> None:
-        """Have an inner adapter that compares calls refuse sizes that differ, before it overruns a buffer."""
+    def _set_signature(self, primitive: str, t: Tensor, *arguments: object) -> None:
+        """Set the inner adapter's signature, so that it refuses sizes that differ before it overruns a buffer."""
         self._local.backend.signature = zlib.crc32(repr((primitive, t.dtype, len(t), arguments)).encode())
 
     def _within_host(
@@ -248,7 +251,7 @@ class Hierarchy(Backend):
         except MismatchError as error:
             if error is self.interruption:
                 raise
-            ranks = ", ".join(str(self.group.ranks[rank]) for rank in self._neighbours)
+            ranks = ", ".join(str(self.group.ranks[rank]) for rank in self._local_ranks)
             raise _MismatchWithinHost(f"the call differs between ranks {ranks}, which share a host") from error
 
 

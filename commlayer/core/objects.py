@@ -1,4 +1,4 @@
-"""Exchanges of pickled objects. A payload is never empty, and is writable because torch views no other memory."""
+"""Exchanges of pickled objects. A payload is never empty, and must be writable for ``torch.frombuffer``."""
 
 from __future__ import annotations
 

@@ -19,9 +19,9 @@ _STRIDED = torch.strided
 
 
 class Operand:
-    """A caller's tensor, as routes need to see it.
+    """A caller's tensor or array, in the form that routes and staging need.
 
-    ``flat`` is a one-dimensional alias of the same memory. It is None where the layout allows none, and `read_into`
+    ``flat`` is a one-dimensional alias of the same memory. It is None if the layout has no such alias, and `read_into`
     and `write_from` then copy the values. Autograd sees none of these writes.
     """
 
@@ -42,11 +42,11 @@ class Operand:
             self.flat = tensor if len(shape) == 1 else tensor.view(-1)
 
     def result(self) -> Any:
-        """What the caller gets back. This runs on the caller's thread, once the data is there."""
+        """Return the value that the caller gets. This runs on the caller's thread, once the data has arrived."""
         return self.value
 
     def layout(self) -> object:
-        """Equal for two operands that pass the same checks and are staged alike."""
+        """Return a cache key that is equal for operands which pass the same checks and are staged alike."""
         return type(self), self.dtype, self.shape, self.device, self.flat is None and self.tensor.stride()
 
     def new_empty(self, shape: Sequence[int]) -> Operand:
@@ -80,7 +80,7 @@ class _NumpyOperand(Operand):
         dtype = DTYPE_NAMES.get(array.dtype.name)
         if dtype is None or array.dtype.kind not in "biufc":
             raise _bad_dtype(array.dtype)
-        # torch has no negative or fractional strides and no byte order, so NumPy copies such arrays.
+        # torch supports neither negative or fractional strides nor a foreign byte order, so NumPy copies such arrays.
         self._shared = (
             array.dtype.isnative
             and array.flags.aligned
@@ -121,7 +121,7 @@ class _NumpyOperand(Operand):
 
 
 class _CupyOperand(Operand):
-    """Each DLPack exchange orders the receiving library's current stream after the giving one's."""
+    """A CuPy array. Each DLPack exchange orders the importing library's stream after the exporting one's."""
 
     __slots__ = ("_reversed",)
 
@@ -153,7 +153,7 @@ class _CupyOperand(Operand):
 
 
 def operand(value: Any) -> Operand:
-    """Wrap a tensor or array. An error's message continues a sentence that starts with the argument's name."""
+    """Wrap a tensor or array. The caller puts the argument's name in front of an error's message."""
     if isinstance(value, Operand):
         return value
     if isinstance(value, Tensor):
@@ -175,17 +175,18 @@ def operand(value: Any) -> Operand:
 
 
 def overlap(a: Operand, b: Operand) -> bool:
-    """Whether two operands that would reach the library uncopied share memory."""
+    """Return whether two contiguous operands share memory. Other operands are copied anyway."""
     return a.flat is not None and b.flat is not None and -a.nbytes < a.flat.data_ptr() - b.flat.data_ptr() < b.nbytes
 
 
-def delivered(value: Any, *, from_another_stream: bool = False) -> Any:
-    """Turn the operands in a call's result into what the caller gets."""
+def unwrap_result(value: Any, *, from_another_stream: bool = False) -> Any:
+    """Unwrap the operands in a call's result into the tensors or arrays that the caller gets."""
     if type(value) is list:
-        return [delivered(item) for item in value]
+        return [unwrap_result(item) for item in value]
     if not isinstance(value, Operand):
         return value
-    if from_another_stream and value.tensor.is_cuda:  # That stream may have allocated it, and would reuse the memory.
+    # The allocating stream must not reuse the memory while the caller's stream reads it.
+    if from_another_stream and value.tensor.is_cuda:
         value.tensor.record_stream(torch.cuda.current_stream(value.device))
     return value.result()
 
@@ -213,7 +214,7 @@ def plain_alias(tensor: Tensor) -> Tensor:
 
 
 def _unlocked(array: Any) -> Any:
-    """Alias a read-only array, which torch would warn about. `check_writable` keeps writes away from it."""
+    """Return a writable alias of a read-only array, to avoid torch's warning. `check_writable` prevents writes."""
     interface = {**array.__array_interface__, "data": (array.__array_interface__["data"][0], False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
@@ -226,7 +227,7 @@ def _overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     for stride, size in axes:
         if stride == 0:
             return True
-        if stride <= span:  # The axes interleave, as only unfold and as_strided make them do: count the locations.
+        if stride <= span:  # The axes interleave, which only unfold and as_strided cause. Count the distinct locations.
             offsets = sum(np.ix_(*(np.arange(length) * step for step, length in axes)), start=np.zeros((), int))
             return bool(np.unique(offsets).size < offsets.size)
         span += stride * (size - 1)

@@ -11,7 +11,7 @@ from commlayer.core import hierarchy
 from commlayer.errors import BackendUnavailableError
 from commlayer.options import nearest, word
 
-#: What ``backend = "auto"`` means on each kind of device. It also stands in for what another adapter lacks.
+#: What ``backend = "auto"`` means on each kind of device. These also run the subgroups of adapters that have none.
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl"}
 
 
@@ -26,7 +26,7 @@ def backend_names() -> list[str]:
 
 
 def parts(name: str) -> list[str]:
-    """Give the two names in a composed backend's, such as ``shm+gloo``. Any other name has one part."""
+    """Split a composed backend's name, such as ``shm+gloo``, into its two parts. Any other name has one part."""
     return [part.strip() for part in name.split("+")]
 
 
@@ -78,7 +78,7 @@ def load_usable(name: str) -> type[Backend]:
 
 
 def available_backends() -> list[str]:
-    """Name the backends that can start on this machine. ``commlayer doctor`` says why the others cannot."""
+    """Return the names of the backends that can start here. ``commlayer doctor`` says why the others cannot."""
     names = []
     for name in backend_names():
         try:

@@ -1,7 +1,7 @@
-"""Gap filling: for each primitive, dtype and op, a way through what the adapter declares.
+"""Chooses the library calls for each primitive, dtype and op, and builds what the adapter lacks from what it has.
 
-A route depends on sizes, dtype and op only, never on a tensor's device or layout. Those may differ between ranks,
-and all ranks must still make the same library calls. Its choices are made once, and give a function of flat tensors.
+A route depends only on sizes, dtype and op. Device and layout may differ between ranks, and all ranks must still make
+the same library calls. `Routes.choose` decides once, and returns a function of flat tensors.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ from torch import Tensor
 from commlayer.backend import DTYPES, Backend, Pending, ReduceOp
 from commlayer.core.arguments import BitwiseOp, Op, even_splits
 
-# Up to this many bytes, one call that moves too much beats several that move just enough.
+# Up to this many bytes, one call that sends extra data is faster than several calls that send the minimum.
 _ONE_CALL_BYTES = 256 * 1024
 # Half types are reduced in float32. On the CPU that is done in blocks of this size, which stay in cache.
 _WIDENED_ELEMENTS = 2**17
 
-# Expanded, these show an adapter's `bind` a dtype and a size without allocating.
+# One element of each dtype. Expanded to a length, it shows `Backend.bind` a dtype and a size without allocating.
 _SAMPLES = {dtype: torch.empty((), dtype=dtype, device="cpu") for dtype in DTYPES}
 _HALVES = (torch.float16, torch.bfloat16)
-_ON_BOOL: dict[Op, Op] = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PROD: ReduceOp.MIN}
+_BOOL_OPS: dict[Op, Op] = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PROD: ReduceOp.MIN}
 _COMBINE: dict[Op | None, Callable[..., Tensor]] = {
     ReduceOp.SUM: torch.add,
     ReduceOp.AVG: torch.add,
@@ -39,21 +39,21 @@ Function = Callable[..., Any]
 
 
 class Request(NamedTuple):
-    """One of the adapter's primitives, without its tensors."""
+    """A primitive to find a route for, described without its tensors."""
 
     primitive: str
     dtype: torch.dtype
     #: The number of elements in each tensor.
     lengths: tuple[int, ...]
-    #: What follows the tensors, up to the op. Counts are tuples.
+    #: The primitive's arguments between the tensors and the op. Counts are tuples, so that a request can be hashed.
     arguments: tuple[Any, ...]
     op: Op | None
-    #: Whether the tensors are on the host, and the call is to be repeated. The adapter's `bind` then pays.
+    #: Whether to use `Backend.bind`, which pays off for a repeated call on CPU tensors.
     binds: bool
 
 
 class Step(NamedTuple):
-    #: Takes the flat tensors. It gives a `Pending` only if it is ``native`` on an asynchronous adapter.
+    #: Takes the flat tensors. It returns a `Pending` only if the step is ``native`` and the adapter is asynchronous.
     function: Callable[..., Pending | None]
     #: Whether it is a single library call.
     native: bool = False
@@ -66,7 +66,8 @@ class Routes:
         self._backend = backend
         self._rank, self._size = backend.group.rank, backend.group.world_size
         self._exchanged_bytes = backend.exchange_bytes // self._size if self._size > 1 else 0
-        with torch.inference_mode(False):  # Collectives come one at a time, so they can share host memory.
+        # A communicator runs one collective at a time, so all routes can share one scratch buffer.
+        with torch.inference_mode(False):
             self._scratch = torch.empty(_ONE_CALL_BYTES // 2, dtype=torch.uint8, device="cpu")
 
     def choose(self, request: Request) -> Step:
@@ -79,8 +80,9 @@ class Routes:
             if not is_faster_exchanged:
                 return self._native(request)
         if op is not None and dtype is torch.bool:
-            return self._viewed_as(request._replace(op=_ON_BOOL.get(op, op)), torch.uint8)
-        if op is not None and dtype.is_complex:  # A complex add would spread an infinity to the other part, as NaN.
+            return self._viewed_as(request._replace(op=_BOOL_OPS.get(op, op)), torch.uint8)
+        # Add the parts as reals: a complex add turns an infinity in one part into NaN in the other.
+        if op is not None and dtype.is_complex:
             return self._viewed_as(request, dtype.to_real())
         if op is ReduceOp.AVG and dtype not in _HALVES:
             return Step(self._sum_then_divide(request))
@@ -112,13 +114,13 @@ class Routes:
         # A contiguous tensor of one element may have any stride, which view() refuses.
         return Step(lambda *tensors: inner(*[t.as_strided(t.shape, (1,)).view(carrier) for t in tensors]), native)
 
-    def _part(
+    def _substep(
         self, of: Request, primitive: str, lengths: tuple[int, ...], *arguments: Any, op: Op | None = None
     ) -> Function:
-        """Give a blocking step of the route for another request."""
+        """Return a blocking function for one primitive within the route for the request ``of``."""
         return self.blocking(self.choose(Request(primitive, of.dtype, lengths, arguments, op, of.binds)))
 
-    # Primitives made from others.
+    # Primitives that the adapter lacks. `choose` finds each by name: ``_all_reduce`` for ``all_reduce``, and so on.
 
     def _sum_then_divide(self, request: Request) -> Function:
         add = self.blocking(self.choose(request._replace(op=ReduceOp.SUM)))
@@ -135,7 +137,7 @@ class Routes:
         (counts,), size = request.arguments, self._size
         longest = max(counts)
         if longest * size <= 2 * sum(counts) or longest * size * request.dtype.itemsize <= _ONE_CALL_BYTES:
-            all_gather = self._part(request, "all_gather", (longest * size, longest))
+            all_gather = self._substep(request, "all_gather", (longest * size, longest))
 
             def padded(out: Tensor, t: Tensor) -> None:
                 mine, everyone = t.new_zeros(longest), t.new_empty(size, longest)
@@ -144,15 +146,17 @@ class Routes:
                 torch.cat([row[:count] for row, count in zip(everyone, counts, strict=True)], out=out)
 
             return padded
-        broadcasts = {src: self._part(request, "broadcast", (count,), src) for src, count in enumerate(counts) if count}
+        broadcasts = {
+            src: self._substep(request, "broadcast", (count,), src) for src, count in enumerate(counts) if count
+        }
 
-        def in_turn(out: Tensor, t: Tensor) -> None:
+        def broadcast_each(out: Tensor, t: Tensor) -> None:
             pieces = out.split(counts)
             pieces[self._rank].copy_(t)
             for src, broadcast in broadcasts.items():
                 broadcast(pieces[src])
 
-        return in_turn
+        return broadcast_each
 
     def _all_reduce(self, request: Request) -> Function:
         (length,), size, op = request.lengths, self._size, request.op
@@ -161,36 +165,36 @@ class Routes:
             swap, combine = self._swap(request, length, length), _COMBINE[op]
             kept = self._scratch.view(request.dtype)[:length] if request.binds else None
 
-            def with_the_peer(t: Tensor) -> None:
+            def swap_and_reduce(t: Tensor) -> None:
                 swap(theirs := torch.empty_like(t) if kept is None else kept, t)
                 combine(t, theirs, out=t)
 
-            return with_the_peer
+            return swap_and_reduce
         if nbytes <= self._exchanged_bytes:
             exchange = self._reduce_scatter(request._replace(lengths=(length, length * size)))
             return lambda t: exchange(t, t.repeat(size))
         if size * nbytes <= _ONE_CALL_BYTES:
-            all_gather = self._part(request, "all_gather", (length * size, length))
+            all_gather = self._substep(request, "all_gather", (length * size, length))
 
-            def each_alone(t: Tensor) -> None:
+            def gather_and_reduce(t: Tensor) -> None:
                 all_gather(everyone := t.new_empty(size * length), t)
-                _fold(everyone.view(size, length), op, out=t)
+                _reduce_rows(everyone.view(size, length), op, out=t)
 
-            return each_alone
+            return gather_and_reduce
         counts = tuple(even_splits(length, size))
         mine = counts[self._rank]
         scatter = self._reduce_scatter_uneven(request._replace(lengths=(mine, length), arguments=(counts,)))
         primitive, arguments = ("all_gather", ()) if counts[0] == counts[-1] else ("all_gather_uneven", (counts,))
-        gather = self._part(request, primitive, (length, mine), *arguments)
+        gather = self._substep(request, primitive, (length, mine), *arguments)
 
-        def in_shares(t: Tensor) -> None:
+        def scatter_and_gather(t: Tensor) -> None:
             scatter(share := t.new_empty(mine), t)
             gather(t, share)
 
-        return in_shares
+        return scatter_and_gather
 
     def _reduce(self, request: Request) -> Function:
-        all_reduce = self._part(request, "all_reduce", request.lengths, op=request.op)
+        all_reduce = self._substep(request, "all_reduce", request.lengths, op=request.op)
         return all_reduce if request.arguments[0] == self._rank else lambda t: all_reduce(t.clone())
 
     def _reduce_scatter(self, request: Request) -> Function:
@@ -201,43 +205,47 @@ class Routes:
         if self._is_a_pair(op):
             swap, combine = self._swap(request, mine, length - mine), _COMBINE[op]
 
-            def with_the_peer(out: Tensor, t: Tensor) -> None:
+            def swap_and_reduce(out: Tensor, t: Tensor) -> None:
                 pieces = t.split_with_sizes(counts)
                 swap(out, pieces[1 - self._rank])
                 combine(out, pieces[self._rank], out=out)
 
-            return with_the_peer
-        all_to_all = self._part(request, "all_to_all", (mine * size, length), (mine,) * size, counts)
+            return swap_and_reduce
+        all_to_all = self._substep(request, "all_to_all", (mine * size, length), (mine,) * size, counts)
 
-        def exchange_and_fold(out: Tensor, t: Tensor) -> None:
+        def exchange_and_reduce(out: Tensor, t: Tensor) -> None:
             all_to_all(shares := t.new_empty(size * mine), t)
-            _fold(shares.view(size, mine), op, out=out)
+            _reduce_rows(shares.view(size, mine), op, out=out)
 
-        return exchange_and_fold
+        return exchange_and_reduce
 
     def _is_a_pair(self, op: Op | None) -> bool:
-        """Two ranks need no copy of their own part, and one step rounds alike in either order, for half types too."""
+        """Return whether two ranks can swap their data and combine it.
+
+        That saves copying a rank's own part. A single add rounds alike in either order, so both get the same result.
+        """
         return self._size == 2 and op is not ReduceOp.AVG
 
     def _swap(self, request: Request, received: int, sent: int) -> Function:
         counts = ((0, count) if self._rank == 0 else (count, 0) for count in (received, sent))
-        return self._part(request, "all_to_all", (received, sent), *counts)
+        return self._substep(request, "all_to_all", (received, sent), *counts)
 
 
-def _fold(parts: Tensor, op: Op | None, *, out: Tensor) -> None:
-    """Reduce the rows of ``parts``, which is scratch memory.
+def _reduce_rows(parts: Tensor, op: Op | None, *, out: Tensor) -> None:
+    """Reduce the rows of ``parts`` into ``out``, overwriting ``parts``.
 
-    Elementwise steps in a fixed order round alike on every rank. ``sum(dim=0)`` picks its order by the hardware.
+    Elementwise steps in a fixed order round alike on every rank, whereas the order of ``sum(dim=0)`` depends on the
+    hardware.
     """
     if len(parts) > 1 and parts.dtype in _HALVES and op not in (ReduceOp.MAX, ReduceOp.MIN):
         width = max(_WIDENED_ELEMENTS * torch.get_num_threads() // len(parts), 1)
         if parts.is_cpu and len(out) > width:
             for block, result in zip(parts.split(width, 1), out.split(width), strict=True):
-                _fold(block, op, out=result)
+                _reduce_rows(block, op, out=result)
             return
         parts = parts.float()
     if op is ReduceOp.AVG:
-        parts.div_(len(parts))  # Before the sum, which could overflow: bfloat16 has the range of float32.
+        parts.div_(len(parts))  # Divide first: bfloat16 has float32's range, so the float32 sum could overflow.
     combine = _COMBINE[op]
     while len(parts) > 2:
         half = len(parts) // 2

@@ -15,25 +15,25 @@ from commlayer.core.operands import Operand, operand
 from commlayer.core.transport import Transport
 from commlayer.errors import MismatchError
 
-# Up to this many ranks, gathering the counts meant for all of them is faster than sending each its own.
+# Up to this many ranks, an all_gather of all row counts is faster than an all_to_all.
 _GATHERED_HEADERS = 8
 
-#: Takes the row counts that came. Gives the result's rows (None for no result), the primitive and its arguments.
+#: Takes the peers' row counts. Returns the result's rows (None for no result), the primitive and its arguments.
 Plan = Callable[[list[int]], tuple[int | None, str, tuple[Any, ...]]]
 
 
 class OutDoesNotFit(ValueError):
-    """The caller's buffer proved wrong only once the ranks had exchanged their row counts."""
+    """The caller's ``out`` has the wrong number of rows, which shows only once the ranks have exchanged counts."""
 
 
 def elements(rows: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
-    """Turn counts of rows like those of ``shape`` into counts of elements."""
+    """Convert row counts into element counts, for a tensor of this shape."""
     width = math.prod(shape[1:])
     return tuple(count * width for count in rows)
 
 
-def only(rank: int, count: int, world_size: int) -> tuple[int, ...]:
-    """Give the counts for an all_to_all with one peer alone."""
+def counts_for_peer(rank: int, count: int, world_size: int) -> tuple[int, ...]:
+    """Return the counts for an all_to_all that exchanges data with one peer only."""
     return tuple(count if peer == rank else 0 for peer in range(world_size))
 
 
@@ -50,7 +50,7 @@ def all_gather(transport: Transport, x: Operand) -> Callable[..., Route]:
 
 
 def gather(transport: Transport, x: Operand, dst: int) -> Callable[..., Route]:
-    shape, sent = x.shape, only(dst, x.shape.numel(), transport.world_size)
+    shape, sent = x.shape, counts_for_peer(dst, x.shape.numel(), transport.world_size)
 
     def plan(rows: list[int]) -> tuple[int | None, str, tuple[Any, ...]]:
         if transport.rank != dst:
@@ -63,7 +63,7 @@ def gather(transport: Transport, x: Operand, dst: int) -> Callable[..., Route]:
 def all_to_all(
     transport: Transport, x: Operand, sent: list[int], expected: list[int] | None = None
 ) -> Callable[..., Route]:
-    """Counts that the caller ``expected`` are checked on all ranks."""
+    """If the caller gave the ``expected`` row counts, all ranks check them against the counts that arrive."""
     shape = x.shape
 
     def plan(arriving: list[int]) -> tuple[int | None, str, tuple[Any, ...]]:
@@ -90,7 +90,10 @@ def all_reduce_sparse(transport: Transport, t: Tensor) -> None:
 def _after_counts(
     transport: Transport, name: str, x: Operand, sent: list[int] | None, plan: Plan, *, plan_each_time: bool = False
 ) -> Callable[..., Route]:
-    """Exchange the counts, then the rows. Every peer is told of all of this rank's rows, or of those ``sent`` to it."""
+    """Return a binder whose route exchanges the row counts, and then the rows.
+
+    Each peer learns this rank's number of rows, or its own entry of ``sent`` if that is given.
+    """
     headers, row = [header(x, rows) for rows in sent or [x.shape[0] if x.shape else 1]], x.shape[1:]
     mine, width = [number for each in headers for number in each], len(headers[0])
     is_gathered = len(headers) <= _GATHERED_HEADERS
@@ -109,7 +112,8 @@ def _after_counts(
                 total, primitive, arguments = plan(counts)
                 planned_for, shape, binder = arrived, (total or 0, *row), transport.binder(primitive, arguments)
             fits = len(tensors) == 2 and tensors[0].shape == shape
-            out = tensors[0] if fits else t.new_empty(shape)  # Even if out does not fit: the peers are in the call.
+            # Finish the call even if out does not fit, since the peers are waiting in it.
+            out = tensors[0] if fits else t.new_empty(shape)
             move = move if binder is None else binder(out, t).run
             move(out, t)
             if len(tensors) == 2 and not fits:
@@ -125,7 +129,7 @@ def _after_counts(
 
 
 def header(x: Operand, rows: int) -> list[int]:
-    """The dtype and row width go with the row count, so that ranks which disagree raise and overrun no buffer."""
+    """Send the dtype and row width with the row count, so that ranks which disagree raise instead of overrunning."""
     return [rows, DTYPES.index(x.dtype), math.prod(x.shape[1:])]
 
 

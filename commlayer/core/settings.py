@@ -1,4 +1,4 @@
-"""Settings, strongest first: argument, ``COMMLAYER_<KEY>`` variable, file, default."""
+"""Loads the settings. An argument overrides a ``COMMLAYER_<KEY>`` variable, which overrides the file."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ def _device(value: object) -> str:
 
 
 ALGORITHMS = ("gradient_allreduce", "half", "bytegrad", "powersgd", "decentralized", "local_sgd")
-#: What ``nn.DistributedDataParallel`` reads.
+#: The settings that ``nn.DistributedDataParallel`` reads.
 TRAINING_OPTIONS = {
     "algorithm": Option(ALGORITHMS[0], lambda value: one_of(*ALGORITHMS)(word(value).replace("-", "_"))),
     "communication_interval": Option(None, whole_number(1)),
     "powersgd_rank": Option(4, whole_number(1)),
-    "powersgd_start": Option(10, whole_number(2)),  # DDP arranges its buckets anew after the first step.
+    "powersgd_start": Option(10, whole_number(2)),  # At least 2, because DDP rebuilds its buckets after the first step.
 }
 _OPTIONS = {
     "backend": Option("auto", registry.parse_name),
@@ -130,19 +130,19 @@ def _from_variables(env: Mapping[str, str]) -> dict[str, Setting]:
         if "." in key or key in _OPTIONS:
             entries.update(_parse(key, value, variable))
         elif guess := nearest(key, [*_OPTIONS, "config"], cutoff=0.75):
-            # Only near misses: other programs, Kubernetes for one, also make variables from a project's name.
+            # Report near misses only. Other programs, such as Kubernetes, also derive variables from a project's name.
             raise ConfigError(f"{variable} is not a setting. Did you mean {_PREFIX}{guess.upper()}?")
     return entries
 
 
 def _parse(key: str, value: Any, source: str) -> dict[str, Setting]:
-    """Give the setting under its key, or nothing if it is left empty."""
+    """Return ``{key: setting}``, or an empty dict if the value is left empty."""
     backend, _, name = key.rpartition(".")
     if backend in registry.backend_names():
         try:
             options = registry.load(backend).options
         except BackendUnavailableError:
-            return {}  # One file serves machines with and without that backend.
+            return {}  # Ignore the key, so that one file serves machines with and without that backend.
     else:
         backend, name, options = "", key, _OPTIONS
     if name not in options:

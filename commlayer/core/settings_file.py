@@ -37,7 +37,8 @@ def _has_our_table(project: Path) -> bool:
         text = _decode(project.read_bytes())
         return "commlayer" in text and "commlayer" in tomllib.loads(text).get("tool", {})
     except tomllib.TOMLDecodeError:
-        return "tool.commlayer" in text  # Then reading it reports the fault. Otherwise it is not ours to judge.
+        # If the broken file seems to have our table, choose it, so that reading it reports the syntax error.
+        return "tool.commlayer" in text
 
 
 def read_settings_file(path: Path, keys: Collection[str] = ()) -> dict[Any, Any]:
@@ -79,7 +80,7 @@ def _our_table(table: dict[Any, Any], path: Path, keys: Collection[str]) -> dict
 
 
 def _with_keys_beside(ours: dict[Any, Any], table: dict[Any, Any], path: Path, keys: Collection[str]) -> dict[Any, Any]:
-    """Settings above the table count in a file that is commlayer's alone. Otherwise they are the program's."""
+    """Add the settings outside the commlayer table, unless the file also holds another program's settings."""
     inside = {str(key).strip().lower() for key in ours}
     beside = {key: value for key, value in table.items() if str(key).strip().lower() in keys}
     if path.name == "commlayer.toml" or table.keys() <= {*beside, "commlayer", "tool"}:
@@ -95,7 +96,7 @@ def _with_keys_beside(ours: dict[Any, Any], table: dict[Any, Any], path: Path, k
 
 
 def _decode(raw: bytes) -> str:
-    """Keys and values are ASCII, so a comment in a legacy encoding can do no harm."""
+    """Decode a file. Keys and values are ASCII, so replacing a comment's undecodable bytes does no harm."""
     text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
     return text.replace("\N{NO-BREAK SPACE}", " ")
 
@@ -113,7 +114,7 @@ def _hint(error: Exception, text: str) -> str:
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """YAML and JSON readers keep the last of two equal keys without a word."""
+    """Build a dict and refuse a repeated key, which the YAML and JSON readers would silently overwrite."""
     table = {}
     for key, value in pairs:
         if key in table:
@@ -134,7 +135,7 @@ class _YamlLoader(yaml.SafeLoader):
 
 
 def _integer(loader: _YamlLoader, node: yaml.ScalarNode) -> int:
-    """YAML 1.1 reads 0600 as octal, which is 384."""
+    """Read 0600 as 600. YAML 1.1 would read it as octal."""
     digits = node.value.replace("_", "")
     return int(digits) if digits.lstrip("+-").isdecimal() else loader.construct_yaml_int(node)
 

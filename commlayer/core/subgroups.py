@@ -13,7 +13,7 @@ from commlayer.core.transport import Transport
 
 
 def connect(parent: Backend, parent_name: str, ranks: Sequence[int], name: str) -> tuple[Backend, str]:
-    """Connect some of a group's ranks, and name the backend that they then run on. Only they call this."""
+    """Connect some of a group's ranks, and return the adapter and its backend's name. Only those ranks call this."""
     if parent.defines("subgroup"):
         return parent.subgroup(ranks, name), parent_name
     return _on_default_backend(parent, ranks, name)
@@ -35,7 +35,7 @@ def _on_default_backend(parent: Backend, ranks: Sequence[int], name: str) -> tup
 
 
 class Links:
-    """Carries ``send`` and ``recv``. Without the adapter's own, two ranks connect when they first talk."""
+    """Runs ``send`` and ``recv``. If the adapter has none, two ranks connect on the default backend at first use."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport

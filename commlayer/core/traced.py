@@ -1,7 +1,7 @@
-"""What torch.compile traces where a Communicator would make a call: a custom op, and a copy where the call writes.
+"""What torch.compile traces in place of a Communicator's call: a custom op, and a copy for an in-place call.
 
-An async call ends before the graph goes on. A graph cannot let memory change behind it, so a result that arrived later
-would be lost wherever a program waits for the last of its handles alone.
+An async call ends before the graph continues. A graph assumes that only its own ops change memory, so a result that
+arrived later would be lost if the program waited only for the last of its handles.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from commlayer.core.work import Finished
 
 
 def call(context: Any, prepare: Any, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
-    """Stand in for `Context.call`."""
+    """Replace `Context.call` while torch.compile traces."""
     name, arguments = prepare.__name__, {"t": t, "out": out}
     if name in ("broadcast", "all_reduce", "reduce"):
         arguments, out = {"t": t}, t
@@ -48,7 +48,7 @@ def many(context: Any, name: str, tensors: Any, async_op: bool, **arguments: Any
 
 
 def through_op(context: Any, name: str, written: Any, **arguments: Any) -> Any:
-    """Make a call whose ``arguments`` come in its op's order, and copy the result to ``written`` if there is one."""
+    """Call a custom op with ``arguments``, in its schema's order, and copy the result to ``written`` if given."""
     dynamo.give_up_on_checkpoint()
     if not all(_fits_an_op(key, value) for key, value in arguments.items()):
         return _eagerly(context.name, name, arguments)
@@ -64,7 +64,7 @@ def through_op(context: Any, name: str, written: Any, **arguments: Any) -> Any:
 
 
 def _fits_an_op(name: str, value: Any) -> bool:
-    """Whether an op takes this argument. The method itself takes the rest, such as arrays, or names their fault."""
+    """Return whether a custom op can take this argument. If not, the eager method handles or refuses it."""
     if name in ("t", "out"):
         return (isinstance(value, Tensor) and not value.is_meta) or (name == "out" and value is None)
     if name == "tensors":

@@ -1,4 +1,7 @@
-"""Carries operands through a route, copying those that the library cannot use where and as they lie."""
+"""Connects a route to the caller's tensors, and stages those that the library cannot use directly.
+
+To stage a tensor is to copy it into a contiguous buffer on a device that the library can reach, and back.
+"""
 
 from __future__ import annotations
 
@@ -21,22 +24,22 @@ _CACHED_ROUTES = 256
 
 
 class Transport:
-    """Binds primitives to tensors.
+    """Runs the adapter's primitives on any tensors, through `Routes` and staging.
 
-    A primitive takes ``(t)``, which it reads and writes in place, or ``(out, t)``. They are either operands, or torch
-    tensors that are contiguous and separate. ``arguments`` are those between the tensors and the op.
+    A primitive takes ``(t)``, which it reads and writes in place, or ``(out, t)``. These are either operands, or torch
+    tensors that are contiguous and do not overlap. ``arguments`` are those between the tensors and the op.
     """
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.rank, self.world_size = backend.group.rank, backend.group.world_size
-        #: Where to put tensors that commlayer makes itself, and those on a device out of the library's reach.
+        #: The device for commlayer's own buffers, and for staging tensors that the library cannot reach.
         self.device = _CPU if backend.reaches(_CPU) else backend.group.device
         self._routes = Routes(backend)
-        self._known: dict[object, Function] = {}
+        self._route_cache: dict[object, Function] = {}
 
     def binder(self, primitive: str, arguments: tuple[Any, ...] = (), op: Op | None = None) -> Callable[..., Route]:
-        """Give a function that takes a call's tensors, and gives the route for all tensors like them in that call."""
+        """Return a `Call.bind`: it takes a call's first tensors, and returns a route for all tensors like them."""
         return lambda *tensors: self._bind(primitive, tensors, arguments, op, is_repeated=True)
 
     def run(
@@ -46,12 +49,12 @@ class Transport:
         key: tuple[Any, ...] = (primitive, arguments, op)
         for x in tensors:
             key += (x.dtype, x.nbytes, x.device, isinstance(x, Operand) and (x.flat is None,))
-        if (run := self._known.get(key)) is None:
-            run = self._keep(key, self._bind(primitive, tensors, arguments, op, is_repeated=False).run)
+        if (run := self._route_cache.get(key)) is None:
+            run = self._cache(key, self._bind(primitive, tensors, arguments, op, is_repeated=False).run)
         run(*tensors)
 
     def access(self, primitive: str, arguments: tuple[Any, ...]) -> tuple[bool, bool]:
-        """Say whether a primitive reads, and whether it writes, on this rank. Staging then skips a useless copy."""
+        """Return whether a primitive reads, and whether it writes, on this rank. Staging uses this to skip a copy."""
         is_root = arguments == (self.rank,)
         one_sided = {"send": (True, False), "recv": (False, True), "broadcast": (is_root, not is_root)}
         return one_sided.get(primitive, (True, is_root or primitive != "reduce"))
@@ -61,12 +64,12 @@ class Transport:
         return self.exchange_integers("all_gather", len(mine))(mine)
 
     def exchange_integers(self, primitive: str, length: int) -> Callable[[list[int]], list[list[int]]]:
-        """Give an ``all_gather`` or ``all_to_all`` of lists, in which ``length`` integers arrive from each rank.
+        """Return a function that runs an ``all_gather`` or ``all_to_all`` of ``length`` integers from each rank.
 
-        It serves all calls with the signature of the one that is under way.
+        The function is valid for every call with the same signature as the running one.
         """
         key, size = (primitive, length, self.backend.signature), self.world_size
-        if (known := self._known.get(key)) is not None:
+        if (known := self._route_cache.get(key)) is not None:
             return known
         sent = np.empty(length if primitive == "all_gather" else length * size, np.int64)
         arrived = np.empty((size, length), np.int64)
@@ -80,23 +83,23 @@ class Transport:
             run(target, source)
             return arrived.tolist()
 
-        return self._keep(key, exchange)
+        return self._cache(key, exchange)
 
     def close(self, *, abort: bool = False) -> None:
-        self._known.clear()
+        self._route_cache.clear()
         self.backend.abort() if abort else self.backend.close()
 
-    def _keep(self, key: object, function: Function) -> Function:
-        if len(self._known) >= _CACHED_ROUTES:
-            self._known.clear()
-        self._known[key] = function
+    def _cache(self, key: object, function: Function) -> Function:
+        if len(self._route_cache) >= _CACHED_ROUTES:
+            self._route_cache.clear()
+        self._route_cache[key] = function
         return function
 
     def _bind(
         self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...], op: Op | None, *, is_repeated: bool
     ) -> Route:
         first, last = tensors[0], tensors[-1]
-        # In all_to_all, a rank with nothing to send or receive cannot tell that the others have nothing either.
+        # Skip a call on empty tensors. all_to_all cannot be skipped, since the other ranks may have data to exchange.
         if not (first.nbytes or last.nbytes or primitive == "all_to_all" or self.backend.compares_calls):
             return Route(lambda *_: None)
         device = last.device if self.backend.reaches(last.device) else self.device
@@ -118,7 +121,8 @@ class Transport:
 
 def _staging(device: torch.device, copies: list[bool], reads: bool, writes: bool, function: Function) -> Function:
     def buffer(x: Operand) -> Tensor:
-        is_pinned = bool(x.nbytes) and x.device.type == "cuda" and device == _CPU  # torch keeps such pages for reuse.
+        # torch's allocator caches pinned memory, so this is cheap.
+        is_pinned = bool(x.nbytes) and x.device.type == "cuda" and device == _CPU
         return torch.empty(x.shape.numel(), dtype=x.dtype, device=device, pin_memory=is_pinned)
 
     def run(*given: Any) -> None:
@@ -138,7 +142,10 @@ def _staging(device: torch.device, copies: list[bool], reads: bool, writes: bool
 
 
 def _flattening(function: Function) -> Function:
-    """Give ``function`` flat views. A library's threads could not write to views or scratch made in inference mode."""
+    """Wrap ``function`` so that it gets flat views.
+
+    The wrapper leaves inference mode, because a library's threads cannot write to tensors that were made in it.
+    """
 
     def run(*tensors: Any) -> Any:
         if torch.is_inference_mode_enabled():

@@ -13,7 +13,7 @@ import torch
 
 from commlayer import compat, dynamo
 from commlayer.backend import Pending
-from commlayer.core.operands import delivered
+from commlayer.core.operands import unwrap_result
 
 T = TypeVar("T")
 
@@ -21,18 +21,19 @@ _POLL_SECONDS = 0.001
 
 
 class Work(Generic[T]):
-    """A call in progress. Leave its tensors alone until `wait` has returned."""
+    """The handle of an async call. Do not touch the call's tensors until `wait` has returned."""
 
     #: The name under which `wait` shows in the profiler.
     name: str | None = None
     error: BaseException | None = None
-    #: Whether anybody has asked for the outcome, and so has seen the error.
+    #: Whether a caller has asked for the outcome, and so has seen any error.
     was_seen = False
     _is_done = False
     _value: Any = None
 
     def __init__(self, progress: Callable[[Work[Any]], object]) -> None:
-        #: `wait` calls this first. It may carry the call out, or time the wait.
+        #: `wait` calls this first. It may run the call on the caller's thread, or wait for the library under the
+        #: timeout.
         self.progress = progress
         self._callbacks: list[Callable[[], object]] = []
         self._running = threading.Lock()
@@ -54,15 +55,15 @@ class Work(Generic[T]):
         self.was_seen = True
         if self.error is not None:
             raise self.error
-        result: T = delivered(self._value, from_another_stream=True)
+        result: T = unwrap_result(self._value, from_another_stream=True)
         return result
 
     def is_completed(self) -> bool:
-        """Whether the call has ended, well or badly."""
+        """Return whether the call has ended, with a result or with an error."""
         return self._is_done
 
     def join(self, seconds: float = -1) -> bool:
-        """Wait for another thread to end the call, and say whether it has."""
+        """Wait for another thread to finish the call, and return whether it has finished."""
         if self._running.acquire(timeout=seconds):
             self._running.release()
         return self._is_done
@@ -74,7 +75,7 @@ class Work(Generic[T]):
             self._run_callbacks()
 
     def then(self, callback: Callable[[], object]) -> None:
-        """Run ``callback`` once the call has ended. It must pass on `error`."""
+        """Run ``callback`` once the call has ended. The callback is responsible for reporting `error`."""
         self.was_seen = True
         self._callbacks.append(callback)
         if self._is_done:
@@ -83,14 +84,15 @@ class Work(Generic[T]):
     def _run_callbacks(self) -> None:
         while True:
             try:
-                callback = self._callbacks.pop(0)  # Two threads may be here, and each callback goes to one.
+                # Two threads may get here. The pop is atomic, so each callback runs once.
+                callback = self._callbacks.pop(0)
             except IndexError:
                 return
             callback()
 
 
 class Launched(Work[T]):
-    """A call that the library carries out by itself. ``progress`` waits for it."""
+    """The handle of a call that the library runs by itself. ``progress`` waits for the library."""
 
     def __init__(self, pending: Pending, result: Any, progress: Callable[[Work[Any]], object]) -> None:
         self.pending, self._value, self.progress, self._is_done = pending, result, progress, True
@@ -100,7 +102,7 @@ class Launched(Work[T]):
 
 
 class Finished(Work[T]):
-    """An async call in a compiled graph, which has ended."""
+    """The handle of an async call in a compiled graph, where the call has already ended."""
 
     def __init__(self, result: T) -> None:
         self._value, self._is_done = result, True
@@ -111,7 +113,7 @@ class Finished(Work[T]):
 
 
 class OnSideStream(NamedTuple):
-    """The `Pending` of work that is queued on a stream of its own."""
+    """A `Pending` for work that is enqueued on a side stream."""
 
     gpu: torch.device
     event: Any
@@ -124,24 +126,27 @@ class OnSideStream(NamedTuple):
 
 
 class WorkQueue:
-    """Runs functions one after another: on its own thread, or on that of a caller who waits before it begins them."""
+    """Runs functions in order, on a background thread.
+
+    A caller who waits for one that has not begun runs it instead.
+    """
 
     def __init__(self, on_error: Callable[[Work[Any]], object] = lambda work: None) -> None:
-        #: The latest call that may still be running. Each ends after the one before it.
+        #: The latest call that may still be running. Calls end in order, so all earlier ones end before this one.
         self.last: Work[Any] | None = None
         #: The thread that is running a function, if any.
         self.runner: int | None = None
         self._on_error = on_error
         self._tasks: collections.deque[tuple[Any, ...]] = collections.deque()
-        self._turn = threading.Lock()
+        self._run_lock = threading.Lock()
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._streams: dict[torch.device, Any] = {}
-        self._was_helped = self._is_polling = False
+        self._caller_ran_calls = self._is_polling = False
 
     def submit(self, function: Callable[..., T], arguments: tuple[Any, ...], gpus: Iterable[torch.device]) -> Work[T]:
-        """Queue a function, after the work that the current streams of ``gpus`` hold."""
-        work: Work[T] = Work(self._help)
+        """Queue a function. It runs after the work that is now enqueued on the current streams of ``gpus``."""
+        work: Work[T] = Work(self._run_on_caller)
         self.last = work
         ready = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus} if gpus else None
         self._tasks.append((work, function, arguments, ready))
@@ -165,39 +170,44 @@ class WorkQueue:
             last.progress(last)
             if not isinstance(last, Launched):
                 last.join()
-            with self._turn:
+            with self._run_lock:
                 self.last = None
 
     def stop(self) -> None:
-        """End the thread once it has run what is queued, and wait for that only if nothing is."""
+        """Let the thread exit once it has run the queued functions. Wait for the exit only if the queue is idle."""
         self._wakeups.put(False)
         if self._thread is not None and self._thread is not threading.current_thread():
-            # A thread that is inside torch when Python exits aborts the process, so let a busy one end or block first.
+            # A thread that is inside torch when Python exits aborts the process, so give a busy one time to finish or
+            # block.
             self._thread.join(None if self.is_idle() and self.runner is None else 0.25)
 
-    def _help(self, work: Work[Any]) -> None:
-        """Handing a call to the thread and back takes longer than a small call does. GPU work stays on the thread."""
-        if not self._turn.acquire(False):
+    def _run_on_caller(self, work: Work[Any]) -> None:
+        """Run the queued calls up to ``work`` on the caller's thread, unless the background thread has begun them.
+
+        For a small call, that is faster than switching threads twice. GPU work stays on the background thread.
+        """
+        if not self._run_lock.acquire(False):
             if self.runner == threading.get_ident() or not work.join() or self.last is not work:
                 return
-            self._turn.acquire()  # Once its callbacks have run, the last call can be dropped, and its tensors freed.
+            # Wait for the callbacks too. Then the last call can be dropped, which frees its tensors.
+            self._run_lock.acquire()
         try:
             while not work.is_completed() and self._tasks[0][-1] is None:
-                self._was_helped = True
+                self._caller_ran_calls = True
                 if not isinstance(error := self._run_next(), Exception | None):
-                    raise error  # Ctrl-C, which may have hit an earlier call than this one.
+                    raise error  # Ctrl-C must reach the caller, even if it interrupted an earlier call than ``work``.
             if work.is_completed() and self.last is work:
                 self.last = None
         finally:
-            self._turn.release()
+            self._run_lock.release()
 
     def _serve(self) -> None:
         is_open = True
         while is_open or self._tasks:
-            # While callers run their own calls, look now and then: being woken for each would cost them the gain.
-            self._is_polling, self._was_helped = self._was_helped, False
+            # While callers run their own calls, poll the queue. Waking this thread for each call would slow them down.
+            self._is_polling, self._caller_ran_calls = self._caller_ran_calls, False
             while self._tasks:
-                with self._turn:
+                with self._run_lock:
                     if self._tasks:
                         self._run_next()
             with contextlib.suppress(queue.Empty):
@@ -221,10 +231,12 @@ class WorkQueue:
     def _on_streams(self, ready: dict[torch.device, Any], function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         with contextlib.ExitStack() as stack:
             for gpu, event in ready.items():
-                torch.cuda.set_device(gpu)  # A new thread is on GPU 0, and would go back and claim memory there.
+                # A new thread starts on GPU 0, and would otherwise return to it and allocate memory there.
+                torch.cuda.set_device(gpu)
                 if gpu not in self._streams:
                     self._streams[gpu] = torch.cuda.Stream(gpu)
                 self._streams[gpu].wait_event(event)
                 stack.enter_context(torch.cuda.stream(self._streams[gpu]))
-                stack.callback(self._streams[gpu].synchronize)  # A finished call's inputs are then safe to free.
+                # Synchronise, so that a finished call's inputs are safe to free.
+                stack.callback(self._streams[gpu].synchronize)
             return function(*arguments)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from commlayer.core.communicator import Communicator
 from commlayer.errors import ConfigError
 
-# The one that init_process_group("commlayer") opened, and the one from init(), which hides it.
+# `_for_torch` is opened by init_process_group("commlayer"). `_world` is opened by init(), and takes precedence.
 _for_torch: Communicator | None = None
 _world: Communicator | None = None
 _latest: Communicator | None = None
@@ -32,7 +32,7 @@ def belongs_to_torch() -> bool:
 
 def _of_torch() -> Communicator | None:
     if _for_torch is not None and not dist.is_initialized():
-        _for_torch.close()  # Older torch destroys a group without telling it.
+        _for_torch.close()  # Older torch destroys a process group without calling its shutdown.
     return _for_torch
 
 

@@ -1,4 +1,4 @@
-"""Launcher detection, device choice, rendezvous and starting ranks. The names here are pure, and need no torch."""
+"""Launcher detection, device choice, rendezvous and starting ranks. The names exported here start nothing."""
 
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch, detect

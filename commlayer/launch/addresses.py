@@ -1,4 +1,4 @@
-"""Passes rank 0's address to the others, under launchers that name no place to meet."""
+"""Broadcasts rank 0's address to the other ranks, under launchers that set no MASTER_ADDR and MASTER_PORT."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from commlayer.launch.launchers import Launch
 
 LOOPBACK = "127.0.0.1"
 
-#: Takes the address on rank 0 and None elsewhere, and gives rank 0's on every rank.
-Courier = Callable[[str | None], str]
+#: Takes the address on rank 0 and None elsewhere, and returns rank 0's address on every rank.
+AddressBroadcast = Callable[[str | None], str]
 
 
 def is_loopback(address: str) -> bool:
-    """Judge by the spelling: a host's own name often resolves to loopback there, and to its real address elsewhere."""
+    """Judge by the text alone. A host's name often resolves to loopback there, but to its real address elsewhere."""
     try:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
@@ -31,8 +31,8 @@ def is_loopback(address: str) -> bool:
 
 
 @contextlib.contextmanager
-def courier_for(launch: Launch, key: str, deadline: Deadline) -> Iterator[Courier]:
-    """Find a way that this launcher offers. ``key`` is new to the job, and equal on all ranks."""
+def address_broadcast(launch: Launch, key: str, deadline: Deadline) -> Iterator[AddressBroadcast]:
+    """Yield a broadcast through horovodrun or MPI. ``key`` must be new to the job, and equal on all ranks."""
     problem = f"Rank {launch.rank} of {launch.world_size} does not know where to meet the others."
     cure = "Set MASTER_ADDR and MASTER_PORT on all ranks, or start the job with commlayer run."
     if launch.launcher == "horovod" and "HOROVOD_GLOO_RENDEZVOUS_PORT" in os.environ:
@@ -61,7 +61,7 @@ def courier_for(launch: Launch, key: str, deadline: Deadline) -> Iterator[Courie
 
 
 def _load_mpi() -> Any:
-    """Give mpi4py's MPI module without starting MPI. mpi4py still ends it at exit."""
+    """Import mpi4py's MPI module without starting MPI. mpi4py still finalises MPI at exit."""
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
@@ -72,7 +72,7 @@ def _load_mpi() -> Any:
 
 
 def _deadline_for_mpi(launch: Launch, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
-    """MPI_Init waits for every rank and holds the GIL meanwhile, so only another process can time it."""
+    """Time MPI_Init from another process, because it holds the GIL while it waits for every rank."""
     advice = "MPI does not say which. With MASTER_ADDR and MASTER_PORT set, or under commlayer run, commlayer names it"
     deadline.address = "MPI's start-up"
     report = (
@@ -83,7 +83,7 @@ def _deadline_for_mpi(launch: Launch, deadline: Deadline) -> contextlib.Abstract
 
 
 def _through_horovodrun(address: str | None, key: str, deadline: Deadline) -> str:
-    """horovodrun serves a key-value store over HTTP, at ``/scope/key``."""
+    """Broadcast through the key-value store that horovodrun serves over HTTP, at ``/scope/key``."""
     host, port = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"], int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
     deadline.address, found = f"{host}:{port}", ""
 

@@ -19,15 +19,15 @@ from commlayer.launch.attempts import Attempts
 from commlayer.launch.guard import FORWARDED, WARNINGS, shell_status
 from commlayer.launch.job import Failure, Job, Nodes
 from commlayer.launch.node_check import NodeCheck
-from commlayer.watch.exits import say
+from commlayer.watch.exits import print_report
 
 
 class _Interrupted(Exception):
-    """The launcher has received a signal that ends the job. torch's own exception for this would be logged."""
+    """The launcher has received a signal that ends the job. torch would log its own exception for this."""
 
 
 class _ThisHostAlone(RendezvousHandler):
-    """To torch, each host is a job of its own with one worker. torch's rendezvous would number the hosts anew."""
+    """A rendezvous that shows torch one host with one worker. torch's own rendezvous would renumber the hosts."""
 
     def next_rendezvous(self) -> Any:
         return compat.rendezvous_result(dist.HashStore(), 0, 1)
@@ -59,7 +59,8 @@ class Agent(SimpleElasticAgent):
         variables: Mapping[str, str],
         max_restarts: int,
     ) -> None:
-        place = {"master_addr": LOOPBACK, "master_port": 1}  # torch requires them, and only passes them on.
+        # torch requires these two, but only passes them on to workers.
+        place = {"master_addr": LOOPBACK, "master_port": 1}
         super().__init__(
             WorkerSpec(
                 "commlayer",
@@ -82,7 +83,7 @@ class Agent(SimpleElasticAgent):
         self._attempts: Attempts | None = None
 
     def run_job(self, nodes: Nodes | None, nprocs: int, timeout: float) -> int:
-        """Run until the job succeeds, fails once too often, or is interrupted. Give the exit status."""
+        """Run until the job succeeds, exhausts its restarts or is interrupted. Return the exit status."""
         for signum in FORWARDED:
             if signal.getsignal(signum) is not signal.SIG_IGN or signum is not signal.SIGHUP:  # Respect nohup.
                 signal.signal(signum, lambda number, _: self._signals.append(signal.Signals(number)))
@@ -100,16 +101,18 @@ class Agent(SimpleElasticAgent):
         except CommError as error:
             if self._failure is None:
                 raise
-            say(f"commlayer: {error}")
+            print_report(f"commlayer: {error}")
         if self._failure is not None:
-            say(f"commlayer: {self._failure}.")
+            print_report(f"commlayer: {self._failure}.")
         return 0 if self._failure is None else shell_status(self._failure.returncode)
 
     def _start_workers(self, worker_group: object) -> dict[int, Any]:
         self._raise_if_stopped()
         if self._failure is not None:
             self._restarts += 1
-            say(f"commlayer: {self._failure}. Starting all ranks again ({self._restarts} of {self._max_restarts}).")
+            print_report(
+                f"commlayer: {self._failure}. Starting all ranks again ({self._restarts} of {self._max_restarts})."
+            )
         self._job = self._new_job(self._attempts.begin(self._raise_if_stopped) if self._attempts else self._nodes)
         counts = {"TORCHELASTIC_RESTART_COUNT": self._restarts, "TORCHELASTIC_MAX_RESTARTS": self._max_restarts}
         self._job.start(self._command, {**self._variables, **{name: str(count) for name, count in counts.items()}})
@@ -131,7 +134,7 @@ class Agent(SimpleElasticAgent):
         if self._failure is not None:
             return RunResult(WorkerState.FAILED)
         if unused := job.unused_backend():
-            say(
+            print_report(
                 f"commlayer: the program never started commlayer, so it did not run on {unused}. To have its own "
                 "init_process_group or hvd.init start that backend, pass --redirect."
             )
@@ -140,18 +143,18 @@ class Agent(SimpleElasticAgent):
     def _stop_workers(self, worker_group: object = None, *_: object, **__: object) -> None:
         if self._job is not None:
             with self._job as job:
-                job.stop(self._stop_signal, impatient=self._is_asked_to_stop)
+                job.stop(self._stop_signal, give_up=self._is_asked_to_stop)
             self._job = None
 
     def _shutdown(self, *_: object, **__: object) -> None:
         self._stop_workers()
 
     def _construct_event(self, state: str, source: Any, *_: object, **__: object) -> Event:
-        """torch's events go to a null handler, but it looks the host's name up for each, which can take seconds."""
+        """Skip the look-up of the host's name, which can take seconds. torch discards these events anyway."""
         return Event(state, source)
 
     def _is_asked_to_stop(self) -> bool:
-        """Pass warnings on to the ranks, and say whether another signal is waiting."""
+        """Forward preemption warnings to the ranks, and return whether a signal to stop is pending."""
         for warning in [each for each in self._signals if each in WARNINGS]:
             self._signals.remove(warning)
             if self._job is not None:

@@ -1,7 +1,7 @@
 """Keeps the launchers of several hosts on the same attempt at a job, so that they restart together.
 
 Host 0's launcher serves a store at the master port. A thread in each launcher keeps writing its own state there and
-reading the others', so no wait depends on a store that may be cut off. The ranks of each attempt meet on a new port.
+reading the others', so the main thread never blocks on a store that is cut off. Each attempt uses a new port.
 """
 
 from __future__ import annotations
@@ -31,12 +31,12 @@ _LEAVING_SECONDS = 5.0
 
 @dataclasses.dataclass
 class _State:
-    #: The attempt that the launcher is ready for or is running, and the last ones in which its ranks ended.
+    #: The attempt that this launcher is ready for or running, and the last ones that succeeded and failed on its host.
     attempt: int = -1
     succeeded: int = -1
     failed: int = -1
     failure: Any = None
-    #: On host 0, where the ranks of `attempt` meet.
+    #: On host 0, the port at which the ranks of `attempt` meet.
     port: int = 0
     has_left: bool = False
     heartbeat: int = 0
@@ -58,7 +58,7 @@ class Attempts:
         self._thread.start()
 
     def begin(self, check_signals: Callable[[], None]) -> Nodes:
-        """Wait until every host is ready for the next attempt, and give this host's place in it."""
+        """Wait until every host is ready for the next attempt, and return where that attempt's ranks meet."""
         nodes, attempt = self._nodes, self._mine.attempt + 1
         if nodes.node_rank == 0:
             with keepalive.listen(self._listens_on, 0) as free:
@@ -111,7 +111,7 @@ class Attempts:
 
     def _share_states(self) -> None:
         nodes = self._nodes
-        pause = 0.1 * max(1, nodes.nnodes / 8)  # Each launcher reads every state.
+        pause = 0.1 * max(1, nodes.nnodes / 8)  # Poll less often in a large job, since each launcher reads every state.
         while self._store is None and not self._mine.has_left:
             with contextlib.suppress(OSError, RuntimeError):
                 socket.create_connection((nodes.master_addr, nodes.master_port), 1).close()
@@ -124,7 +124,10 @@ class Attempts:
             self._states[0].has_left = True
 
     def _write_and_read(self, store: dist.Store) -> bool:
-        """Say whether to go on. Host 0 keeps the store until all others have left, which they do once it wants to."""
+        """Exchange states once, and return whether to continue.
+
+        When host 0 wants to leave, the other launchers leave too. Host 0 keeps serving the store until they have.
+        """
         is_host_0 = self._nodes.node_rank == 0
         self._mine.heartbeat += 1
         mine = dataclasses.replace(self._mine, has_left=self._mine.has_left or self._states[0].has_left)

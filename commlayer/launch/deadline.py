@@ -1,4 +1,4 @@
-"""The time that start-up has, and the notices of what it is still waiting for."""
+"""The deadline of start-up, and the notices that say what start-up is still waiting for."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ NOTICE_SECONDS = 30.0
 
 class Deadline:
     def __init__(self, who: str, seconds: float) -> None:
-        #: The one who waits, such as ``init on rank 0 of 4``.
+        #: Who is waiting, such as ``init on rank 0 of 4``.
         self.who, self.seconds = who, seconds
-        #: Where the meeting takes place, once that is known.
+        #: The address of the rendezvous, once it is known.
         self.address = "torch.distributed's store"
         self._start, self._notice_at = time.monotonic(), NOTICE_SECONDS
 
@@ -25,7 +25,7 @@ class Deadline:
     def wait_until(
         self, done: Callable[[], object], missing: Callable[[], str], is_first: Callable[[str], bool] | None = None
     ) -> bool:
-        """Poll ``done``, and say whether it came true in time. The other arguments are those of `notify`."""
+        """Poll ``done``, and return whether it became true in time. The other arguments are those of `notify`."""
         start = time.monotonic()
         while not done():
             if self.left() < 0:
@@ -39,12 +39,12 @@ class Deadline:
     ) -> None:
         """Print a notice of what is ``missing``, if one has been due for ``overdue`` seconds.
 
-        ``is_first`` takes the notice's name, and lets processes that share an output choose one of them to print it.
+        ``is_first`` takes the notice's name. Processes that share an output use it to print each notice only once.
         """
         waited = self._notice_at
         if time.monotonic() - self._start >= waited + overdue and waited < self.seconds:
             if is_first is None or is_first(f"notice-at-{waited:g}"):
-                exits.say(self.notice(waited, missing()))
+                exits.print_report(self.notice(waited, missing()))
             self._notice_at = 2 * waited
 
     def notice(self, waited: float, missing: str) -> str:

@@ -1,4 +1,4 @@
-"""Which GPU a rank takes."""
+"""Chooses a rank's GPU."""
 
 from collections.abc import Sequence
 

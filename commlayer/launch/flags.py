@@ -15,11 +15,11 @@ _KEYS = ("backend", "device", "devices", "timeout", "config")
 
 
 def setting_flag(key: str) -> type[argparse.Action]:
-    """Give an argparse action, as in ``add_argument("--backend", action=commlayer.setting_flag("backend"))``.
+    """Return an argparse action, as in ``add_argument("--backend", action=commlayer.setting_flag("backend"))``.
 
-    When the flag is given, its value is stored as usual and sets ``COMMLAYER_<KEY>``, for this process and the ranks
-    that it starts. The flag's default sets nothing, so the settings file still counts. A backend flag with
-    no default stores the name of the backend that the settings choose.
+    When the flag is given, its value is stored as usual, and also sets ``COMMLAYER_<KEY>`` for this process and the
+    ranks that it starts. The flag's default sets nothing, so the settings file still applies. A backend flag with no
+    default stores the name of the backend that the settings choose.
     """
     if key not in _KEYS:
         raise ValueError(f"setting_flag: key is {key!r}. Use one of {', '.join(_KEYS)}.")

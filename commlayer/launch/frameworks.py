@@ -1,4 +1,4 @@
-"""Keeps two training frameworks from running unsynchronised on commlayer's process group. It imports neither."""
+"""Patches ignite and Lightning, if they are imported, so that neither trains unsynchronised on commlayer's group."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ def install() -> None:
 
 
 def _name_a_backend_that_ignite_knows(native: Any) -> None:
-    """``auto_model`` leaves a model unwrapped, without a word, unless the backend is one of torch's own three."""
+    """Report the bridge as gloo. ignite's ``auto_model`` silently skips DDP on a backend that it does not know."""
     if (model := getattr(native, "_NativeDistModel", None)) is not None:
         original = model.backend
         model.backend = lambda self: "gloo" if original(self) == bridge.NAME else original(self)
 
 
 def _compare_lightnings_ranks(module: Any) -> None:
-    """Lightning starts processes of its own, and then takes any default group for theirs, even a world of one."""
+    """Raise if Lightning has more processes than the default group, which it would use even as a world of one."""
     if (original := getattr(module, "_init_dist_connection", None)) is None:
         return
 

@@ -1,8 +1,10 @@
-"""Stands between the launcher and one rank: ``python -m commlayer.launch.guard FOLDER``.
+"""The guard, a process between the launcher and one rank: ``python -m commlayer.launch.guard FOLDER``.
 
-mpiexec neither says which rank failed first nor passes on its status, and no launcher ends what a rank has started,
-or outlives being killed. So the guard leads the rank's process group, writes ``<rank>.pid`` and ``<rank>.status``
-into the job's folder, and kills the group when the rank ends or the job's lock on ``lifeline`` is released.
+It does what launchers do not: mpiexec reports neither which rank failed first nor its status, and no launcher ends a
+rank's child processes, or cleans up after being killed itself.
+
+The guard leads the rank's process group, and writes ``<rank>.pid`` and ``<rank>.status`` into the job's folder. It
+kills the group when the rank ends, or when the launcher's lock on the file ``lock`` is released.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from typing import IO, NoReturn
 
 from commlayer.launch.launchers import LAUNCHERS, SIZE_AT_LAUNCH, detect
 
-#: Schedulers warn of preemption with these. The ranks get them, and the job goes on.
+#: Schedulers send these signals to warn of preemption. They are forwarded to the ranks, and do not end the job.
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 #: The signals that the job passes on to its ranks.
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, *WARNINGS)
@@ -37,16 +39,16 @@ def _write(path: Path, value: int) -> None:
         scratch.rename(path)
 
 
-def _job_is_over(lifeline: IO[bytes]) -> bool:
+def _job_is_over(lock_file: IO[bytes]) -> bool:
     try:
-        fcntl.lockf(lifeline, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.lockf(lock_file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     return True
 
 
 def _exit_and_kill_group(status: int) -> NoReturn:
-    """mpiexec must see this process exit with the rank's status, so a child does the killing just afterwards."""
+    """Exit with the rank's status, for mpiexec to see. A forked child then kills the process group."""
     gone, alive = os.pipe()
     if os.fork() == 0:
         os.close(alive)
@@ -59,15 +61,15 @@ def main(folder: Path) -> NoReturn:
     if os.getpgrp() != os.getpid():
         os.setsid()
     for signum in FORWARDED:
-        signal.signal(signum, lambda *_: None)  # A handler, since the rank would inherit SIG_IGN.
-    os.environ.pop(SIZE_AT_LAUNCH, None)  # An outer job's.
+        signal.signal(signum, lambda *_: None)  # Use a no-op handler, because the rank would inherit SIG_IGN.
+    os.environ.pop(SIZE_AT_LAUNCH, None)  # Drop a value inherited from an outer job.
     launch = detect()
     # Scripts read torchrun's variables, whichever launcher the backend needs.
     place = (launch.rank, launch.world_size, launch.local_rank, launch.local_world_size)
     env = os.environ | dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
     env[SIZE_AT_LAUNCH] = str(launch.world_size)
     try:
-        lifeline = (folder / "lifeline").open("rb")
+        lock_file = (folder / "lock").open("rb")
         command = json.loads((folder / "command").read_text())
     except FileNotFoundError:
         sys.exit(1)
@@ -76,8 +78,8 @@ def main(folder: Path) -> NoReturn:
     while rank.returncode is None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             rank.wait(0.25)
-        if _job_is_over(lifeline):
-            shutil.rmtree(folder, ignore_errors=True)  # In case the job's process was killed.
+        if _job_is_over(lock_file):
+            shutil.rmtree(folder, ignore_errors=True)  # Clean up here, in case the launcher was killed.
             os.killpg(0, signal.SIGKILL)
     _write(folder / f"{launch.rank}.status", rank.returncode)
     _exit_and_kill_group(shell_status(rank.returncode))

@@ -23,8 +23,8 @@ from commlayer.launch.launchers import LAUNCHERS, SIZE_AT_LAUNCH
 #: After a rank has failed, mpiexec gets this long to end the job. It would wait for ever for a host that is cut off.
 _CLEAN_UP_SECONDS = 5.0
 
-# Each rank's shell leaves a file in the job's folder until the rank has succeeded. Only this host has that folder.
-# The shell outlives the signals that mpiexec sends to the rank's process group.
+# The shell script around each rank. It keeps a marker file in the job's folder until the rank succeeds, so the launcher
+# can see a local rank fail. The trap lets the shell survive the signals that mpiexec forwards.
 _RANK = """\
 trap : {signals}
 mark={folder}/$$@$(uname -n); true 2>/dev/null >"$mark"
@@ -39,17 +39,17 @@ class HostfileJob(Job):
         super().__init__(nprocs, settings)
 
     def start(self, arguments: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
-        # Open MPI passes on no variables by itself. Rank 0 runs on the first host, and tells the others its port.
+        # Pass the variables on the command line, since Open MPI forwards none. Rank 0 runs on the first host.
         passed = {"MASTER_ADDR": self._first_host, "PYTHONUNBUFFERED": "1"}
         passed |= {name: value for name, value in os.environ.items() if name.startswith("COMMLAYER_")}
         settings = [f"{name}={value}" for name, value in (passed | dict(variables or {})).items()]
-        # In one argument, since mpiexec would take a lone ":" for the start of another program.
+        # Pass the command as one argument, since mpiexec would read a lone ":" as the start of another program.
         rank = _RANK.format(
             signals=" ".join(signum.name.removeprefix("SIG") for signum in guard.FORWARDED),
             folder=shlex.quote(str(self.folder)),
             command=shlex.join(["env", *settings, sys.executable, "-m", "mpi4py", *arguments]),
         )
-        # The guard takes mpiexec for the one rank of a job. The real ranks must not inherit that place.
+        # The guard treats mpiexec as rank 0 of 1. The real ranks must not inherit those variables.
         place = dict(zip(LAUNCHERS["torchrun"], "0101", strict=True)) | {"TORCHELASTIC_RESTART_COUNT": "0"}
         unset = [word for name in (*place, SIZE_AT_LAUNCH) for word in ("-u", name)]
         launcher = [mpiexec.find_mpiexec(), "-machinefile", str(self._hostfile), "-n", str(self.nprocs)]
@@ -63,7 +63,8 @@ class HostfileJob(Job):
             return Failure(None, status) if (status := self._processes[0].returncode) else None
         if interrupted():
             return None
-        for process in psutil.Process(self._processes[0].pid).children(recursive=True):  # mpiexec, and its ssh.
+        # Kill mpiexec and its ssh processes.
+        for process in psutil.Process(self._processes[0].pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         return Failure(None, 1)
@@ -81,7 +82,7 @@ def _has_ended(pid: int) -> bool:
 
 
 def _first_host(hostfile: Path) -> str:
-    """Read an MPICH or Open MPI host file."""
+    """Return the first host in an MPICH or Open MPI host file."""
     try:
         lines = hostfile.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""A job's ranks on this host: starting them, finding the one that failed, and leaving nothing behind."""
+"""A job's ranks on this host: starts them, finds the first one to fail, and cleans up after them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from commlayer.launch.launchers import LAUNCHERS, STARTED_FILE
 from commlayer.launch.startup import choose_backend
 
 _POLL_SECONDS = 0.02
-# One failure soon causes others. This long the ranks may end by themselves, and print their own errors.
+# After one rank fails, the others get this long to fail by themselves and print their own errors.
 _SETTLE_SECONDS = 2.0
 #: How long ranks get to end after a signal before they are killed. SIGTERM leaves time to save a checkpoint.
 GRACE_SECONDS = {signal.SIGINT: 10.0, signal.SIGTERM: 30.0}
@@ -36,11 +36,11 @@ _WHY_ABORTED = ". A library may abort when the ranks' tensors differ in size: CO
 
 
 class Failure(NamedTuple):
-    #: None where mpiexec ended the job before any rank's status was recorded.
+    #: The rank that failed first. None if mpiexec ended the job before any rank's status was recorded.
     rank: int | None
     #: Negative for a signal, as in subprocess.
     returncode: int
-    #: Whether it looks as if a library ended the process.
+    #: Whether a library seems to have aborted the process.
     aborted: bool = False
 
     def __str__(self) -> str:
@@ -64,8 +64,8 @@ class Nodes(NamedTuple):
 class Job:
     """Runs one Python command as ``nprocs`` ranks. Leaving its ``with`` block ends any that still run.
 
-    On one host this process hosts the store, on a free loopback port, so no rank has to outlive the others. Across
-    ``nodes`` rank 0 does.
+    On one host, this process serves the store on a free loopback port, so no rank has to outlive the others. With
+    ``nodes``, rank 0 serves it.
     """
 
     def __init__(self, nprocs: int, settings: Settings, nodes: Nodes | None = None) -> None:
@@ -75,10 +75,10 @@ class Job:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._store = stores.host_store(LOOPBACK, 0, timedelta(seconds=settings["timeout"]))
         self._scratch = tempfile.TemporaryDirectory(prefix="commlayer-", ignore_cleanup_errors=True)
-        #: Private to the user, and removed with the job.
+        #: A temporary folder for the ranks' status files. It is private to the user, and removed with the job.
         self.folder = Path(self._scratch.name)
-        self._lifeline = (self.folder / "lifeline").open("wb")
-        fcntl.lockf(self._lifeline, fcntl.LOCK_EX)
+        self._lock_file = (self.folder / "lock").open("wb")
+        fcntl.lockf(self._lock_file, fcntl.LOCK_EX)
 
     def start(self, arguments: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
         """Start ``python *arguments`` on every rank, with ``variables`` added to the environment."""
@@ -98,7 +98,7 @@ class Job:
         if self._nodes is not None:
             env |= {"MASTER_ADDR": self._nodes.master_addr, "MASTER_PORT": str(self._nodes.master_port)}
             env |= {"GROUP_RANK": str(self._nodes.node_rank), "TORCHELASTIC_USE_AGENT_STORE": "False"}
-        # mpi4py's runner sees every exit status, and aborts where a plain exit would hang in MPI_Finalize.
+        # Run under ``python -m mpi4py``, which aborts MPI on a failing exit that would hang in MPI_Finalize.
         runner = [sys.executable] if self._mpiexec is None else [sys.executable, "-m", "mpi4py"]
         guarded = self._guarded([*runner, *arguments])
         if self._mpiexec is None:
@@ -109,14 +109,14 @@ class Job:
     def _choose_launcher(self) -> None:
         settings, nodes = self._settings, self._nodes
         name, adapter, device_type = choose_backend(settings)
-        # A program that never starts commlayer runs on the device's default, as torch chooses it.
+        # Remember a non-default backend, to warn if the program never starts commlayer and so ignores it.
         self._named = None if name == registry.DEFAULTS[device_type] or settings["redirect"] else name
         if nodes is None and adapter.needs_mpiexec(settings.options_of(name)):
             self._mpiexec = mpiexec.find_mpiexec()
 
     def _guarded(self, command: Sequence[str]) -> list[str]:
         """Give the command that runs ``command`` under a guard."""
-        # In a file, since mpiexec would take a lone ":" among the arguments for the start of another program.
+        # Pass the command in a file, since mpiexec would read a lone ":" as the start of another program.
         (self.folder / "command").write_text(json.dumps(command))
         return [sys.executable, "-m", guard.__name__, str(self.folder)]
 
@@ -126,10 +126,11 @@ class Job:
         for local_rank in range(self.nprocs):
             place = (node_rank * self.nprocs + local_rank, nnodes * self.nprocs, local_rank, self.nprocs)
             envs[local_rank] = env | dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
-            envs[local_rank]["TORCHELASTIC_RUN_ID"] = "commlayer"  # An mpiexec around this job did not start the ranks.
+            # This tells the ranks that an outer mpiexec did not start them.
+            envs[local_rank]["TORCHELASTIC_RUN_ID"] = "commlayer"
         logs = self.folder / "logs"
         logs.mkdir()
-        with signal_handlers_restored():  # torch installs its own, and never removes them.
+        with signal_handlers_restored():  # torch installs signal handlers, and never removes them.
             context = compat.start_processes(command, envs, str(logs))
         self._processes = [handler.proc for handler in context.subprocess_handlers.values()]
 
@@ -138,7 +139,7 @@ class Job:
         self._processes = [subprocess.Popen(command, env=env, start_new_session=True)]
 
     def unused_backend(self) -> str | None:
-        """Give the backend that the settings name, if the program has not started it. Only the first host tells."""
+        """Return the configured backend if the program never started it. Only host 0 reports this."""
         is_first = self._nodes is None or self._nodes.node_rank == 0
         return self._named if is_first and not (self.folder / "started").exists() else None
 
@@ -157,29 +158,34 @@ class Job:
         failures = [Failure(rank, status) for rank, status in self._recorded("status").items() if status]
         if failures:
             first = min(failures, key=self._failed_at)
-            # MPI exits with its error code, and Python's own failures have 1 or 2.
+            # An MPI abort exits with MPI's error code, whereas Python's own failures exit with 1 or 2.
             by_mpi = self._mpiexec is not None and first.returncode > 2 and not self._failed_at(first)[0]
             return first._replace(aborted=by_mpi or first.returncode == -signal.SIGABRT)
         index, process = next((i, p) for i, p in enumerate(self._processes) if p.returncode)
         return Failure(None if self._mpiexec else index, process.returncode)
 
     def _failed_at(self, failure: Failure) -> tuple[int, int]:
-        """A rank closes before its peers can notice that it is gone. One that crashed has no time on record."""
+        """Return a sort key that puts the first rank to fail first.
+
+        A failing rank records the time when it closes, before its peers can notice. A crashed rank has 0, so it is
+        first.
+        """
         closed = self._store.add(rendezvous.closing_key(failure.rank or 0), 0)
         return closed, (self.folder / f"{failure.rank}.status").stat().st_mtime_ns
 
-    def stop(self, signum: signal.Signals = signal.SIGTERM, impatient: Callable[[], object] = lambda: False) -> None:
-        """Signal the ranks that still run, and wait for them to end, or for ``impatient()`` to be true."""
+    def stop(self, signum: signal.Signals = signal.SIGTERM, give_up: Callable[[], object] = lambda: False) -> None:
+        """Signal the ranks that still run, and wait for them to end, or for ``give_up()`` to be true."""
         signalled: set[int] = set()
 
         def signal_all() -> object:
-            signalled.update(self.send_signal(signum, but=signalled))  # At each poll: a rank may still be starting.
-            return impatient()
+            # Repeat at each poll, since a rank may still be starting.
+            signalled.update(self.send_signal(signum, but=signalled))
+            return give_up()
 
         self._wait_until(signal_all, GRACE_SECONDS.get(signum, GRACE_SECONDS[signal.SIGTERM]))
 
     def send_signal(self, signum: signal.Signals, but: Collection[int] = ()) -> list[int]:
-        """Signal the ranks that run, and name them.
+        """Signal the running ranks, except those in ``but``, and return their numbers.
 
         Ctrl-C reaches a rank's whole process group, as in a terminal. Other signals reach the rank alone: they would
         kill its data loader's workers, and the loader would raise before the rank has saved.
@@ -195,7 +201,7 @@ class Job:
 
     def close(self) -> None:
         """Kill what still runs, and remove the job's folder."""
-        self._lifeline.close()
+        self._lock_file.close()
         self._wait_until(lambda: False, 2.0)
         for process in self._processes:
             process.kill()

@@ -1,6 +1,6 @@
-"""Keeps a process that hosts the store alive until its peers have closed or died.
+"""Keeps the process that hosts the store alive until its peers have closed or died.
 
-Each peer holds a connection to the host that carries no data. The kernel drops it even if the peer is killed.
+Each peer holds an idle connection to that process. The kernel closes it even if the peer is killed.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ def listen(address: str, port: int) -> socket.socket:
     return socket.create_server((address, port), backlog=socket.SOMAXCONN)
 
 
-def attend(store: Store, rank: int, world_size: int, address: str, timeout: timedelta) -> socket.socket | None:
-    """Connect every rank to rank 0, which is at ``address``. The others get their end, to pass to `leave`."""
+def connect(store: Store, rank: int, world_size: int, address: str, timeout: timedelta) -> socket.socket | None:
+    """Connect every rank to rank 0 at ``address``. Ranks other than 0 get their socket, to pass to `disconnect`."""
     if rank != 0:
         return socket.create_connection((address, int(store.get("keepalive"))), timeout.total_seconds())
     with listen(address if address == "127.0.0.1" else "", 0) as listener:
@@ -36,9 +36,10 @@ def attend(store: Store, rank: int, world_size: int, address: str, timeout: time
     return None
 
 
-def leave(connection: socket.socket) -> None:
+def disconnect(connection: socket.socket) -> None:
     with connection, contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)  # close() alone would leave it open in forked data-loader workers.
+        # close() alone would leave the connection open in forked data-loader workers.
+        connection.shutdown(socket.SHUT_RDWR)
 
 
 def wait_for_peers() -> None:

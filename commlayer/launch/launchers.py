@@ -16,7 +16,7 @@ from commlayer.errors import LaunchError
 
 @dataclass(frozen=True)
 class Launch:
-    """A process's place in its job. What the launcher does not say is None."""
+    """A process's place in its job. A value that the launcher does not provide is None."""
 
     #: One of none, torchrun (anything that sets RANK and WORLD_SIZE), horovod, openmpi, mvapich, mpich, slurm and pmi
     #: (an MPI launcher that gives the rank alone).
@@ -46,7 +46,7 @@ LAUNCHERS = {
     "mvapich": Variables(*(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
     "mpich": Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 }
-#: Set by launchers that tell only MPI itself how many ranks there are: PMIx, Cray's PALS, and Hydra's -pmi-port.
+#: Variables of launchers that set the rank but not the number of ranks: PMIx, Cray's PALS, and Hydra's -pmi-port.
 RANK_ALONE = ("PMIX_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK")
 
 #: Names a file that a rank creates when it starts commlayer, so that `commlayer run` can tell when none has.
@@ -60,7 +60,8 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interact
 def detect(env: Mapping[str, str] | None = None) -> Launch:
     """Give the place in the job that ``env`` describes. With no launcher the world has one rank."""
     env = {name: value.strip() for name, value in (os.environ if env is None else env).items() if value.strip()}
-    if env.get(SIZE_AT_LAUNCH, env.get("WORLD_SIZE")) != env.get("WORLD_SIZE"):  # Then these two may be stale.
+    # The script has set its own WORLD_SIZE, so the launcher's local rank and size may be stale.
+    if env.get(SIZE_AT_LAUNCH, env.get("WORLD_SIZE")) != env.get("WORLD_SIZE"):
         env = {name: value for name, value in env.items() if name not in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")}
     launch = _from_launcher(env) or _from_slurm(env) or _from_rank_alone(env) or Launch()
     if launch.launcher == "torchrun":
@@ -114,7 +115,7 @@ def _from_launcher(env: Mapping[str, str]) -> Launch | None:
 
 
 def _refuse_if_inherited(launch: Launch, env: Mapping[str, str]) -> None:
-    """A container may set RANK and WORLD_SIZE once for itself, and then run a launcher of more ranks inside."""
+    """Raise if RANK and WORLD_SIZE seem to come from a container, inside which a launcher started more ranks."""
     if "TORCHELASTIC_RESTART_COUNT" in env:  # torchrun or commlayer run has set them for this very process.
         return
     sizes = [names.world_size for names in LAUNCHERS.values() if names.rank in env] + ["SLURM_STEP_NUM_TASKS"]
@@ -189,14 +190,14 @@ def _from_slurm(env: Mapping[str, str]) -> Launch | None:
         _number(env, "SLURM_LOCALID"),
         _tasks_on_node(env.get(tasks_name, ""), _number(env, "SLURM_NODEID"), world_size),
         _first_host(env.get(name_of("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"), "")),
-        # Below the kernel's ephemeral ports, and different for neighbouring jobs and for one job's steps.
+        # Choose a port below the kernel's ephemeral range that differs between neighbouring jobs and between steps.
         15000 + ((_number(env, name_of("SLURM_JOB_ID", "SLURM_JOBID")) or 0) + 7919 * step) % 14000,
     )
     return _checked(launch, Variables("SLURM_PROCID", size_name, "SLURM_LOCALID", tasks_name))
 
 
 def _tasks_on_node(counts: str, node: int | None, world_size: int) -> int | None:
-    """Read a list such as ``2(x3),1``. One that does not add up describes the allocation, not this step."""
+    """Parse a list such as ``2(x3),1``. Ignore one that does not add up, since it describes the whole allocation."""
     runs = [(int(tasks), int(nodes or 1)) for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)]
     if node is None or sum(tasks * nodes for tasks, nodes in runs) != world_size:
         return None

@@ -1,4 +1,4 @@
-"""Waits until every rank has reached the store, names those that have not, and tells each where the others are."""
+"""Waits until every rank has reached the store, reports missing ranks, and exchanges the ranks' hosts and addresses."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from commlayer.launch.launchers import Launch
 from commlayer.watch.peers import Directory
 from commlayer.watch.reports import named
 
-#: Added to the count of arrivals by the first rank to run out of time.
+#: The first rank to time out adds this to the count of arrivals, which makes the others give up too.
 _GIVEN_UP = 1 << 40
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -34,7 +34,7 @@ class Membership(NamedTuple):
     local_rank: int
     local_world_size: int
     directory: Directory
-    #: This host's address as the others see it, and its interface where a library would not find that by itself.
+    #: This host's address as the other hosts see it, and its interface if a library could not find that by itself.
     address: str
     interface: str | None
     #: A number for each rank's host. It is empty if nothing tells the hosts apart.
@@ -42,22 +42,22 @@ class Membership(NamedTuple):
 
 
 def join(launch: Launch, shared: dist.Store, settings: str, deadline: Deadline) -> tuple[dist.Store, Membership]:
-    """Give a part of the store that is new to these processes, and what they have found out there."""
+    """Wait for all ranks. Return a prefix of the store that is private to this start, and the ranks' layout."""
     rank, size = launch.rank, launch.world_size
-    attempt = _Attempt(launch, shared)
-    store = dist.PrefixStore(str(attempt.join(deadline)), shared)
+    prefix = _KeyPrefix(launch, shared)
+    store = dist.PrefixStore(str(prefix.join(deadline)), shared)
     store.set(f"host/{rank}", json.dumps([_machine(), os.environ.get("GROUP_RANK")]))
     store.set(f"settings/{rank}", settings)
-    _wait_for_all(store, "arrived", launch, deadline, attempt.admit)
+    _wait_for_all(store, "arrived", launch, deadline, prefix.admit)
     # Launchers with different --node-rank count as different hosts, even on one machine.
     nodes = store.multi_get([f"host/{each}" for each in range(size)])
     hosts = [json.loads(node)[0] for node in nodes]
     local_rank = hosts[:rank].count(hosts[rank]) if launch.local_rank is None else launch.local_rank
     local_size = launch.local_world_size or hosts.count(hosts[rank])
 
-    # The store's own host may know itself by loopback only. It leaves its address to the others, who reach it.
-    centre = LOOPBACK if local_size == size else _store_address(store)
-    mine = "" if is_loopback(centre) else _address_towards(centre)
+    # The store's own host may know only its loopback address. It publishes none, and the others use the store's.
+    store_address = LOOPBACK if local_size == size else _store_address(store)
+    mine = "" if is_loopback(store_address) else _address_towards(store_address)
     listener = keepalive.listen(LOOPBACK if local_size == size else "", 0)
     with contextlib.ExitStack() as undo:
         undo.callback(listener.close)
@@ -65,10 +65,10 @@ def join(launch: Launch, shared: dist.Store, settings: str, deadline: Deadline) 
         token = first_value(store, "token", secrets.token_hex(16))
         _wait_for_all(store, "listening", launch, deadline)
         listed = map(json.loads, store.multi_get([f"answers-at/{each}" for each in range(size)]))
-        addresses = [(host or centre, port) for host, port in listed]
+        addresses = [(host or store_address, port) for host, port in listed]
         _require_equal(store, launch)
         undo.pop_all()
-    if local_size < size:  # Another host's loopback is not this one's.
+    if local_size < size:  # A loopback address on another host cannot be reached from here.
         addresses = [
             ("" if is_loopback(host) and name != hosts[rank] else host, port)
             for (host, port), name in zip(addresses, hosts, strict=True)
@@ -76,7 +76,9 @@ def join(launch: Launch, shared: dist.Store, settings: str, deadline: Deadline) 
     far = next((host for host, _ in addresses if host and not is_loopback(host)), None)
     on_one_host = far is None and all(host for host, _ in addresses)
     address = mine or (LOOPBACK if far is None else _address_towards(far))
-    interface = loopback_interface() if on_one_host else None if _name_leads_out() else _interface_of(address)
+    interface = (
+        loopback_interface() if on_one_host else None if _name_resolves_to_real_address() else _interface_of(address)
+    )
     numbers = {name: number for number, name in enumerate(dict.fromkeys(nodes))}
     host_ids = tuple(numbers[name] for name in nodes) if len(numbers) > 1 else ()
     return store, Membership(
@@ -84,11 +86,11 @@ def join(launch: Launch, shared: dist.Store, settings: str, deadline: Deadline) 
     )
 
 
-class _Attempt:
-    """Tells this start of the job from earlier ones, whose keys may still be in a file or in torchrun's store.
+class _KeyPrefix:
+    """Gives this start of the job its own key prefix, since earlier starts leave keys in a file or torchrun's store.
 
-    Each process draws a rising ticket. Rank 0 keeps posting its own with the highest that it has seen. A post that
-    covers a rank's ticket was written after that rank came, so it is from the living rank 0.
+    Each process draws a ticket from a counter. Rank 0 keeps posting its own ticket together with the highest one drawn
+    so far. A post that covers a rank's ticket was written after that rank arrived, so it comes from the current rank 0.
     """
 
     def __init__(self, launch: Launch, store: dist.Store) -> None:
@@ -100,7 +102,7 @@ class _Attempt:
             self._store.set("admitted", str(self._store.add("tickets", 0) << 32 | self._ticket))
 
     def join(self, deadline: Deadline) -> int:
-        """Give rank 0's ticket."""
+        """Wait for the current rank 0's post, and return its ticket."""
         self.admit()
 
         def is_admitted() -> bool:
@@ -112,7 +114,7 @@ class _Attempt:
 
 
 def _machine() -> str:
-    """Containers on different machines may have the same name, but Linux draws an id at each boot."""
+    """Identify this machine by name and boot id, since containers on different machines may share a name."""
     return f"{socket.gethostname()} {_BOOT_ID.read_text() if _BOOT_ID.exists() else ''}"
 
 
@@ -124,7 +126,7 @@ def _require_equal(store: dist.Store, launch: Launch) -> None:
     settings = store.multi_get([f"settings/{rank}" for rank in range(launch.world_size)])
     for rank, theirs in enumerate(settings):
         if theirs != settings[0]:
-            time.sleep(1)  # The others read them too, before this process takes the store with it.
+            time.sleep(1)  # Let the other ranks read the settings too, before this process exits and ends the store.
             raise ConfigError(
                 f"init: rank 0 has {settings[0].decode()}, but rank {rank} has {theirs.decode()}. Give all ranks the "
                 "same settings. commlayer doctor shows where a host's come from."
@@ -141,7 +143,7 @@ def never_arrived(ranks: list[int], deadline: Deadline) -> CommTimeoutError:
 def _wait_for_all(
     store: dist.Store, stage: str, launch: Launch, deadline: Deadline, meanwhile: Callable[[], None] = lambda: None
 ) -> None:
-    """The store's own wait cannot say who is missing, and prints warnings."""
+    """Wait until all ranks reach ``stage``. The store's own wait cannot say who is missing, and prints warnings."""
     if store.add(f"{stage}/{launch.rank}", 1) > 1:
         raise LaunchError(
             f"init: two processes claim to be rank {launch.rank} of {launch.world_size}. Give each host its own "
@@ -163,7 +165,7 @@ def _wait_for_all(
         store.add(stage, _GIVEN_UP)
     if store.add(stage, 0) >= _GIVEN_UP:
         missing = json.loads(store.get("missing"))
-        time.sleep(1)  # The others read it too, before this process takes the store or the job with it.
+        time.sleep(1)  # Let the other ranks read the list too, before this process exits and ends the store or the job.
         raise never_arrived(missing, deadline)
 
 
@@ -176,14 +178,14 @@ def _store_address(store: Any) -> str:
 
 
 def _address_towards(host: str) -> str:
-    """Connecting a datagram socket chooses a route, and sends nothing."""
+    """Return this host's address on the route to ``host``. Connecting a datagram socket sends nothing."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         return str(probe.getsockname()[0])
 
 
-def _name_leads_out() -> bool:
-    """gloo listens where the host's name resolves to, which on many systems is loopback."""
+def _name_resolves_to_real_address() -> bool:
+    """Return whether the host's name resolves to a real address. gloo listens there, even if it is loopback."""
     try:
         return not is_loopback(socket.gethostbyname(socket.gethostname()))
     except OSError:

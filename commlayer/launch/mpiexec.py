@@ -23,7 +23,7 @@ DEFAULT_VARIABLES = {
 
 
 def environment() -> dict[str, str]:
-    """Give mpiexec's: this process's, without the variables in which an outer job gave it a rank."""
+    """Return the environment for mpiexec: this process's, without the rank variables of an outer job."""
     outer_job = {"TORCHELASTIC_RUN_ID", *(name for names in LAUNCHERS.values() for name in names)}
     return DEFAULT_VARIABLES | {name: value for name, value in os.environ.items() if name not in outer_job}
 

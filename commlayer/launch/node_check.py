@@ -1,9 +1,10 @@
-"""Finds launchers whose flags contradict each other, such as two with the same ``--node-rank``.
+"""Detects launchers whose flags contradict each other, such as two with the same ``--node-rank``.
 
-Their ranks could not tell: two ranks 0 each host a store, and without a rank 0 there is none. So each launcher keeps
-sending its flags to the master address, over UDP, where the port is free whoever hosts the store. The launcher that
-receives them answers with the contradiction, or with nothing once it has heard from every host. Ranks do not wait for
-this check, and if a firewall drops the datagrams, such a job ends at its timeout.
+The ranks cannot detect this: two ranks 0 would each host a store, and without a rank 0 there is no store. So each
+launcher keeps sending its flags to the master port over UDP, which does not clash with the store's TCP.
+
+The launcher that receives them replies with the contradiction, or with an empty text once it has heard from every host.
+Ranks do not wait for this check. If a firewall drops the datagrams, a contradictory job ends at its timeout.
 """
 
 from __future__ import annotations
@@ -20,13 +21,13 @@ from commlayer.launch.addresses import is_loopback
 from commlayer.launch.job import Nodes
 
 _SEND_EVERY_SECONDS = 0.2
-#: The receiver goes on answering for this long after its verdict, so that every launcher hears it.
+#: The receiver keeps replying for this long after its decision, so that every launcher gets it.
 _LINGER_SECONDS = 1.5
 
 
 class NodeCheck:
     def __init__(self, nodes: Nodes, shared_flags: str) -> None:
-        """``shared_flags`` must be the same on all hosts."""
+        """Start the check in the background. ``shared_flags`` must be the same on all hosts."""
         self._nodes, self._flags = nodes, shared_flags
         self._name = f"{socket.gethostname()} (pid {os.getpid()})"
         self._problem = ""
@@ -51,10 +52,11 @@ class NodeCheck:
                 own = str(master[0]) if is_loopback(address) else ""
                 try:
                     channel.bind((own, port))
-                except OSError:  # Another launcher on this machine receives.
+                except OSError:  # Another launcher on this machine has the port, and is the receiver.
                     channel.bind((own, 0))
                 while time.monotonic() < self._end:
-                    with contextlib.suppress(OSError, ValueError):  # The round is over, or the datagram is not ours.
+                    # This round has timed out, or the datagram is not ours.
+                    with contextlib.suppress(OSError, ValueError):
                         self._exchange(channel, master)
 
     def _exchange(self, channel: socket.socket, master: tuple[object, ...]) -> None:
@@ -75,11 +77,12 @@ class NodeCheck:
                         channel.sendto(f"verdict\n{self._verdict}".encode(), sender)
 
     def _judge(self, node_rank: str, name: str, flags: str) -> str | None:
-        """Give the problem, an empty text if there can be none, or None while hosts are missing."""
+        """Return the problem, an empty text if all hosts agree, or None while some have not been heard."""
         if flags != self._flags:
             return f"The launcher on {name} has {flags}, but that on {self._name} has {self._flags}. Make them equal."
         other = self._latest.get(node_rank, name)
-        if other != name and name in self._heard:  # They take turns, so this is no launcher that was started again.
+        # Two launchers that send alternately are both alive, so this is not one launcher that was restarted.
+        if other != name and name in self._heard:
             return (
                 f"Two hosts have --node-rank {node_rank}: {' and '.join(sorted((name, other)))}. Give each host its "
                 f"own, from 0 to {self._nodes.nnodes - 1}, and give 0 to {self._nodes.master_addr}."

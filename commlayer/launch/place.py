@@ -29,7 +29,7 @@ def get_world_size() -> int:
 
 
 def get_local_rank() -> int:
-    """Give this process's index among the ranks on its host. It is no GPU index: `get_device` gives the device."""
+    """Return this process's index among the ranks on its host. This is not a GPU index: use `get_device`."""
     return _local("local_rank", get_rank())
 
 
@@ -44,7 +44,7 @@ def get_device() -> torch.device:
 
 
 def device_count() -> int:
-    """Give the number of ranks that this host runs: a launcher's, or else one for each GPU in use, or 1 on the CPU."""
+    """Return the number of ranks on this host. Without a launcher, that is one for each GPU in use, or 1 on the CPU."""
     return get_local_world_size() if is_launched() else _planned(_variables())[1]
 
 
@@ -63,7 +63,7 @@ def _variables() -> tuple[str | None, ...]:
 
 @functools.cache
 def _planned(_key: object) -> tuple[torch.device, int]:
-    """A script that never calls init() asks for every batch, so the settings file is read once."""
+    """Return the device and the device count from the settings. It is cached, since scripts ask for every batch."""
     settings = load_settings({})
     device_type = startup.choose_backend(settings)[2]
     if device_type == "cpu":

@@ -1,6 +1,6 @@
 """The ``redirect`` setting: a program's own ``init_process_group`` and ``horovod.torch`` start the configured backend.
 
-`install` runs before the program does, so this module loads nothing else until one of its hooks is reached.
+`install` runs before the program does, so this module imports nothing heavy until one of its hooks is reached.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _HOROVOD = {
     **dict.fromkeys(("", ".mpi_ops", ".functions", ".sync_batch_norm"), ""),
     **{name: name for name in (".compression", ".optimizer", ".elastic")},
 }
-#: torch's names for its own backends. Others, such as "fake" or a vendor's, are the program's considered choice.
+#: The backends to redirect. A program that asks for another, such as "fake" or a vendor's, keeps it.
 _TORCH_BACKENDS = {"nccl", "gloo", "mpi", "undefined"}
 
 
@@ -31,7 +31,7 @@ def variables() -> dict[str, str]:
 
 
 def is_mentioned() -> bool:
-    """Whether the setting could be on. Every ``import torch`` asks, so this parses nothing."""
+    """Return whether the setting might be on. Every ``import torch`` calls this, so it only searches for the word."""
     if "COMMLAYER_REDIRECT" in os.environ:
         return True
     named, folders = os.environ.get("COMMLAYER_CONFIG", "").strip(), (Path.cwd(), *Path.cwd().parents)
@@ -89,6 +89,6 @@ def _init_process_group(original: Callable[..., Any], asked: str, arguments: dic
 def _new_group(original: Callable[..., Any], asked: str, arguments: dict[str, Any]) -> Any:
     import torch.distributed as dist
 
-    # Beside NCCL's own default group, a group on gloo is there for the CPU's tensors.
+    # Keep a gloo subgroup beside a default group on NCCL, since the program needs it for CPU tensors.
     is_kept = dist.is_initialized() and asked == "gloo" and dist.get_backend() != "commlayer"
     return original(**arguments if is_kept else arguments | {"backend": None, "pg_options": None})

@@ -1,4 +1,4 @@
-"""Brings a job's ranks together at a torch store."""
+"""The rendezvous: brings a job's ranks together at a torch store."""
 
 from __future__ import annotations
 
@@ -21,23 +21,23 @@ from commlayer.launch.deadline import Deadline
 from commlayer.launch.launchers import Launch, detect
 from commlayer.watch.store_thread import StoreThread
 
-# All ranks call init() equally often, so this count keeps one call's keys from those of the last.
+# Numbers the calls of init(), to keep their store keys apart. All ranks call init() equally often.
 _meetings = itertools.count()
 _STUCK_SECONDS = 2.5
 
 
 @dataclass(frozen=True)
 class Meeting:
-    """A rank's place in the job, complete, and a store that is private to this meeting."""
+    """The result of a rendezvous: this rank's place in the job, and a store that is private to this ``init()``."""
 
     rank: int
     world_size: int
     store: dist.Store
     #: None in a world of one.
     members: membership.Membership | None = None
-    #: Where the launcher that started this rank reads when it closed.
+    #: The launcher's store, in which this rank records the time when it closes.
     launcher_store: dist.Store | None = None
-    attendance: socket.socket | None = None
+    keepalive_socket: socket.socket | None = None
 
     @property
     def local_rank(self) -> int:
@@ -48,14 +48,14 @@ class Meeting:
         return 1 if self.members is None else self.members.local_world_size
 
     def report_closing(self) -> None:
-        """Tell the launcher, which blames the first of several failing ranks to close. It waits for no answer."""
+        """Record the time of closing, so that the launcher can tell which of several ranks failed first."""
         if self.launcher_store is not None:
             with contextlib.suppress(RuntimeError):
                 self.launcher_store.set(closing_key(self.rank), str(time.time_ns()))
 
     def release_host(self) -> None:
-        if self.attendance is not None:
-            keepalive.leave(self.attendance)
+        if self.keepalive_socket is not None:
+            keepalive.disconnect(self.keepalive_socket)
 
 
 def closing_key(rank: int) -> str:
@@ -70,17 +70,17 @@ def meet(launch: Launch, init_method: str | None, timeout: timedelta, settings: 
     deadline = _deadline(launch, timeout)
     open_store = stores.store_opener(launch, init_method, timeout, deadline)
 
-    def attend() -> Meeting:
+    def join() -> Meeting:
         root, address = open_store()
         root.set_timeout(timeout)
         store, members = membership.join(launch, dist.PrefixStore(prefix, root), settings, deadline)
         if dist.is_initialized():
             address = _host_of_torchs_store(launch, members)
-        attendance = _attend(store, launch, address, timeout)
+        keepalive_socket = _keep_alive(store, launch, address, timeout)
         launcher_store = root if stores.launcher_hosts_store(init_method) and not dist.is_initialized() else None
-        return Meeting(launch.rank, launch.world_size, store, members, launcher_store, attendance)
+        return Meeting(launch.rank, launch.world_size, store, members, launcher_store, keepalive_socket)
 
-    return _by_deadline(attend, deadline)
+    return _with_deadline(join, deadline)
 
 
 def meet_at(launch: Launch, root: dist.Store, timeout: timedelta, settings: str) -> Meeting:
@@ -90,12 +90,12 @@ def meet_at(launch: Launch, root: dist.Store, timeout: timedelta, settings: str)
     shared = dist.PrefixStore(f"commlayer/{next(_meetings)}", root)
     deadline = _deadline(launch, timeout)
 
-    def attend() -> Meeting:
+    def join() -> Meeting:
         store, members = membership.join(launch, shared, settings, deadline)
-        attendance = _attend(store, launch, _host_of_torchs_store(launch, members), timeout)
-        return Meeting(launch.rank, launch.world_size, store, members, None, attendance)
+        keepalive_socket = _keep_alive(store, launch, _host_of_torchs_store(launch, members), timeout)
+        return Meeting(launch.rank, launch.world_size, store, members, None, keepalive_socket)
 
-    return _by_deadline(attend, deadline)
+    return _with_deadline(join, deadline)
 
 
 def _deadline(launch: Launch, timeout: timedelta) -> Deadline:
@@ -103,24 +103,24 @@ def _deadline(launch: Launch, timeout: timedelta) -> Deadline:
 
 
 def _host_of_torchs_store(launch: Launch, members: membership.Membership) -> str | None:
-    """Give rank 0's address, if the store may end with that rank and every rank can reach it."""
+    """Return rank 0's address for the keep-alive connection, if rank 0 may host the store and all can reach it."""
     if stores.launcher_hosts_store(None) or not all(host for host, _ in members.directory.addresses):
         return None
     return members.address if launch.rank == 0 else members.directory.addresses[0][0]
 
 
-def _attend(store: dist.Store, launch: Launch, address: str | None, timeout: timedelta) -> socket.socket | None:
-    return None if address is None else keepalive.attend(store, launch.rank, launch.world_size, address, timeout)
+def _keep_alive(store: dist.Store, launch: Launch, address: str | None, timeout: timedelta) -> socket.socket | None:
+    return None if address is None else keepalive.connect(store, launch.rank, launch.world_size, address, timeout)
 
 
-def _by_deadline(attend: Callable[[], Meeting], deadline: Deadline) -> Meeting:
-    """A call to the store never returns if its host is stopped, or if another program has the port."""
+def _with_deadline(join: Callable[[], Meeting], deadline: Deadline) -> Meeting:
+    """Run the rendezvous on a thread: a store call hangs if the store is stopped or another program has its port."""
     where, store_thread = deadline.who, StoreThread()
     advice = "Check that every rank started, and can reach MASTER_ADDR and MASTER_PORT."
     try:
-        request = store_thread.submit(attend)
+        request = store_thread.submit(join)
         while not futures.wait([request], 0.5).done:
-            # The meeting gives its own notices and errors on time, unless it is stuck in a call to the store.
+            # The rendezvous prints its own notices and errors, unless it is stuck in a store call.
             deadline.notify(lambda: "an answer from the store", overdue=_STUCK_SECONDS)
             if deadline.left() < -_STUCK_SECONDS:
                 raise CommTimeoutError(

@@ -18,26 +18,27 @@ from commlayer.watch import exits
 @functools.cache
 def handle_exit() -> None:
     atexit.register(_at_exit, os.getpid())
-    os.register_at_fork(after_in_child=exits.follow_sys_exit)
+    os.register_at_fork(after_in_child=exits.track_sys_exit)
 
 
 def _at_exit(pid: int) -> None:
     status, latest = exits.failure_status(), world.latest()
     if os.getpid() != pid:
         if world.is_open() or _running_mpi() is not None:
-            exits.exit_now(status)  # A forked child would wait for threads that it lacks, and end its parent's MPI.
+            # A normal exit would make a forked child wait for threads that it lacks, and finalise its parent's MPI.
+            exits.exit_now(status)
         return
     failure = None if latest is None else latest.context.failure()
     if status and (failure is PeerLostError or isinstance(getattr(sys, "last_value", None), PeerLostError)):
-        time.sleep(1)  # Launchers report the first rank to end, which should be the one that was lost.
+        time.sleep(1)  # Let the lost rank exit first, since launchers blame the first rank to end.
     try:
         while world.is_open():
             world.current().context.close(wait=not status)
     except CommError as error:
-        # Python would print an exception from here, and still exit with status 0.
-        exits.say(f"commlayer: {error}")
+        # Exit explicitly: Python would print an exception from an exit handler, but still exit with status 0.
+        exits.print_report(f"commlayer: {error}")
         exits.exit_now(1)
-    if status or failure is CommTimeoutError:  # An orderly exit would wait for the same ranks again.
+    if status or failure is CommTimeoutError:  # A normal exit would wait for the missing ranks again.
         _abort_mpi_at_exit(status or 1)
     else:
         keepalive.wait_for_peers()
@@ -49,7 +50,7 @@ def _running_mpi() -> Any:
 
 
 def _abort_mpi_at_exit(status: int) -> None:
-    """Else MPI_Finalize would wait for ranks that wait for this one, and the job would hang."""
+    """Make mpi4py abort at exit. MPI_Finalize would wait for ranks that are waiting for this one."""
     if (mpi := _running_mpi()) is not None and mpi.COMM_WORLD.Get_size() > 1:
         from mpi4py.run import set_abort_status
 

@@ -1,4 +1,4 @@
-"""``spawn()`` and ``run_ranks()``: a function on several ranks, from one Python process. Each rank runs this module."""
+"""``spawn()`` and ``run_ranks()`` run a function on several ranks from one Python process. Each rank runs `serve`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _loading_task = False
 
 
 def spawn(fn: Callable[..., T], nprocs: int, args: Iterable[Any] = (), **settings: Any) -> list[T]:
-    """Run ``fn(comm, *args)`` on ``nprocs`` new processes, and give the results in rank order.
+    """Run ``fn(comm, *args)`` on ``nprocs`` new processes, and return the results in rank order.
 
     ``settings`` are those of `init`. The function, its arguments and its results must be picklable. If a rank fails,
     the others are ended, and a `CommError` carries that rank's traceback.
@@ -43,10 +43,10 @@ def spawn(fn: Callable[..., T], nprocs: int, args: Iterable[Any] = (), **setting
 
 
 def run_ranks(fn: Callable[..., object], args: Iterable[Any] = (), nprocs: int = 1) -> None:
-    """Stand in for ``torch.multiprocessing.spawn``: run ``fn(local_rank, *args)`` as ``nprocs`` ranks of this host.
+    """Replace ``torch.multiprocessing.spawn``: run ``fn(local_rank, *args)`` as ``nprocs`` ranks of this host.
 
-    ``fn`` calls `init` itself. Under a launcher this process is one of the ranks already, so ``fn`` runs in it. The
-    first on each host then plays the parent: all use its ``args``, and it alone returns, once the others are done.
+    ``fn`` calls `init` itself. Under a launcher this process is already one of the ranks, so ``fn`` runs in it. Local
+    rank 0 then acts as the parent: all ranks use its ``args``, and only it returns, once the others are done.
     """
     if not _loading_task and place.is_launched():
         if nprocs != (started := place.get_local_world_size()):
@@ -108,7 +108,7 @@ def start(fn: Callable[..., object], nprocs: int, args: Iterable[Any], settings:
 
 
 def error_of(job: Job, failure: Failure) -> CommError:
-    """Turn a job's first failure into an error. One of commlayer's keeps its type."""
+    """Turn a job's first failure into an error. A commlayer error keeps its type."""
     reports = sorted(job.folder.glob(f"{'*' if failure.rank is None else failure.rank}.error"), key=_written_at)
     if not reports:
         return CommError(f"spawn: {failure}.")
@@ -122,7 +122,7 @@ def _written_at(path: Path) -> int:
 
 
 def _preparation(*, needs_main: bool) -> dict[str, Any]:
-    """Say what a rank needs to unpickle the task, in the terms of multiprocessing."""
+    """Return the data that ``multiprocessing.spawn.prepare`` needs so that a rank can unpickle the task."""
     preparation: dict[str, Any] = {"sys_path": sys.path, "sys_argv": sys.argv}
     main = sys.modules["__main__"]
     if needs_main and getattr(main, "__spec__", None) is not None:
@@ -133,7 +133,7 @@ def _preparation(*, needs_main: bool) -> dict[str, Any]:
 
 
 def serve() -> None:
-    """Be one rank: run the task in the folder that the command line names."""
+    """Run one rank's part of the task in the folder that the command line names."""
     global _loading_task
     folder, rank = Path(sys.argv[1]), detect().rank
 

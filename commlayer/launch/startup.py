@@ -1,4 +1,4 @@
-"""``init()``: from settings and a launcher's variables to an open Communicator."""
+"""``init()``: turns the settings and a launcher's variables into an open Communicator."""
 
 from __future__ import annotations
 
@@ -41,9 +41,19 @@ def init(
 ) -> Communicator:
     """Connect this process to the job's other ranks, and initialise torch.distributed over the same backend.
 
-    ``backend`` and ``settings`` override the ``COMMLAYER_<KEY>`` variables and the settings file, which ``config``
-    names. ``rank``, ``world_size`` and ``init_method`` are for processes that no launcher started. If
-    torch.distributed is already initialised, its ranks are used and it is left open.
+    With no launcher, the world has one rank. If torch.distributed is already initialised, its ranks are used and it is
+    left open.
+
+    Args:
+        backend: The backend's name. It overrides ``COMMLAYER_BACKEND`` and the settings file.
+        config: The settings file. The default is the nearest ``commlayer.toml``.
+        rank: This process's rank, if no launcher started it.
+        world_size: The number of ranks, if no launcher started them.
+        init_method: Where the ranks meet: ``env://``, ``tcp://HOST:PORT`` or ``file://PATH``.
+        **settings: Other settings, such as ``timeout="10m"`` or ``check=True``.
+
+    Returns:
+        The communicator of all ranks, which `current` then returns too. Close it, or use it in a ``with`` block.
     """
     if world.is_open() and not world.belongs_to_torch():
         raise ConfigError(f"init() was called while {world.current()} is open. Use commlayer.current(), or close it.")
@@ -62,15 +72,19 @@ def open_world(
     *,
     for_torch: bool = False,
 ) -> Communicator:
-    """As `init`, and leave torch.distributed alone. A world that is ``for_torch`` ends with torch's default group."""
+    """Like `init`, but leave torch.distributed alone.
+
+    With ``for_torch``, the world closes with torch's default group.
+    """
     chosen = load_settings(settings, config)
     launch = rendezvous.place(rank, world_size, init_method)
     return _open(chosen, launch, functools.partial(rendezvous.meet, launch, init_method), for_torch=for_torch)
 
 
 def init_for_torch(original: Callable[..., None], asked: str, arguments: dict[str, Any]) -> None:
-    """Serve a redirected ``init_process_group``, which ``asked`` for one of torch's own backends."""
-    if bridge.is_registering() or dist.is_initialized():  # commlayer's own call, or one that torch refuses.
+    """Carry out a redirected ``init_process_group``, which ``asked`` for one of torch's own backends."""
+    # Do not redirect commlayer's own call, or a second call, which torch refuses.
+    if bridge.is_registering() or dist.is_initialized():
         original(**arguments)
         return
     init_method, timeout = arguments.get("init_method"), arguments.get("timeout")
@@ -80,7 +94,7 @@ def init_for_torch(original: Callable[..., None], asked: str, arguments: dict[st
         return
     rank, size = (None if arguments.get(name, -1) == -1 else arguments[name] for name in ("rank", "world_size"))
     comm = open_world({"timeout": timeout}, None, rank, size, init_method, for_torch=True)
-    # A library's own group takes one device's tensors. The program may count on another's, which the bridge moves.
+    # A library's own group takes tensors on one device only. The program may pass others, so use the bridge.
     _start_torch_distributed(
         comm, over_bridge=comm.device.type != "cpu" and asked != comm.context.adapter.torch_backend
     )
@@ -96,7 +110,7 @@ def _start_torch_distributed(comm: Communicator, *, over_bridge: bool) -> None:
 
 
 def create_torch_group(request: Any, _options: object) -> Any:
-    """Be torch's factory for the backend "commlayer"."""
+    """Create a group of the backend "commlayer". torch calls this."""
     return bridge.create_group(request, _open_for_torch)
 
 
@@ -117,14 +131,14 @@ def _open(
     shutdown.handle_exit()
     frameworks.install()
     if device_type == "cuda" and launch.local_rank is not None:
-        # Meeting may start MPI, and a CUDA-aware MPI binds to the GPU that is current at that moment.
+        # Set the device first: the rendezvous may start MPI, and a CUDA-aware MPI binds to the current GPU.
         torch.cuda.set_device(choose_gpu(launch.local_rank, settings))
-    # These choose which library calls a rank makes, and each host may have a settings file of its own.
+    # Compare the settings that decide which library calls a rank makes, since each host may have its own file.
     training = {key: settings[key] for key, option in TRAINING_OPTIONS.items() if settings[key] != option.default}
     shared = {"backend": name, "check": settings["check"], **training}
     meeting = meet(timeout, ", ".join(f"{key} = {json.dumps(value)}" for key, value in shared.items()))
     if meeting.world_size > 1:
-        exits.follow_sys_exit()
+        exits.track_sys_exit()
         _write_whole_lines()
     with contextlib.ExitStack() as undo:
         undo.callback(meeting.release_host)
@@ -157,7 +171,7 @@ def _open(
 
 
 def choose_backend(settings: Settings) -> tuple[str, type[Backend], str]:
-    """Settle ``auto``: give the backend's name, its adapter and the type of device."""
+    """Resolve ``auto``, and return the backend's name, its adapter and the device type."""
     name, device = settings["backend"], settings["device"]
     if device == "cuda" and not torch.cuda.is_available():
         raise ConfigError(
@@ -183,7 +197,7 @@ def choose_gpu(local_rank: int, settings: Settings) -> torch.device:
 
 
 def _write_whole_lines() -> None:
-    """Launchers run Python unbuffered, where each piece of a print() is a write, and the ranks' lines get mixed."""
+    """Make output line-buffered. Launchers run Python unbuffered, which mixes pieces of the ranks' lines."""
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream is not None and not stream.closed and stream.write_through:
             stream.reconfigure(line_buffering=True, write_through=False)
@@ -193,7 +207,7 @@ def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settin
     if device_type == "cpu":
         return torch.device("cpu")
     device = choose_gpu(meeting.local_rank, settings)
-    # A rank that sees one GPU cannot tell by itself whether it is its own. Older torch does not give the UUID.
+    # A rank that sees one GPU cannot tell whether it shares it, so compare UUIDs. Older torch does not have them.
     uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
     if uuid is not None and settings["devices"] is None and meeting.store.add(f"gpu/{uuid}", 1) > 1:
         raise LaunchError(

@@ -1,4 +1,4 @@
-"""Serves or reaches the torch store at which a job's ranks meet."""
+"""Starts or connects to the torch store at which a job's ranks meet."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from commlayer.launch.addresses import LOOPBACK, is_loopback
 from commlayer.launch.deadline import Deadline
 from commlayer.launch.launchers import Launch
 
-#: Where `commlayer run` serves the store. A script that then sets MASTER_PORT wants one of its own.
+#: The port at which `commlayer run` serves the store. A script that sets another MASTER_PORT needs its own store.
 LAUNCHERS_PORT = "COMMLAYER_LAUNCHERS_STORE"
 
-# A store outlives close(): its port cannot be bound again while a slower rank still uses the old one.
+# Stores are kept after close(), because a port cannot be bound again while a slower rank still uses the old store.
 _stores: dict[tuple[object, ...], dist.Store] = {}
 
 
 def host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
-    """Serve a store on ``address`` alone, where torch would listen everywhere. Port 0 takes a free one."""
+    """Serve a store on ``address`` only, whereas torch would listen on every interface. Port 0 takes a free port."""
     try:
         listener = keepalive.listen(address, port)
     except OSError as error:
@@ -48,7 +48,10 @@ def launcher_hosts_store(init_method: str | None) -> bool:
 def store_opener(
     launch: Launch, init_method: str | None, timeout: timedelta, deadline: Deadline
 ) -> Callable[[], tuple[dist.Store, str | None]]:
-    """Give a function for the store, with its address if rank 0 hosts it. MPI may start here, on the main thread."""
+    """Return a function that connects, and returns the store and its address if rank 0 hosts it.
+
+    Call this on the main thread, since it may start MPI. The returned function may run on any thread.
+    """
     if dist.is_initialized():
         return lambda: (compat.default_store(), None)
     if init_method is not None and init_method.startswith("file://"):
@@ -77,7 +80,7 @@ def store_opener(
 
 
 def _wait_for_port(address: str, port: int, deadline: Deadline) -> None:
-    """torch's own retries overshoot the timeout, and print a stack trace each."""
+    """Wait until the port accepts connections. torch's own retries overshoot the timeout, and print stack traces."""
     reason = ""
 
     def is_open() -> bool:
@@ -94,12 +97,12 @@ def _wait_for_port(address: str, port: int, deadline: Deadline) -> None:
 
 
 def _on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta, deadline: Deadline) -> tuple[str, int]:
-    with addresses.courier_for(launch, str(len(_stores)), deadline) as courier:
+    with addresses.address_broadcast(launch, str(len(_stores)), deadline) as broadcast:
         store, mine = None, None
         if launch.rank == 0:
             store = host_store(LOOPBACK if one_host else "", 0, timeout)
             mine = f"{LOOPBACK if one_host else launch.master_addr or socket.gethostname()} {store.port}"
-        address, port = courier(mine).split()
+        address, port = broadcast(mine).split()
     if store is not None:
         _stores[address, int(port)] = store
     return address, int(port)

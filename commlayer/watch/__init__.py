@@ -1,1 +1,1 @@
-"""What watches from outside the adapters: counters, the comparison of calls across ranks, the exit status."""
+"""Monitoring of calls: counters, the flight recorder, the watchdog and its reports, and the exit status."""

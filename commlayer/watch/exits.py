@@ -1,4 +1,4 @@
-"""Ends the process, and tells exit handlers whether it is ending in failure, which Python itself does not."""
+"""Ends the process, and tells exit handlers its exit status, which Python does not."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ from typing import Any, NoReturn
 _status = 0
 
 
-class _Witness:
-    """Travels with a SystemExit, and is freed with no Python frame running only if nothing caught it."""
+class _ExitTracker:
+    """Records a SystemExit's status if nothing catches it.
+
+    The tracker is attached to the exception. Only an uncaught exception is freed while no Python frame is running.
+    """
 
     def __init__(self, code: object) -> None:
         self._code = code
@@ -24,14 +27,14 @@ class _Witness:
             _status = self._code if isinstance(self._code, int) else int(self._code is not None)
 
 
-def follow(request: SystemExit) -> SystemExit:
-    """Have `failure_status` report this exit, if it goes on to end the process."""
-    vars(request)["_witness"] = _Witness(request.code)
+def track(request: SystemExit) -> SystemExit:
+    """Make `failure_status` report this exit if it ends the process."""
+    vars(request)["_exit_tracker"] = _ExitTracker(request.code)
     return request
 
 
-def follow_sys_exit() -> None:
-    """Follow every later ``sys.exit``, which ``sys.excepthook`` never sees."""
+def track_sys_exit() -> None:
+    """Wrap ``sys.exit`` to track every later exit, since ``sys.excepthook`` never sees one."""
     if sys.exit.__module__ == __name__:
         return
     previous = sys.exit
@@ -40,7 +43,7 @@ def follow_sys_exit() -> None:
         try:
             previous(status)
         except SystemExit as request:
-            follow(request)
+            track(request)
             raise
 
     sys.exit = exit
@@ -54,14 +57,14 @@ def failure_status() -> int:
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
-def say(report: str) -> None:
-    """Print to standard error, past Python's own stream, which may be replaced or locked by a thread that hangs."""
+def print_report(report: str) -> None:
+    """Write to file descriptor 2 directly, since ``sys.stderr`` may be replaced, or locked by a hung thread."""
     with contextlib.suppress(OSError):
         os.write(2, f"{report}\n".encode())
 
 
 def exit_now(status: int) -> NoReturn:
-    """End the process without its exit handlers. A thread that hangs may hold the streams, so flushing has a limit."""
+    """End the process without running exit handlers. Flushing has a deadline: a hung thread may hold the streams."""
     flusher = threading.Thread(target=lambda: [stream.flush() for stream in (sys.stdout, sys.stderr)], daemon=True)
     try:
         flusher.start()

@@ -1,4 +1,4 @@
-"""A rank's record of its collective calls on one communicator, and what it tells the other ranks of it."""
+"""The flight recorder: a rank's log of its collectives on one communicator, and the snapshot that peers get."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import TypedDict
 
 from commlayer.watch.signatures import Signature, describe
 
-#: How many calls are kept to show where ranks parted ways. The digest covers all.
+#: How many recent calls are kept, to show where ranks diverged. The digest covers all calls.
 KEPT = 32
 
 
 class Snapshot(TypedDict):
-    """It travels as JSON."""
+    """A rank's state on one communicator. It is sent to the peers as JSON."""
 
     count: int
     digest: int
@@ -23,19 +23,19 @@ class Snapshot(TypedDict):
     calls: list[str]
     #: The calls that the rank is waiting in.
     waiting: list[str]
-    #: Else one that it is waiting in on another communicator.
+    #: If `waiting` is empty, a call that the rank is waiting in on another communicator.
     elsewhere: str | None
     closed: bool
-    #: Whether it closed with every call that it had begun at an end.
+    #: Whether the rank had finished all its calls when it closed.
     finished: bool
-    #: Whether it has given up, with an exception or after a failed call.
+    #: Whether the rank has given up, with an exception or after a failed call.
     failed: bool
-    #: The name of the error that it found in another rank, and the cause.
-    verdict: list[str] | None
+    #: The class name and message of the error that the rank's watchdog has diagnosed, if any.
+    diagnosis: list[str] | None
 
 
 class Entry(bytes):
-    """A call's fingerprint, which is equal in all processes, as the hash of a string or a dtype is not."""
+    """A digest of a call's signature. Unlike Python's hash of a string or a dtype, it is equal in all processes."""
 
     signature: Signature
 
@@ -48,13 +48,13 @@ def entry_for(signature: Signature) -> Entry:
 
 
 class FlightRecorder:
-    """A call only appends to `entries`. The watchdog folds the older ones into the digest, many at a time."""
+    """The log of calls. A call only appends to `entries`. The watchdog later folds old entries into the digest."""
 
     __slots__ = ("_digest", "_folded", "_lock", "active", "entries")
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
-        #: Whether the latest call is still being made.
+        #: Whether the latest call is still running.
         self.active = False
         self._folded = self._digest = 0
         self._lock = threading.Lock()
@@ -85,7 +85,7 @@ class FlightRecorder:
             return self._folded + len(entries), zlib.crc32(b"".join(entries), self._digest), entries[-KEPT:]
 
     def forget(self, count: int) -> None:
-        """Start afresh after a mismatch that all ranks were told of."""
+        """Restart the log at call number ``count``, after a mismatch that all ranks have reported."""
         with self._lock:
             self._folded, self._digest = count, 0
             self.entries.clear()
@@ -102,5 +102,5 @@ class FlightRecorder:
             closed=False,
             finished=False,
             failed=False,
-            verdict=None,
+            diagnosis=None,
         )

@@ -1,4 +1,4 @@
-"""The owner of a communicator's state, and of the record of what its rank is waiting for."""
+"""Holds a communicator's state (open, failed or closed), and records what its rank is waiting for."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class Monitor:
         #: The adapter is None until the library has connected.
         self.group, self.backend_name, self.adapter = group, backend_name, adapter
         self.log = FlightRecorder()
-        #: Only `fail`, `close` and `disown` change it.
+        #: Only `fail`, `close` and `disown` change the state.
         self.state = OPEN
-        #: The kind of error that ended it.
+        #: The class of the error that failed the communicator.
         self.failure: type[CommError] | None = None
-        #: What the watchdog has found out from the peers.
-        self.verdict: CommError | None = None
+        #: The error that the watchdog has diagnosed from the peers' states.
+        self.diagnosis: CommError | None = None
         self._refusal: tuple[type[CommError], str] = _CLOSED
         self._finished = self._aborted = False
         self.peers = tuple(rank for rank in group.ranks if rank != self.rank)
@@ -51,7 +51,7 @@ class Monitor:
             self._refusal = kind, f"the communicator is unusable since {call} failed: {cause}"
 
     def close(self, *, finished: bool, aborted: bool) -> None:
-        """``finished`` tells whether every call that this rank has begun is at an end."""
+        """Mark the communicator as closed. ``finished`` is whether all of this rank's calls have ended."""
         self._finished, self._aborted, self.state = finished and self.state is OPEN, aborted, CLOSED
         self._refusal = _CLOSED
 
@@ -61,11 +61,11 @@ class Monitor:
         self._refusal = ConfigError, "this is a forked process, and the communicator belongs to its parent."
 
     def refusal(self, call: str) -> CommError:
-        """Give the error for a call that comes when the state is not open."""
+        """Return the error for a call on a communicator that is not open."""
         return self._refusal[0](f"{call} on rank {self.group.rank}: {self._refusal[1]}")
 
     def begin(self, signature: Signature, number: int | None = None, ranks: Sequence[int] | None = None) -> object:
-        """Have a wait timed that is not the making of a collective. ``ranks`` count within the group."""
+        """Register a wait that is not a new collective, for the watchdog to time. ``ranks`` count within the group."""
         self._waits[key := object()] = signature, number, ranks
         return key
 
@@ -73,11 +73,11 @@ class Monitor:
         self._waits.pop(key, None)
 
     def keys(self) -> list[object]:
-        """Identify each wait that is under way. The watchdog times those that it sees again."""
+        """Return a key for each running wait. The watchdog times a wait for as long as its key appears."""
         return [*([self.log.count] if self.log.active else []), *list(self._waits)]
 
     def wait(self, key: object) -> Wait | None:
-        """Give None for a wait that has ended."""
+        """Describe the wait with this key, or return None if it has ended."""
         if isinstance(key, int):
             number, signature = self.log.latest()
             return self.describe(signature, number, None) if number == key and self.log.active else None
@@ -91,21 +91,25 @@ class Monitor:
         state = self.log.snapshot()
         state["waiting"] = [wait.call for wait in map(self.wait, self.keys()) if wait is not None]
         state["closed"], state["finished"], state["failed"] = self.state is CLOSED, self._finished, self.gave_up
-        state["verdict"] = None if self.verdict is None else [type(self.verdict).__name__, str(self.verdict)]
+        state["diagnosis"] = None if self.diagnosis is None else [type(self.diagnosis).__name__, str(self.diagnosis)]
         return state
 
     def report(self, call: str, cause: object) -> str:
         return f"{call} failed on rank {self.rank} ({self.backend_name}): {cause}"
 
-    # These two may hang with the store, so they run on its thread.
+    # The next two methods block if the store hangs, so they run on the `StoreThread`.
 
     def records(self, addition: str = "") -> dict[int, Snapshot]:
-        """Give the last state of each rank that has closed or failed, which outlives its process."""
-        self.group.store.append(_RECORDS, addition)  # type: ignore[attr-defined]  # Else get would wait for the key.
+        """Return the last state of each rank that has closed or failed.
+
+        The store keeps these after the process ends.
+        """
+        # Appending creates the key, which get would otherwise wait for.
+        self.group.store.append(_RECORDS, addition)  # type: ignore[attr-defined]
         return dict(map(json.loads, self.group.store.get(_RECORDS).splitlines()))
 
     def publish(self) -> dict[int, Snapshot]:
-        """Add this rank's to the `records`, and give them."""
+        """Add this rank's state to the `records`, and return them all."""
         records = self.records(json.dumps([self.rank, self.snapshot()]) + "\n")
         if sum(state["closed"] for state in records.values()) == self.group.world_size:
             self.group.store.set(_RECORDS, "")

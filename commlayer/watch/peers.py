@@ -1,7 +1,7 @@
-"""How a rank that has waited for a while asks the others what they are doing.
+"""The protocol by which a waiting rank asks the other ranks what they are doing.
 
-Each process listens on a port of its own. The kernel tells a dead process from a stopped one, and nothing here
-depends on the store or on any one rank. No connection is made while calls end quickly.
+Each process listens on a port of its own. A dead process refuses the connection, and a stopped one stays silent.
+Nothing here depends on the store or on any one rank, and no connection is made while calls end quickly.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A data loader's worker would keep the port open, and a dead rank would pass for a stopped one."""
+    """Close the port in a forked child. A loader's worker would keep it open, and a dead rank would seem stopped."""
     for listener in _listeners:
         listener.close()
 
@@ -37,12 +37,12 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Directory(NamedTuple):
-    """Where the job's ranks answer."""
+    """The addresses at which the job's ranks answer questions."""
 
     listener: socket.socket
     #: Each rank's numeric address and port. The address is empty where none is known.
     addresses: Sequence[tuple[str, int]]
-    #: Known to the job's ranks only. A question without it gets no answer.
+    #: A secret that only the job's ranks know. A question without it gets no answer.
     token: str
 
 
@@ -51,15 +51,15 @@ class Peers:
         self, directory: Directory, rank: int, state_of: Callable[[str], Snapshot], own_stack: Callable[[], Stack]
     ) -> None:
         self._directory, self._state_of, self._own_stack = directory, state_of, own_stack
-        #: Hosts that have answered. From any other, a refusal may come from a firewall.
+        #: Hosts that have answered. A refusal from any other host may come from a firewall, not from a dead process.
         self._reachable = {directory.addresses[rank][0]}
         _listeners.add(directory.listener)
 
     async def serve(self) -> asyncio.Server:
         return await asyncio.start_server(self._answer, sock=self._directory.listener, backlog=socket.SOMAXCONN)
 
-    async def greet(self, ranks: Iterable[int]) -> None:
-        """Try one of these ranks on each other host."""
+    async def probe_hosts(self, ranks: Iterable[int]) -> None:
+        """Contact one of these ranks on each other host, to learn which hosts are reachable."""
         hosts = {self._directory.addresses[rank][0]: rank for rank in ranks}
         await self.ask([rank for host, rank in hosts.items() if host not in self._reachable], "")
 

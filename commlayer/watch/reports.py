@@ -1,4 +1,4 @@
-"""Works out from the ranks' states why a call does not end, and words it. Ranks are numbered as in the whole job."""
+"""Diagnoses a stalled call from the ranks' states, and writes the error. Ranks are numbered as in the whole job."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ _SEE_ITS_OUTPUT = "Look for its error in the job's output."
 
 
 class Absence(enum.Enum):
-    """Why a rank gave no state."""
+    """The reason why a rank did not send its state."""
 
-    #: Its host says that the process is no more.
+    #: The connection was refused, so the process has ended.
     GONE = enum.auto()
     SILENT = enum.auto()
 
@@ -31,11 +31,11 @@ class Wait(NamedTuple):
     """A call that a rank is waiting in."""
 
     call: str
-    #: Its number in the log, if it is a collective.
+    #: The call's number in the flight recorder, if it is a collective.
     number: int | None
-    #: The ranks that it needs.
+    #: The ranks that the call waits for.
     peers: tuple[int, ...]
-    #: Whether one of them is enough.
+    #: Whether any one of those ranks is enough, as in a receive from any rank.
     any_of: bool = False
 
 
@@ -48,16 +48,16 @@ def named(ranks: Iterable[int], noun: str = "rank") -> str:
 
 
 def lost(wait: Wait, answers: Answers) -> CommError | None:
-    """Give the error for a peer that will never come, or the one that a peer has already found."""
+    """Return the error for a peer that will never arrive, or an error that a peer has already diagnosed."""
     states = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
     for state in states.values():
-        if state["verdict"] is not None:
-            kind, cause = state["verdict"]
+        if state["diagnosis"] is not None:
+            kind, cause = state["diagnosis"]
             error: CommError = getattr(errors, kind)(cause)
             return error
     if gone := [rank for rank, answer in answers.items() if answer is Absence.GONE]:
         return PeerLostError(f"{named(gone)} died. {_SEE_ITS_OUTPUT}")
-    # A rank that had done its part before it ended holds nobody up.
+    # Ignore a rank that made this call and finished it before closing.
     ended = {rank: state for rank, state in states.items() if not (state["finished"] and _arrived(wait, state))}
     if failed := [rank for rank, state in ended.items() if state["failed"]]:
         return PeerLostError(f"{named(failed)} gave up after an error. {_SEE_ITS_OUTPUT}")
@@ -68,13 +68,13 @@ def lost(wait: Wait, answers: Answers) -> CommError | None:
 
 
 def silent(answers: Answers) -> CommError | None:
-    """Give the error for peers that a library has given up on."""
+    """Return the error for peers that do not answer, after a library has lost its connection."""
     ranks = [rank for rank, answer in answers.items() if answer is Absence.SILENT]
     return PeerLostError(f"{named(ranks)} gave no answer, {_WHY_SILENT}.") if ranks else None
 
 
 def all_are_in_a_call(wait: Wait, answers: Answers) -> bool:
-    """Then nobody is late, and a difference between their calls is what holds them."""
+    """Return whether every peer is waiting in some call. Then nobody is late, and calls that differ are a deadlock."""
     return all(not isinstance(each, Absence) and (each["waiting"] or _arrived(wait, each)) for each in answers.values())
 
 
@@ -102,7 +102,10 @@ def late(wait: Wait, mine: Snapshot, answers: Answers, seconds: float) -> CommTi
 
 
 def difference(states: Mapping[int, Snapshot], *, final: bool = False) -> MismatchError | None:
-    """Show the first call on which ranks differ. If ``final``, none has a further call to make before they compare."""
+    """Return an error that shows the first call on which ranks differ.
+
+    With ``final``, the ranks have made all their calls, so a missing call is a difference too.
+    """
     logs = {rank: _numbered(state) for rank, state in sorted(states.items())}
     for number in sorted({number for log in logs.values() for number in log}):
         calls = {rank: log[number] for rank, log in logs.items() if number in log}

@@ -1,4 +1,4 @@
-"""What ranks must agree on in a call, and the report when they do not."""
+"""A call's signature, which is what all ranks must agree on, and the error when they do not."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LIBRARIES = tuple(f"{folder}/" for folder in (Path(__file__).parents[1], Path(t
 
 
 class Listed(tuple[Any, ...]):
-    """A list in a signature, where a plain tuple is a shape."""
+    """A list within a signature. It needs a class of its own, because a plain tuple there is a shape."""
 
 
 def describe(signature: Signature) -> str:

@@ -1,4 +1,4 @@
-"""Python stacks in hang reports: a rank takes its own, and the rank that reports shows those of its peers."""
+"""Python stacks in hang reports. Each rank captures its own on request, and the reporting rank prints them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _STACKS_SHOWN = 3
 
 
 class Stack(TypedDict):
-    """It travels as JSON."""
+    """A rank's stack. It is sent to the peers as JSON."""
 
     process: str
     frames: str
@@ -25,7 +25,7 @@ class Stack(TypedDict):
 
 def take(thread: threading.Thread) -> Stack:
     """Give the innermost frames of a thread of this process, or of the main thread if that one has ended."""
-    running = sys._current_frames()  # noqa: SLF001  # It is documented.
+    running = sys._current_frames()  # noqa: SLF001  # Python documents this function.
     frame = running.get(thread.ident or 0) if thread.is_alive() else running.get(threading.main_thread().ident or 0)
     lines = "".join(traceback.format_stack(frame, _FRAMES) if frame else []).splitlines()
     return Stack(

@@ -1,4 +1,4 @@
-"""Calls to the store, with a deadline that holds even if the store's host is stopped, as the store's own does not."""
+"""Runs store calls on a thread, so that a caller can time out. The store's own timeout fails if its host is stopped."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class StoreThread:
-    """One thread, started early: from Python 3.12 an exit handler cannot start one."""
+    """The thread starts early, because from Python 3.12 an exit handler cannot start one."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
@@ -20,7 +20,10 @@ class StoreThread:
         self._thread.start()
 
     def submit(self, function: Callable[[], T]) -> Future[T]:
-        """Cancel the future on giving up, so that errands do not pile up behind one that hangs."""
+        """Queue a call.
+
+        A caller that gives up must cancel the future, so that calls do not pile up behind a hung one.
+        """
         future: Future[T] = Future()
         self._queue.put((function, future))
         return future

@@ -1,7 +1,7 @@
-"""Notices calls that do not end, finds out why, and ends them or the process.
+"""The watchdog: a thread that notices stalled calls, finds the cause, and interrupts the call or ends the process.
 
-A call only marks itself as under way. This thread looks a few times a second, and asks the peers about a call that it
-has seen for two seconds.
+A call only marks itself as running. The watchdog checks those marks five times a second, and asks the peers for their
+states once a call has run for two seconds.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from commlayer.watch.store_thread import StoreThread
 _TICK_SECONDS = 0.2
 _ASK_EVERY_SECONDS = 2.0
 _STORE_SECONDS = 1.0
-#: Before the timeout, a round asks only this many peers. What one rank finds reaches the rest through the store.
+#: Before the timeout, each round asks only this many peers. One rank's diagnosis reaches the rest through the store.
 _ASKED_IN_A_ROUND = 16
 #: How long an interrupted call has to return, and how long the process lives on after its report.
 _GRACE_SECONDS = 1.0
@@ -38,13 +38,13 @@ class _Stall:
     seconds: float = 0.0
     rounds: int = 0
     looked_deadlocked: bool = False
-    inquiry: asyncio.Task[None] | None = None
+    task: asyncio.Task[None] | None = None
 
 
 class Watchdog:
     def __init__(self, directory: Directory, rank: int) -> None:
         self._monitors: dict[str, Monitor] = {}
-        # The thread that has called init() is the one that trains.
+        # Report the stack of the thread that called init(), which is the one that trains.
         own_stack = functools.partial(stacks.take, threading.current_thread())
         self._peers = Peers(directory, rank, self._state_of, own_stack)
         self._store_thread = StoreThread()
@@ -55,13 +55,13 @@ class Watchdog:
         self._thread.start()
         count = len(directory.addresses)
         following = [(rank + step) % count for step in range(1, min(count, _ASKED_IN_A_ROUND + 1))]
-        asyncio.run_coroutine_threadsafe(self._peers.greet(following), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._peers.probe_hosts(following), self._loop).result()
 
     def watch(self, monitor: Monitor) -> None:
         self._monitors[monitor.group.name] = monitor
 
     def explain(self, monitor: Monitor, wait: Wait, *, timed_out: bool) -> CommError | None:
-        """Name the rank behind an error that a library has raised, where the peers' states show one."""
+        """After a library's error, ask the peers for the cause. Return an error that names a rank, if one is found."""
 
         async def look() -> CommError | None:
             for pause in (0.0, 0.3):  # A dying process closes its sockets one by one.
@@ -74,8 +74,8 @@ class Watchdog:
                     return found
             return None
 
-        monitor.verdict = monitor.verdict or asyncio.run_coroutine_threadsafe(look(), self._loop).result()
-        return monitor.verdict
+        monitor.diagnosis = monitor.diagnosis or asyncio.run_coroutine_threadsafe(look(), self._loop).result()
+        return monitor.diagnosis
 
     def leave(self, monitor: Monitor) -> MismatchError | None:
         """Publish a communicator's last state, and compare it with those of the ranks that closed before."""
@@ -96,16 +96,16 @@ class Watchdog:
     def _state_of(self, name: str) -> Snapshot:
         monitor = self._monitors.get(name)
         state = FlightRecorder().snapshot() if monitor is None else monitor.snapshot()
-        if not state["waiting"]:  # A rank that waits on another communicator is as little help.
+        if not state["waiting"]:  # The rank may be stuck on another communicator, so report that call.
             others = (other for other in list(self._monitors.values()) if other is not monitor)
             state["elsewhere"] = next((call for other in others for call in other.snapshot()["waiting"]), None)
         return state
 
     def _run(self) -> None:
         with contextlib.closing(self._loop):
-            self._loop.run_until_complete(self._patrol())
+            self._loop.run_until_complete(self._watch_loop())
 
-    async def _patrol(self) -> None:
+    async def _watch_loop(self) -> None:
         server = await self._peers.serve()
         stalls: dict[tuple[Monitor, object], _Stall] = {}
         while not self._stopped:
@@ -114,14 +114,14 @@ class Watchdog:
                 await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
             # Time in which this process was itself stopped, as when a scheduler suspends the job, does not count.
             passed = min(time.monotonic() - before, 5 * _TICK_SECONDS)
-            stalls = self._timed(stalls, passed)
+            stalls = self._advance_timers(stalls, passed)
         server.close()
         unfinished = asyncio.all_tasks() - {asyncio.current_task()}
         for task in unfinished:
             task.cancel()
         await asyncio.gather(*unfinished, return_exceptions=True)
 
-    def _timed(
+    def _advance_timers(
         self, earlier: dict[tuple[Monitor, object], _Stall], passed: float
     ) -> dict[tuple[Monitor, object], _Stall]:
         stalls = {}
@@ -131,13 +131,13 @@ class Watchdog:
                 stall = stalls[monitor, key] = earlier.get((monitor, key)) or _Stall(-passed)
                 stall.seconds += passed
                 left = monitor.group.timeout.total_seconds() - stall.seconds
-                # A round just before the timeout would hold up the last one.
+                # Skip a round just before the timeout, which would delay the final one.
                 is_due = left <= 0 or (stall.seconds >= (stall.rounds + 1) * _ASK_EVERY_SECONDS and left > 1.5)
-                if is_due and (stall.inquiry is None or stall.inquiry.done()):
-                    stall.inquiry = asyncio.create_task(self._inquire(monitor, key, stall, is_last=left <= 0))
+                if is_due and (stall.task is None or stall.task.done()):
+                    stall.task = asyncio.create_task(self._diagnose(monitor, key, stall, is_last=left <= 0))
         return stalls
 
-    async def _inquire(self, monitor: Monitor, key: object, stall: _Stall, *, is_last: bool) -> None:
+    async def _diagnose(self, monitor: Monitor, key: object, stall: _Stall, *, is_last: bool) -> None:
         if (wait := monitor.wait(key)) is None:
             return
         following = sorted(wait.peers, key=lambda rank: (rank < monitor.rank, rank))
@@ -145,16 +145,16 @@ class Watchdog:
         some = list(itertools.islice(itertools.cycle(following), start, start + min(len(following), _ASKED_IN_A_ROUND)))
         stall.rounds += 1
         answers = await self._ask(monitor, following if is_last else some, wait.peers)
-        verdict = monitor.verdict or (
+        diagnosis = monitor.diagnosis or (
             await self._at_timeout(monitor, wait, answers) if is_last else reports.lost(wait, answers)
         )
         deadlock = self._difference(monitor, answers) if reports.all_are_in_a_call(wait, answers) else None
-        # A deadlock must be seen twice: the first time, a call may have been just about to end.
-        if verdict is None and deadlock and stall.looked_deadlocked and len(some) == len(following):
-            verdict = await self._with_stacks(deadlock, _one_for_each_call(monitor, answers))
+        # Report a deadlock only when it is seen twice: the first time, a call may have been about to end.
+        if diagnosis is None and deadlock and stall.looked_deadlocked and len(some) == len(following):
+            diagnosis = await self._with_stacks(deadlock, _one_for_each_call(monitor, answers))
         stall.looked_deadlocked = deadlock is not None
-        if verdict is not None and monitor.wait(key) is not None:
-            await self._end(monitor, key, wait, verdict)
+        if diagnosis is not None and monitor.wait(key) is not None:
+            await self._interrupt_or_exit(monitor, key, wait, diagnosis)
 
     async def _at_timeout(self, monitor: Monitor, wait: Wait, answers: Answers) -> CommError:
         if (lost := reports.lost(wait, answers)) is not None:
@@ -163,7 +163,7 @@ class Watchdog:
             return await self._with_stacks(deadlock, _one_for_each_call(monitor, answers))
         timeout = reports.late(wait, monitor.snapshot(), answers, monitor.group.timeout.total_seconds())
         late = reports.late_ranks(wait, answers)
-        # A rank that waits in another call is late because of some other rank, so those that do not come first.
+        # Show the ranks that are not in any call first. A rank that waits in another call is held up by one of those.
         by_blame = sorted(late, key=lambda rank: (bool(late[rank]["waiting"] or late[rank]["elsewhere"]), rank))
         return await self._with_stacks(timeout, by_blame)
 
@@ -175,36 +175,37 @@ class Watchdog:
         return reports.difference({monitor.rank: monitor.snapshot(), **states})
 
     async def _ask(self, monitor: Monitor, ranks: Sequence[int], needed: Sequence[int] | None = None) -> Answers:
-        """A rank writes its record before it stops answering, so the records are read second."""
+        """Ask the ranks, and then read the records: a rank publishes its record before it stops answering."""
         answers = await self._peers.ask(ranks, monitor.group.name)
         request, records = asyncio.wrap_future(self._store_thread.submit(monitor.records)), {}
         try:
             records = await asyncio.wait_for(request, _STORE_SECONDS)
-        except asyncio.TimeoutError:  # A rank that is gone may then as well have closed in good order.
+        # Without the records, a rank that is gone may have closed normally, so do not report it as dead.
+        except asyncio.TimeoutError:
             answers = {rank: Absence.SILENT if each is Absence.GONE else each for rank, each in answers.items()}
         except RuntimeError:
             pass  # The store has died with its host.
         return answers | {rank: state for rank, state in records.items() if rank in (needed or ranks)}
 
-    async def _end(self, monitor: Monitor, key: object, wait: Wait, verdict: CommError) -> None:
-        monitor.verdict = verdict
-        monitor.fail(type(verdict), wait.call, verdict)
+    async def _interrupt_or_exit(self, monitor: Monitor, key: object, wait: Wait, diagnosis: CommError) -> None:
+        monitor.diagnosis = diagnosis
+        monitor.fail(type(diagnosis), wait.call, diagnosis)
         self._store_thread.submit(monitor.publish)
         if monitor.adapter is not None and monitor.adapter.interruptible:
-            monitor.adapter.interruption = verdict
+            monitor.adapter.interruption = diagnosis
             await asyncio.sleep(_GRACE_SECONDS)
             if monitor.wait(key) is None:
                 return
-        exits.say(
-            f"commlayer.{type(verdict).__name__}: {monitor.report(wait.call, verdict)}\n"
+        exits.print_report(
+            f"commlayer.{type(diagnosis).__name__}: {monitor.report(wait.call, diagnosis)}\n"
             f"The library cannot be interrupted, so rank {monitor.rank} exits."
         )
-        await asyncio.sleep(_GRACE_SECONDS)  # The peers print their own reports meanwhile.
+        await asyncio.sleep(_GRACE_SECONDS)  # Give the peers time to print their own reports.
         exits.exit_now(1)
 
 
 def _one_for_each_call(monitor: Monitor, answers: Answers) -> list[int]:
-    """Give the lowest rank that waits in each of the calls."""
+    """Return the lowest rank that waits in each distinct call."""
     states = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
     lowest: dict[tuple[str, ...], int] = {}
     for rank, state in sorted({monitor.rank: monitor.snapshot(), **states}.items()):

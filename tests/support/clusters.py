@@ -79,7 +79,8 @@ def slurm(nodes=1):
     require_root("slurmd", "slurmctld", "srun", packages="slurmctld slurmd slurm-client")
     with tempfile.TemporaryDirectory() as folder:
         env = {"SLURM_CONF": f"{folder}/slurm.conf"}
-        names = ["localhost", "second"][:nodes]  # The ranks meet at the first node's name.
+        # The ranks meet at the name that sorts first. Slurm takes a "localhost" that is listed first for any node.
+        names = ["second", "localhost"][-nodes:]
         lines = [f"NodeName={name} NodeAddr=127.0.0.1 Port={free_port()} CPUs=4" for name in names]
         Path(env["SLURM_CONF"]).write_text(SLURM_CONF.format(folder=folder, port=free_port(), nodes="\n".join(lines)))
         quiet = ("sh", "-c", 'exec "$@" >/dev/null 2>&1', "sh")

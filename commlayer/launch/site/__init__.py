@@ -1,1 +1,1 @@
-"""Goes on PYTHONPATH under ``commlayer run --redirect``."""
+"""``commlayer run --redirect`` puts this folder on PYTHONPATH."""

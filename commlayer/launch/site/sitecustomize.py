@@ -1,4 +1,4 @@
-"""Python runs this at start-up. It sets commlayer's hooks, then runs the ``sitecustomize`` that it has hidden."""
+"""Python runs this at start-up. It installs commlayer's hooks, then runs any ``sitecustomize`` that it shadows."""
 
 import importlib.util
 import os
