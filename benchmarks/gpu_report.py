@@ -62,7 +62,7 @@ def run(python, step, seconds, env):
 
 
 def environment_on_top(folder):
-    """Give a Python that sees this one's packages, and installs into ``folder``."""
+    """Return a Python that sees this one's packages, and installs into ``folder``."""
     venv.create(folder, symlinks=True)
     lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
     next(Path(folder).glob("lib/python*/site-packages")).joinpath("outer.pth").write_text("".join(lines))

@@ -10,7 +10,7 @@ BATCH_SECONDS = 0.002
 
 
 def measure(comm, contenders, budget, at_least=12):
-    """Give the seconds for one call, as an array of contenders by rounds.
+    """Return the seconds for one call, as an array of contenders by rounds.
 
     Each round times a batch of calls of each contender, in a new order. A batch takes as long as its slowest rank.
     """

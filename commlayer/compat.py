@@ -94,7 +94,7 @@ def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
 
 
 def premultiplier(op: Any) -> Any:
-    """Give the factor of a PREMUL_SUM."""
+    """Return the factor of a PREMUL_SUM."""
     return op.__getstate__()[1]
 
 
@@ -266,7 +266,7 @@ def load_data(path: Path) -> Any:
 
 
 def rendezvous_result(store: dist.Store, rank: int, world_size: int) -> Any:
-    """Give what an elastic agent expects from its rendezvous. Before torch 2.4 that is a plain tuple."""
+    """Return what an elastic agent expects from its rendezvous. Before torch 2.4 that is a plain tuple."""
     from torch.distributed.elastic import rendezvous
 
     info: Any = getattr(rendezvous, "RendezvousInfo", None)

@@ -46,5 +46,5 @@ class CheckpointError(CommError):
 
 
 def first_line(error: BaseException) -> str:
-    """Give a library's message without the stack trace or advice that follows it."""
+    """Return a library's message without the stack trace or advice that follows it."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -17,7 +17,7 @@ PAIRS, HELD_OUT, BATCH, EPOCHS = 2000, 200, 100, 5
 
 
 def clip_loss(images, texts, scale, comm=None):
-    """Give the symmetric cross-entropy of the joined batch, on every rank. Batch sizes may differ, or be 0.
+    """Return the symmetric cross-entropy of the joined batch, on every rank. Batch sizes may differ, or be 0.
 
     Each rank scores only its own pairs against everyone's, so it holds its share of the logits and no more.
     """
@@ -47,7 +47,7 @@ class Encoders(torch.nn.Module):
 
 
 def made_up_pairs(count, device):
-    """Give two noisy views of the same hidden meanings."""
+    """Return two noisy views of the same hidden meanings."""
     meanings = torch.randn(count, 8)
     views = ((meanings @ torch.randn(8, size)).tanh() + 0.1 * torch.randn(count, size) for size in (48, 32))
     return [view.to(device) for view in views]

@@ -26,7 +26,7 @@ def run(script, arguments, pattern, backend, device):
 
 
 def train(backend, device):
-    """Give the row of the table, or None."""
+    """Return the row of the table, or None."""
     by_hand = run("handwritten_loss.py", [], r"loss (\S+) on", backend, device)
     trained = run("partial_fc.py", sys.argv[1:], LAST_LINE, backend, device)
     return by_hand and trained and (trained["loss"], trained["accuracy"], trained["time"], by_hand[1])

@@ -12,7 +12,7 @@ import commlayer
 
 
 def sharded_softmax(comm, features, labels, centres):
-    """Give the global batch's loss, and its gradients for this rank's features and centres."""
+    """Return the global batch's loss, and its gradients for this rank's features and centres."""
     features, labels = comm.all_gather(features), comm.all_gather(labels)
     logits = features @ centres.T
     logits -= comm.all_reduce(logits.amax(1, keepdim=True), "max")

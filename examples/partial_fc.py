@@ -42,7 +42,7 @@ class DataError(Exception):
 
 
 def digits():
-    """Give a dataset of images and labels, and the labels alone."""
+    """Return a dataset of images and labels, and the labels alone."""
     data = load_digits()
     labels = torch.tensor(data.target)
     return TensorDataset(torch.tensor(data.images[:, None] * 15, dtype=torch.uint8), labels), labels
@@ -53,7 +53,7 @@ def visible(path):
 
 
 def read_image(path, size):
-    """Give an image as [3, size, size] bytes, upright and cropped to its centre, or None for any other file."""
+    """Return an image as [3, size, size] bytes, upright and cropped to its centre, or None for any other file."""
     try:
         with Image.open(path) as image:
             image.draft("RGB", (size, size))  # Decodes a large JPEG at a fraction of its size.
@@ -84,7 +84,7 @@ class ImageFiles(Dataset):
 
 
 def image_folder(root, size, comm):
-    """As `digits`, for root/<identity>/<images>. Each rank first tries a share of the files."""
+    """Like `digits`, for root/<identity>/<images>. Each rank first tries a share of the files."""
     if not root.is_dir():
         raise DataError(f"{root} is not a folder.")
     identities = sorted(path for path in root.iterdir() if path.is_dir() and visible(path.relative_to(root)))
@@ -115,7 +115,7 @@ def image_folder(root, size, comm):
 
 
 def hold_out(labels):
-    """Give the indices to train on and to test on. An identity with one image is only trained on."""
+    """Return the indices to train on and to test on. An identity with one image is only trained on."""
     shuffled = torch.randperm(len(labels))
     by_label = shuffled[labels[shuffled].argsort(stable=True)].split(labels.bincount().tolist())
     parts = [own.tensor_split([max(1, len(own) * 4 // 5)]) for own in by_label]
@@ -123,7 +123,7 @@ def hold_out(labels):
 
 
 def draw_pairs(labels, held_out):
-    """Give rows of three images: a held-out one, another of its identity, and one of another identity."""
+    """Return rows of three images: a held-out one, another of its identity, and one of another identity."""
     anchors = held_out[torch.randperm(len(held_out))[: MOST_PAIRS // 2]]
     order, counts = labels.argsort(stable=True), labels.bincount()
     start, count = (counts.cumsum(0) - counts)[labels[anchors]], counts[labels[anchors]]
@@ -161,7 +161,7 @@ def make_backbone(channels):
 
 
 def resume(folder, state):
-    """Give the state, restored if the folder has one."""
+    """Return the state, restored if the folder has one."""
     if checkpoint.exists(folder):
         run = checkpoint.load(folder, {"run": None})["run"]
         return checkpoint.load(folder, state) if run == state["run"] else state | {"run": run}
@@ -178,7 +178,7 @@ def resume(folder, state):
 
 @torch.no_grad()
 def embed(backbone, dataset, rows, comm, args):
-    """Give this rank's share of the rows' embeddings."""
+    """Return this rank's share of the rows' embeddings."""
     mine = Subset(dataset, rows.tensor_split(comm.world_size)[comm.rank].tolist())
     batches = DataLoader(mine, args.batch_size, num_workers=args.workers)
     embeddings = [backbone(images.to(comm.device) / 127.5 - 1) for images, _ in batches]

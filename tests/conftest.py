@@ -91,7 +91,7 @@ def faulty(tmp_path):
 
 @pytest.fixture
 def script(tmp_path):
-    """Write a program that has the usual imports, and give its path."""
+    """Write a program that has the usual imports, and return its path."""
 
     def write(body):
         path = tmp_path / "program.py"

@@ -39,7 +39,7 @@ def test_the_readme_lists_every_page():
 
 
 def run_snippets(comm, page, folder):
-    """Give them the names that they take for granted. Say whether the backbone got gradients."""
+    """Return them the names that they take for granted. Say whether the backbone got gradients."""
     torch.manual_seed(0)
     backbone = torch.nn.Linear(8, 512).to(comm.device)
     head, images, labels = nn.PartialFC(512, 10), torch.randn(4, 8, device=comm.device), torch.arange(4)
@@ -149,7 +149,10 @@ SHORTER = {
 }
 #: `.ci/run` and `test_install` carry these out.
 SET_UP = ("make ", "pip install ", "python -m commlayer_horovod.build", "python -m commlayer_bagua.install")
-MARKS = {"horovod": pytest.mark.horovod, "benchmarks/partial_fc.py": pytest.mark.large, }
+MARKS = {
+    "horovod": pytest.mark.horovod,
+    "benchmarks/partial_fc.py": pytest.mark.large,
+}
 MARKS |= dict.fromkeys(("slow_link.py", "hosts.py"), pytest.mark.root)
 
 

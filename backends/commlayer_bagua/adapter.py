@@ -13,7 +13,7 @@ from commlayer.backend import Backend, Engine, Group, ReduceOp, Replica
 from commlayer_bagua import algorithms, library
 
 _INTEGERS = (torch.uint8, torch.int64)
-_NUMBERS = (*_INTEGERS, torch.float16, torch.float32)  # It knows no others.
+_NUMBERS = (*_INTEGERS, torch.float16, torch.float32)  # Bagua supports no other dtypes.
 
 
 class Bagua(Backend):
@@ -32,7 +32,7 @@ class Bagua(Backend):
         super().__init__(group)
         algorithms.check(group.options)
         self._bagua = bagua = library.load()
-        # Its numbers differ from torch's, which it accepts and misreads.
+        # Bagua numbers its ops differently from torch, and would silently misread torch's.
         ops = bagua.ReduceOp
         self._ops = {ReduceOp.SUM: ops.SUM, ReduceOp.PROD: ops.PRODUCT, ReduceOp.MAX: ops.MAX, ReduceOp.MIN: ops.MIN}
         self._comm = library.connect(group, range(group.world_size), "collectives")
@@ -50,7 +50,7 @@ class Bagua(Backend):
         return device == self.group.device
 
     def _call(self, function: Callable[..., None], *arguments: Any, comm: Any = None) -> None:
-        with torch.cuda.device(self.group.device):  # It orders itself after the current device's stream.
+        with torch.cuda.device(self.group.device):  # Bagua orders its call after the current device's stream.
             function(*arguments, comm=comm or self._comm)
 
     def broadcast(self, t: Tensor, src: int) -> None:
@@ -90,7 +90,7 @@ class Bagua(Backend):
         self._call(self._bagua.recv, t, int(src > self.group.rank), comm=self._pair(src))
 
     def _pair(self, peer: int) -> Any:
-        """On the group's own communicator, a message would queue behind pending collectives."""
+        """Return a communicator for one pair of ranks. On the group's own, a message would queue behind collectives."""
         if peer not in self._pairs:
             pair = sorted((self.group.rank, peer))
             self._pairs[peer] = library.connect(self.group, pair, f"pair-{pair[0]}-{pair[1]}")
@@ -100,12 +100,12 @@ class Bagua(Backend):
         return type(self)(self.group.subgroup(ranks, name))
 
     def data_parallel(self, replica: Replica) -> Engine:
-        from commlayer_bagua.engine import BaguaEngine  # It imports Bagua.
+        from commlayer_bagua.engine import BaguaEngine  # This module imports Bagua, so it is loaded late.
 
         everyone = range(self.group.world_size)
         return BaguaEngine(self.group.subgroup(everyone, f"engine-{next(self._engines)}"), replica)
 
 
 def _pieces(t: Tensor, counts: list[int]) -> tuple[Tensor, list[int], list[int]]:
-    """An empty tensor has no address for Bagua to hold."""
+    """Return a buffer, counts and offsets for alltoall_v. Bagua needs an address, so an empty tensor is replaced."""
     return t if len(t) else t.new_empty(1), counts, [0, *accumulate(counts[:-1])]

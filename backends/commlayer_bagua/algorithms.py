@@ -7,7 +7,7 @@ from typing import Any
 
 from commlayer.backend import ConfigError, Option, UnsupportedError, boolean, one_of, whole_number, word
 
-#: The algorithms that need nothing but plain values, with the arguments that each takes.
+#: The algorithms whose arguments are plain values, with the names of those arguments.
 _ARGUMENTS = {
     "gradient_allreduce": ("hierarchical", "average"),
     "bytegrad": ("hierarchical", "average"),
@@ -33,7 +33,7 @@ OPTIONS = {
 
 
 def check(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the arguments that are set, and refuse one that the chosen algorithm would not use."""
+    """Return the arguments that are set, and refuse one that the chosen algorithm would not use."""
     name = options["algorithm"]
     given = {key: value for key, value in options.items() if key != "algorithm" and value is not None}
     for key in given:
@@ -43,19 +43,20 @@ def check(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_setting(name: str, interval: int | None, world_size: int) -> Any:
-    """Give Bagua's object that does what commlayer's own algorithm of that name does."""
+    """Return Bagua's algorithm object that matches commlayer's algorithm of that name."""
     from bagua.torch_api.algorithms import Algorithm
 
     if name != "decentralized":
         return Algorithm.init(name)
     if world_size % 2:
         raise UnsupportedError("it pairs an even number of ranks only")
-    mode = "all" if world_size == 2 else "shift_one"  # For two ranks these are the same, and the first needs no kernel.
+    # For two ranks both modes are the same, and "all" needs no CUDA kernel.
+    mode = "all" if world_size == 2 else "shift_one"
     return Algorithm.init(name, hierarchical=False, peer_selection_mode=mode, communication_interval=interval or 1)
 
 
 def choose(argument: Any, options: Mapping[str, Any]) -> Any:
-    """Give Bagua's object for DistributedDataParallel's ``algorithm``, or for the settings if that is None."""
+    """Return Bagua's object for DistributedDataParallel's ``algorithm``, or for the settings if that is None."""
     from bagua.torch_api.algorithms import Algorithm, GlobalAlgorithmRegistry
 
     if argument is None:

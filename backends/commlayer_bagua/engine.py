@@ -1,4 +1,4 @@
-"""Bagua's data-parallel engine, on a group of commlayer's."""
+"""Bagua's data-parallel engine, running on a commlayer group."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from commlayer_bagua import algorithms, library
 
 
 class _ProcessGroup:
-    """What Bagua's algorithms ask of a group. Its own class would tell hosts apart by their GPU indices."""
+    """The process group that Bagua's algorithms need. Bagua's own class infers hosts from GPU indices."""
 
     def __init__(self, group: Group) -> None:
         self.ranks = list(group.ranks)
@@ -47,14 +47,14 @@ class _ProcessGroup:
 
 
 class _Parameters(torch.nn.Module):
-    """All that Bagua sees of the model. Its names for parameters on a root module never match, so none is there."""
+    """The module that Bagua sees. The parameters are in a submodule, since Bagua misnames those of a root module."""
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         super().__init__()
         self.replicated = torch.nn.ParameterList(parameters)
 
     def forward(self) -> None:
-        """Do nothing: Bagua works in this call's hooks."""
+        """Do nothing. Bagua starts a step in this call's hooks."""
 
 
 class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
@@ -69,16 +69,17 @@ class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
             super().__init__(_Parameters(replica.parameters), list(replica.optimizers), algorithm, process_group, name)
 
     def _bagua_init_algorithm(self) -> None:
-        if hasattr(self.bagua_algorithm, "thread_group"):  # The async algorithm makes this one from Bagua's globals.
+        # The async algorithm builds this group from Bagua's globals, so replace it.
+        if hasattr(self.bagua_algorithm, "thread_group"):
             group = self.process_group.group
             if not isinstance(self.bagua_algorithm.thread_group, _ProcessGroup):
                 self.bagua_algorithm.thread_group = _ProcessGroup(group.subgroup(range(group.world_size), "async"))
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # Its buckets use that class.
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # Bagua's buckets use that class.
             super()._bagua_init_algorithm()
 
     def _bagua_broadcast_parameters(self) -> None:
-        """The wrapper has done this. Bagua would also overwrite all optimizer state, a sharded head's too."""
+        """Skip Bagua's broadcast, which would overwrite a sharded head's optimizer state. The wrapper has broadcast."""
 
     def _bagua_autotune_step(self) -> None: ...
 
@@ -103,7 +104,7 @@ def _needs_kernels(algorithm: Any) -> bool:
 
 
 def _everyones_major_capability(group: Group) -> list[int]:
-    """Ranks may have different GPUs, and must all choose the same engine."""
+    """Exchange the GPUs' compute capabilities, so that ranks with different GPUs choose the same engine."""
     group.store.set(f"capability/{group.rank}", str(torch.cuda.get_device_properties(group.device).major))
     return [int(major) for major in group.store.multi_get([f"capability/{rank}" for rank in range(group.world_size)])]
 
@@ -114,7 +115,7 @@ def _obstacle(group: Group, replica: Replica, algorithm: Any) -> str | None:
             return f"it has no {parameter.dtype}"
         if parameter.device != group.device:
             return f"a parameter is on {parameter.device}, not {group.device}"
-    # The wheels have no PTX, and machine code up to sm_87. That of sm_86 also runs on 8.9.
+    # The wheels have no PTX, only machine code up to sm_87. The sm_86 code also runs on 8.9.
     major = max(_everyones_major_capability(group))
     if major > 8 and _needs_kernels(algorithm):
         return f"{type(algorithm).__name__} needs Bagua's kernels, which do not run on compute capability {major}"
@@ -132,7 +133,8 @@ class BaguaEngine:
         else:
             algorithm = algorithms.for_setting(*replica.setting, group.world_size)
         if obstacle := replica.obstacle or _obstacle(group, replica, algorithm):
-            # QAdam's optimizer stops reading gradients after its warm-up, and a sum is not an average.
+            # Refuse to fall back to torch's DDP: QAdam ignores gradients after its warm-up, and a sum is not an
+            # average.
             if isinstance(algorithm, QAdamAlgorithm) or not getattr(algorithm, "average", True):
                 raise ConfigError(
                     f"Bagua's engine cannot run this model: {obstacle}. torch's DDP could, but would give wrong "
@@ -140,8 +142,9 @@ class BaguaEngine:
                 )
             raise UnsupportedError(obstacle)
         for parameter in replica.parameters:
-            vars(parameter).pop("_bagua_backend_tensor", None)  # Else an earlier wrapper's name sticks to it.
-        #: Under the name that Bagua's own wrapper has for it, which ``bagua_algorithm.abort(model)`` looks for.
+            # Otherwise the parameter keeps the name that an earlier wrapper gave it.
+            vars(parameter).pop("_bagua_backend_tensor", None)
+        #: Bagua's own wrapper calls its engine ``inner``, and ``bagua_algorithm.abort(model)`` looks for that name.
         self.inner = _Inner(group, replica, algorithm)
         self.bagua_algorithm = self.inner.bagua_algorithm
         self.listen(False)
@@ -151,8 +154,8 @@ class BaguaEngine:
 
     def start_step(self) -> None:
         self.inner.module()
-        # Bagua would wait for its buckets when the backward pass of the first gradient ends. Under reentrant
-        # checkpointing that is an inner pass, and too early.
+        # Hold back Bagua's wait for its buckets until the last gradient. Bagua would queue it at the first gradient,
+        # which under reentrant checkpointing belongs to an inner backward pass that ends too early.
         self.inner._is_post_backward_callback_queued = True  # noqa: SLF001
 
     def last_gradient_is_ready(self) -> None:

@@ -39,14 +39,14 @@ _WITHOUT_PKG_RESOURCES = [
     ('pkg_resources.resource_filename("bagua_core", ', 'importlib.resources.files("bagua_core").joinpath('),
 ]
 PATCHES = {
-    # Bagua gives every module properties that raise, and torch.compile reads all that dir() lists.
+    # Bagua gives every module properties that raise, and torch.compile reads every attribute that dir() lists.
     "bagua/torch_api/distributed.py": [("    gorilla.apply(patch)\n", f"    gorilla.apply(patch)\n{_LISTED}")],
     # setuptools no longer has pkg_resources.
     "bagua/distributed/launch.py": _WITHOUT_PKG_RESOURCES,
     "bagua/distributed/run.py": _WITHOUT_PKG_RESOURCES,
     # pydantic 2 refuses the standard library's TypedDict before Python 3.12.
     "bagua/bagua_define.py": [("from typing import TypedDict", "from typing_extensions import TypedDict")],
-    # The server and its client are imported where they are started.
+    # Import the autotune server and its client only where they are started.
     "bagua/torch_api/communication.py": [
         (_SERVICE, ""),
         (_CLIENT, ""),
@@ -83,7 +83,7 @@ def pip(*arguments: str | Path) -> None:
 
 
 def original_wheel(cache: Path) -> Path:
-    """A cached copy is checked as a new one is, and fetched again if it is damaged."""
+    """Download Bagua's wheel, unless the cache has a copy with the right hash."""
     wheel = cache / f"{NAME}-{RELEASE}.whl"
     if not (wheel.is_file() and hashlib.sha256(wheel.read_bytes()).hexdigest() == SHA256):
         cache.mkdir(parents=True, exist_ok=True)
@@ -107,7 +107,7 @@ def patched_wheel(original: Path, folder: Path) -> Path:
     for name, field, values in (("WHEEL", "Tag", [tag]), ("METADATA", "Requires-Dist", REQUIREMENTS)):
         lines = "".join(f"{field}: {value}\n" for value in values).encode()
         files[f"{info}/{name}"] = re.sub(rf"(?m)(^{field}: .*\n)+".encode(), lines, files[f"{info}/{name}"])
-    # Its two commands start jobs over ssh, through packages that are left out.
+    # Leave out Bagua's commands, which start jobs over ssh through packages that are not installed.
     left_out = (f"{info}/RECORD", f"{info}/entry_points.txt", f"{NAME}-{RELEASE}.data/scripts/")
     files = {name: content for name, content in files.items() if not name.startswith(left_out)}
     record = "".join(f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items())
@@ -122,12 +122,12 @@ def _digest(content: bytes) -> str:
 
 
 def install(cache: Path) -> None:
-    """pip changes the environment only once it has resolved and fetched everything."""
+    """Install the patched wheel. pip changes the environment only once it has resolved and fetched everything."""
     require_supported()
     was_there = "bagua_core" in importlib.metadata.packages_distributions()
     with tempfile.TemporaryDirectory() as scratch:
         pip("install", "-q", wheel := patched_wheel(original_wheel(cache), Path(scratch)))
-        if was_there:  # It has the same version, but may lack the patches.
+        if was_there:  # An installed Bagua has the same version, but may lack the patches.
             pip("install", "-q", "--no-deps", "--force-reinstall", wheel)
     print(f"Installed Bagua {RELEASE}. commlayer doctor says whether it can start here.")
 

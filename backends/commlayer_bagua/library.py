@@ -20,7 +20,7 @@ _INSTALL = "python -m commlayer_bagua.install"
 
 
 def load() -> Any:
-    """Give ``bagua.torch_api.communication``."""
+    """Return ``bagua.torch_api.communication``."""
     installed = importlib.util.find_spec("bagua") is not None
     if not torch.cuda.is_available():
         raise BackendUnavailableError(
@@ -31,7 +31,7 @@ def load() -> Any:
         raise BackendUnavailableError("Bagua is not installed.", _INSTALL)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # It is unmaintained, and its dependencies say so at length.
+            warnings.simplefilter("ignore")  # Bagua's old dependencies print many deprecation warnings.
             from bagua.torch_api import communication
     except Exception as error:
         fix = "python -c 'import torch; print(torch.cuda.nccl.version())' and put that NCCL on LD_LIBRARY_PATH"
@@ -42,10 +42,13 @@ def load() -> Any:
 
 
 def connect(group: Group, ranks: Sequence[int], key: str, stream: Any = None) -> Any:
-    """Make a communicator of some of a group's ranks. Only they call this, where Bagua's ``new_group`` needs all."""
+    """Create a communicator of some of a group's ranks.
+
+    Only those call this, whereas Bagua's ``new_group`` needs all.
+    """
     from bagua_core import BaguaSingleCommunicatorPy as Communicator
 
-    seconds = group.timeout.total_seconds() + 5  # After the watchdog's report, which names the missing ranks.
+    seconds = group.timeout.total_seconds() + 5  # Expire after the watchdog's report, which names the missing ranks.
     report = (
         f"commlayer.CommTimeoutError: after {seconds:g} s, Bagua has not connected rank {group.ranks[group.rank]} to "
         "its peers. Set NCCL_DEBUG=INFO to see which network interface NCCL tries."
@@ -54,7 +57,7 @@ def connect(group: Group, ranks: Sequence[int], key: str, stream: Any = None) ->
     with group.using_interface("NCCL_SOCKET_IFNAME"), hard_deadline(seconds, report):
         if group.rank == ranks[0]:
             group.store.set(f"bagua/{key}", Communicator.generate_nccl_unique_id_str())
-        # Bagua holds the GIL while it connects, which stops the watchdog. So a late rank is awaited here.
+        # Wait for late ranks here, since Bagua holds the GIL while it connects, which stops the watchdog.
         arrived = group.store.add(f"bagua/{key}/arrived", 1)
         while arrived < len(ranks):
             time.sleep(0.005)

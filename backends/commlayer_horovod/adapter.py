@@ -29,11 +29,11 @@ from commlayer.backend import (
 )
 from commlayer_horovod import library
 
-# It refuses to reduce 8- and 16-bit integers, and on its Gloo controller the float16 sum of 1 and 15360 is 1.
+# Horovod refuses to reduce 8- and 16-bit integers. On its Gloo controller, the float16 sum of 1 and 15360 is 1.
 _SUMMED = (torch.int32, torch.int64, torch.float32, torch.float64)
-# Its max and min drop a NaN.
+# Horovod's max and min drop a NaN, so they are used for integers only.
 _COMPARED = (torch.int32, torch.int64)
-# It passes counts and offsets as C ints.
+# Horovod passes counts and offsets as C ints.
 _MOST_ELEMENTS = 2**31 - 1
 _SPINS = 2000
 _yield_core = ctypes.CDLL(None).sched_yield  # Unlike os.sched_yield before Python 3.12, this releases the GIL.
@@ -55,9 +55,10 @@ def _fit_in_ints(counts: list[int]) -> bool:
 
 
 class Horovod(Backend):
-    """It has no send or recv, and no subgroup that only its members make, so the core supplies those.
+    """Horovod's adapter.
 
-    It is not `asynchronous`: Horovod runs pending calls in any order.
+    The core supplies send, recv and subgroups, since Horovod has no messages and its process sets need all ranks. The
+    adapter is not `asynchronous`, because Horovod runs pending calls in any order.
     """
 
     interruptible = True
@@ -66,7 +67,7 @@ class Horovod(Backend):
         "cycle_time_ms": Option(None, _milliseconds),
     }
     dtypes = (torch.uint8, torch.int8, torch.int16, torch.float16, *_SUMMED)
-    # Its average truncates integers and overflows float16, so the core divides a sum instead.
+    # Horovod's average truncates integers and overflows float16, so the core divides a sum instead.
     reductions = {  # noqa: RUF012
         ReduceOp.SUM: _SUMMED,
         ReduceOp.PROD: _SUMMED,
@@ -79,12 +80,13 @@ class Horovod(Backend):
         self._hvd = hvd = library.load()
         self._everyone = hvd.global_process_set
         self._ops = {ReduceOp.SUM: hvd.Sum, ReduceOp.PROD: hvd.Product, ReduceOp.MAX: hvd.Max, ReduceOp.MIN: hvd.Min}
-        # Calls match by name. Horovod's own numbering also counts the user's calls that only some ranks make.
+        # Horovod matches calls by name. Its automatic names would also count the user's own calls, which may differ by
+        # rank.
         self._names = (f"commlayer.{group.name}.{number}" for number in itertools.count())
         self._session = contextlib.ExitStack()
-        self._patience = group.timeout.total_seconds()
+        self._shutdown_seconds = group.timeout.total_seconds()
         self._session.enter_context(group.using_interface("NCCL_SOCKET_IFNAME"))  # NCCL connects at its first call.
-        self._session.enter_context(library.running(hvd, group, lambda: self._patience))
+        self._session.enter_context(library.running(hvd, group, lambda: self._shutdown_seconds))
 
     @classmethod
     def probe(cls) -> str:
@@ -105,7 +107,10 @@ class Horovod(Backend):
         return PeerLostError if "shut down" in text or "connection" in text else CommError
 
     def reaches(self, device: torch.device) -> bool:
-        """Horovod refuses a call that has host memory on one rank and GPU memory on another, so it gets one kind."""
+        """Reach only one kind of memory.
+
+        Horovod refuses a call with a CPU tensor on one rank and a GPU's on another.
+        """
         on_gpu = self.group.device.type == "cuda" and bool(self._hvd.nccl_built())
         return device == self.group.device if on_gpu else device.type == "cpu"
 
@@ -113,9 +118,10 @@ class Horovod(Backend):
         return super().reduces(primitive, dtype, op) and (primitive != "reduce_scatter" or op is ReduceOp.SUM)
 
     def _finish(self, handle: int) -> None:
-        """Horovod's own wait spins for ever, and holds back signals."""
+        """Wait for a call by polling. Horovod's own wait spins with no timeout, and blocks signals."""
         start, poll = time.monotonic(), self._hvd.mpi_lib.horovod_torch_poll
-        for _ in itertools.repeat(None, _SPINS):  # Kept bare: it shares a core with the thread that does the work.
+        # Keep this loop minimal, since it may share a core with Horovod's thread.
+        for _ in itertools.repeat(None, _SPINS):
             if poll(handle):
                 break
             _yield_core()
@@ -125,7 +131,7 @@ class Horovod(Backend):
             time.sleep(min((time.monotonic() - start) / 100, 0.01))
         self._hvd.synchronize(handle)
 
-    # The public forms of the last three allocate their result, which would then have to be copied.
+    # The gathers, reduce_scatter and all_to_all use private functions. The public ones allocate a result to be copied.
 
     def broadcast(self, t: Tensor, src: int) -> None:
         for piece in _pieces(t):
@@ -170,9 +176,9 @@ class Horovod(Backend):
         return calls.get(collective)
 
     def close(self) -> None:
-        """This shuts down every rank's Horovod, but only after the calls that this rank has finished."""
+        """Shut down Horovod. That ends it on every rank, but only after the calls that this rank has finished."""
         self._session.close()
 
     def abort(self) -> None:
-        self._patience = 2.0
+        self._shutdown_seconds = 2.0
         self.close()

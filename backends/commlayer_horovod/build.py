@@ -29,12 +29,12 @@ TORCH_STANDARD = f"""{NEW_STANDARD}
 if(Pytorch_VERSION VERSION_GREATER_EQUAL "2.14")
     set(CMAKE_CXX_STANDARD 20)
 endif()"""
-# Without a relative search path the wheel finds an MPI wheel's library only in the environment that
-# built it. Debug symbols only slow the build. From gcc 13, the standard headers no longer bring in these three.
+# The relative rpath lets the cached wheel find a pip-installed MPI in any environment. Debug symbols only slow the
+# build. From gcc 13, the standard headers no longer include the three that are named here.
 EXTRA_SETTINGS = """
 set(CMAKE_BUILD_RPATH "$ORIGIN/../../../..")
 set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG -include cstdint -include stdexcept -include string")"""
-# Its Gloo controller forgets the chosen network interface, and listens wherever the host's name resolves to.
+# Horovod's Gloo controller drops the chosen network interface, and listens wherever the host's name resolves to.
 NEW_CONTEXT = "assert(global_context.IsEnabled());"
 PATCHES = {
     "horovod/common/gloo/gloo_context.cc": (NEW_CONTEXT, f"{NEW_CONTEXT} gloo_iface_ = global_context.gloo_iface_;"),
@@ -77,7 +77,7 @@ def build_options(with_mpi: bool) -> dict[str, str]:
 
 
 def cache_folder(root: Path, mpi: str | None, options: Mapping[str, str]) -> Path:
-    """One folder for each combination of the things that a wheel is tied to."""
+    """Return the cache folder for this Python, torch, MPI and set of options, to all of which a wheel is tied."""
     import torch
 
     ties = (

@@ -17,19 +17,19 @@ from typing import Any
 from commlayer.backend import BackendUnavailableError, Group, LaunchError, mpi_launcher, unaliased, variables
 
 BUILD = "python -m commlayer_horovod.build"
-# Horovod sleeps this long between looks at its queue. Its own default of 1 ms is most of a small call's time, and 0
-# takes a whole core. On the Gloo controller a shorter cycle does not help.
+# Horovod sleeps this long between checks of its queue. Its default of 1 ms is most of a small call's time, and 0 takes
+# a whole core. On the Gloo controller a shorter cycle does not help.
 _MPI_CYCLE_MS = 0.1
 
 
 @functools.cache
 @unaliased()
 def load() -> Any:
-    """Give the real ``horovod.torch.mpi_ops``, under ``redirect`` too, without starting anything."""
+    """Return the real ``horovod.torch.mpi_ops``, under ``redirect`` too, without starting anything."""
     if importlib.util.find_spec("horovod") is None:
         raise BackendUnavailableError("Horovod is not installed.", BUILD)
     try:
-        # Without its compiled part it imports all the same, with a printed warning and no functions.
+        # Without its compiled extension, horovod.torch still imports. It prints a warning and defines no functions.
         with contextlib.redirect_stdout(io.StringIO()):
             import horovod.torch
     except Exception as error:
@@ -55,17 +55,17 @@ def controller_for(options: Mapping[str, Any], *, under_mpiexec: bool) -> str:
 
 
 @contextlib.contextmanager
-def running(hvd: Any, group: Group, patience: Callable[[], float]) -> Iterator[None]:
-    """Run Horovod on the group's ranks. One that the user's code has started is used as it is, and left running.
+def running(hvd: Any, group: Group, shutdown_seconds: Callable[[], float]) -> Iterator[None]:
+    """Run Horovod on the group's ranks. If the user's code has already started it, use it and leave it running.
 
-    ``patience`` gives the seconds that its shutdown may take.
+    ``shutdown_seconds`` returns how long the shutdown may take.
     """
     with contextlib.ExitStack() as stack:
         if not hvd.is_initialized():
             _start(hvd, group, stack)
-            # Its own exit handler would run before commlayer's, and cut off calls that are still pending.
+            # Horovod's exit handler would run before commlayer's, and cut off pending calls.
             atexit.unregister(hvd._basics.shutdown)  # noqa: SLF001
-            stack.callback(_shut_down, hvd, patience)
+            stack.callback(_shut_down, hvd, shutdown_seconds)
         if (hvd.rank(), hvd.size()) != (group.rank, group.world_size):
             raise LaunchError(
                 f"This is rank {group.rank} of {group.world_size}, but Horovod runs as rank {hvd.rank()} of "
@@ -74,23 +74,24 @@ def running(hvd: Any, group: Group, patience: Callable[[], float]) -> Iterator[N
         yield
 
 
-def _shut_down(hvd: Any, patience: Callable[[], float]) -> None:
-    """Horovod's own waits until every rank has agreed, which one that is stopped never does."""
+def _shut_down(hvd: Any, shutdown_seconds: Callable[[], float]) -> None:
+    """Shut down with a deadline. Horovod's shutdown waits for every rank, including one that is stopped."""
     thread = threading.Thread(target=hvd.shutdown, name="horovod-shutdown", daemon=True)
     try:
         thread.start()
     except RuntimeError:  # From Python 3.12, an exit handler cannot start a thread.
         hvd.shutdown()
     else:
-        thread.join(patience())
+        thread.join(shutdown_seconds())
     if thread.is_alive() and hasattr(libc := ctypes.CDLL(None), "on_exit"):
-        libc.on_exit(libc._exit, None)  # This runs ahead of Horovod's destructors, which would wait just the same.  # noqa: SLF001
+        # Exit before Horovod's destructors run, since they would wait for the same ranks.
+        libc.on_exit(libc._exit, None)  # noqa: SLF001
 
 
 def _start(hvd: Any, group: Group, stack: contextlib.ExitStack) -> None:
     controller = controller_for(group.options, under_mpiexec=mpi_launcher() == "direct")
     settings: dict[str, object] = {"HOROVOD_CONTROLLER": controller, "HOROVOD_CPU_OPERATIONS": controller}
-    # No name is used twice, so its cache of names would only fill up and warn.
+    # commlayer never reuses a call's name, so Horovod's response cache would only fill up and warn.
     settings["HOROVOD_CACHE_CAPACITY"] = os.environ.get("HOROVOD_CACHE_CAPACITY", 0)
     if group.options["cycle_time_ms"] is not None:
         settings["HOROVOD_CYCLE_TIME"] = group.options["cycle_time_ms"]
@@ -107,7 +108,7 @@ def _start(hvd: Any, group: Group, stack: contextlib.ExitStack) -> None:
 
 
 def _mpi_world(group: Group) -> Any:
-    """Let mpi4py own MPI: if Horovod started it, a second init would abort the process."""
+    """Return a communicator for Horovod. mpi4py must start MPI: if Horovod did, a second init would abort."""
     if mpi_launcher() == "outer":
         raise LaunchError(
             "Horovod's MPI controller cannot start: mpiexec started this job's launcher, and not its ranks. Set "
@@ -127,7 +128,7 @@ def _mpi_world(group: Group) -> Any:
 
 
 def _gloo_variables(group: Group, stack: contextlib.ExitStack) -> dict[str, object]:
-    """Tell Horovod what horovodrun would. Without it, each process becomes rank 0 of 1."""
+    """Return the variables that horovodrun would set. Without them, each process becomes rank 0 of 1."""
     if group.rank == 0:
         address = group.address
         group.store.set("horovod", f"{address} {stack.enter_context(_rendezvous_server(group))}")
@@ -148,13 +149,14 @@ def _gloo_variables(group: Group, stack: contextlib.ExitStack) -> dict[str, obje
         "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
         "HOROVOD_GLOO_RENDEZVOUS_PORT": port,
         "HOROVOD_GLOO_IFACE": os.environ.get("HOROVOD_GLOO_IFACE", interface),
-        "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(group.timeout.total_seconds()) + 5,  # After commlayer's report.
+        # Expire after commlayer's report.
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(group.timeout.total_seconds()) + 5,
     }
 
 
 @contextlib.contextmanager
 def _rendezvous_server(group: Group) -> Iterator[int]:
-    """Serve Horovod's rendezvous, and give its port."""
+    """Serve Horovod's rendezvous, and yield its port."""
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
     with RendezvousHTTPServer(("127.0.0.1" if group.one_host else "", 0), RendezvousHandler, False) as server:

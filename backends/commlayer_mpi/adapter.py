@@ -16,7 +16,7 @@ from commlayer_mpi import library
 
 # MPI has no portable half types. Open MPI's vector code saturates small integers, where torch wraps.
 _SUMMED = (torch.int32, torch.int64, torch.float32, torch.float64)
-# With a NaN, max and min give different results on different ranks.
+# MPI's max and min of a NaN differ between ranks, so they are used for integers only.
 _COMPARED = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _TYPE_NAMES = {
     torch.uint8: "UINT8_T",
@@ -27,7 +27,7 @@ _TYPE_NAMES = {
     torch.float32: "FLOAT",
     torch.float64: "DOUBLE",
 }
-# What is only moved needs a type of the right width, no more.
+# A dtype that is only sent, and never reduced, can use any MPI type of the same width.
 _CARRIERS = {1: "UINT8_T", 2: "INT16_T", 4: "INT32_T", 8: "INT64_T", 16: "C_DOUBLE_COMPLEX"}
 
 
@@ -40,7 +40,7 @@ def _offsets(counts: list[int]) -> list[int]:
 
 
 class Mpi(Backend):
-    """Its calls block: MPI's nonblocking ones make no progress while the caller computes."""
+    """MPI's adapter. It uses blocking calls, since nonblocking ones make no progress while the caller computes."""
 
     options = {"cuda_aware": Option(None, _auto_or_boolean)}  # noqa: RUF012
     mpiexec_only = True
@@ -64,7 +64,7 @@ class Mpi(Backend):
         self._ops = {ReduceOp.SUM: mpi.SUM, ReduceOp.PROD: mpi.PROD, ReduceOp.MAX: mpi.MAX, ReduceOp.MIN: mpi.MIN}
 
     def _world(self) -> Any:
-        """Give a private copy of the world, which the user's own messages cannot get into."""
+        """Return a private copy of the world, so that the user's own MPI messages cannot mix with ours."""
         world, group = self._mpi.COMM_WORLD, self.group
         if group.world_size == 1:
             return self._mpi.COMM_SELF.Dup()
@@ -88,7 +88,7 @@ class Mpi(Backend):
         return device.type == "cpu" or (self._cuda_aware and device == self.group.device)
 
     def _buffer(self, t: Tensor) -> tuple[Any, Any]:
-        """Describe a tensor by its address: mpi4py takes longer to inspect one than a small call lasts."""
+        """Describe a tensor by its address. mpi4py takes longer to inspect a tensor than a small call lasts."""
         if t.is_cuda:
             torch.cuda.current_stream(t.device).synchronize()  # MPI knows nothing of streams.
         return self._memory_at(t.data_ptr(), t.nbytes), self._types[t.dtype]
@@ -140,7 +140,7 @@ class Mpi(Backend):
         return lambda out, t: comm.Reduce_scatter_block(source(t.data_ptr()), target(out.data_ptr()), op)
 
     def _describer(self, like: Tensor, counts: list[int] | None = None) -> Callable[[int], tuple[Any, ...]]:
-        """Give a function from an address to mpi4py's description of a buffer. Training comes back to its addresses."""
+        """Return a cached function from an address to mpi4py's buffer description. Training reuses its addresses."""
         at, size = self._memory_at, like.nbytes
         rest = (*(() if counts is None else (counts, _offsets(counts))), self._types[like.dtype])
         return functools.lru_cache(4)(lambda address: (at(address, size), *rest))

@@ -1,4 +1,4 @@
-"""Loads mpi4py, and asks the MPI under it what it can do."""
+"""Loads mpi4py, and queries the MPI library under it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ print(name, ".".join(map(str, version)), "through mpi4py", mpi4py.__version__)
 
 @functools.cache
 def describe() -> str:
-    """Name the library. Importing mpi4py starts MPI, and mpi4py.rc would outlast this call, so a child looks."""
+    """Return the library's name and version. A child process looks, since importing mpi4py here would start MPI."""
     if importlib.util.find_spec("mpi4py") is None:
         raise BackendUnavailableError("mpi4py is not installed.", "pip install mpi4py mpich")
     done = subprocess.run([sys.executable, "-c", _DESCRIBE], capture_output=True, text=True, check=False)
@@ -34,7 +34,7 @@ def describe() -> str:
 
 
 def start() -> Any:
-    """Give mpi4py's MPI module, with MPI running. It stays so until exit, since MPI cannot start twice."""
+    """Start MPI, and return mpi4py's MPI module. MPI runs until exit, since it cannot start twice."""
     if mpi_launcher() == "outer":
         raise LaunchError(
             "Backend 'mpi' cannot start: mpiexec started this job's launcher, and not its ranks. Leave that launcher "
@@ -61,7 +61,7 @@ def reports_cuda_support(mpi: Any) -> bool | None:
 
 
 def takes_device_memory(mpi: Any, setting: bool | None) -> bool:
-    """Settle ``cuda_aware``. A device pointer crashes an MPI that cannot take it, so doubt means no."""
+    """Resolve ``cuda_aware``. If support is unknown, assume none: a device pointer would crash such an MPI."""
     reported = reports_cuda_support(mpi)
     if setting and reported is False:
         raise ConfigError(

@@ -17,7 +17,7 @@ from commlayer_shm.segment import shared_file
 if TYPE_CHECKING:
     from commlayer_shm._core import Channel
 
-# These three are in the order of kernels.h.
+# The order of these three tuples must match the enums in kernels.h.
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _OPS = (ReduceOp.SUM, ReduceOp.PROD, ReduceOp.MAX, ReduceOp.MIN, ReduceOp.AVG)
@@ -78,10 +78,10 @@ class Shm(Backend):
         try:
             self._channel.all_to_all(self.signature, out.data_ptr(), t.data_ptr(), received, sent)
         except BufferError:
-            raise self._misfit(recv_counts, send_counts) from None
+            raise self._count_mismatch(recv_counts, send_counts) from None
 
-    def _misfit(self, recv_counts: list[int], send_counts: list[int]) -> MismatchError:
-        """Every rank knows that a count is wrong, and together they find which."""
+    def _count_mismatch(self, recv_counts: list[int], send_counts: list[int]) -> MismatchError:
+        """Exchange all counts, to name the wrong one. Every rank calls this, since all have seen the mismatch."""
         counts = torch.empty(self.group.world_size, 2, self.group.world_size, dtype=torch.int64, device="cpu")
         self.all_gather(counts, torch.tensor([recv_counts, send_counts], device="cpu"))
         expected, sent = counts[:, 0], counts[:, 1].T
@@ -107,7 +107,7 @@ class Shm(Backend):
                 try:
                     channel.all_to_all(signature, out.data_ptr(), t.data_ptr(), received, sent)
                 except BufferError:
-                    raise self._misfit(*counts) from None
+                    raise self._count_mismatch(*counts) from None
 
             return all_to_all
         (dtype, op), everyone = _codes(arguments[0], arguments[-1]), self._every_rank

@@ -1,7 +1,7 @@
-"""The file that a group's ranks share.
+"""The shared-memory file of a group.
 
-It lies in /dev/shm, but has no name there: rank 0 makes it, and the others open it through rank 0's entry in /proc,
-which the kernel allows to the same user alone. So it vanishes with its last process, however that ends.
+The file is in /dev/shm, but has no name there. Rank 0 creates it, and the other ranks open it through rank 0's entry in
+/proc, which only the same user may do. So it vanishes with its last process, however that process ends.
 """
 
 from __future__ import annotations
@@ -28,13 +28,13 @@ class Layout(NamedTuple):
     ring_bytes: int
 
 
-#: Gives the size of the file for a number of ranks and a layout.
+#: Returns the file's size for a number of ranks and a layout.
 Measure = Callable[[int, int, int], int]
 
 
 @contextlib.contextmanager
 def shared_file(group: Group, measure: Measure) -> Iterator[tuple[int, Layout]]:
-    """Give a descriptor of the file. Every member calls this, and if one cannot have it, all raise."""
+    """Yield a descriptor of the file, and its layout. Every member calls this, and if one fails, all raise."""
     with contextlib.ExitStack() as stack:
         problem = ""
         if group.rank == 0:
@@ -52,15 +52,15 @@ def shared_file(group: Group, measure: Measure) -> Iterator[tuple[int, Layout]]:
                     f"rank {group.ranks[group.rank]} cannot open rank {group.ranks[0]}'s shared memory ({error}). "
                     "Start all ranks as one user and in one container, or use gloo."
                 )
-        if problem := _first_of_all(group, problem):
+        if problem := _first_problem(group, problem):
             raise LaunchError(f"Backend 'shm' cannot start: {problem}")
         yield fd, layout
 
 
 def choose_layout(world_size: int, free_bytes: int, measure: Measure) -> Layout:
-    """Shrink the rings, of which there is one for each ordered pair of ranks, and the slots until they fit."""
+    """Shrink the slots and the rings until they fit. There is one ring for each ordered pair of ranks."""
     slot, ring = _SLOT_BYTES, _RING_BYTES
-    # A job may have a group for each pair of ranks, and its data loaders need room too.
+    # Leave room: a job may have a group for each pair of ranks, and its data loaders use /dev/shm too.
     room = min(_MOST_BYTES, free_bytes * min(world_size, 64) // 256)
     while measure(world_size, slot, ring) > room:
         slot_may_shrink = slot // 2 >= max(4096, 64 * world_size)
@@ -84,7 +84,7 @@ def _create(world_size: int, measure: Measure, stack: contextlib.ExitStack) -> t
     layout = choose_layout(world_size, free, measure)
     nbytes = measure(world_size, *layout)
     try:
-        os.posix_fallocate(fd, 0, nbytes)  # A page that turned out to be missing later would be a bus error.
+        os.posix_fallocate(fd, 0, nbytes)  # Allocate now, since a page that is missing later would cause a bus error.
     except OSError as error:
         raise LaunchError(
             f"{world_size} ranks need {-(-nbytes // 1024)} KiB in {FOLDER}, which has {free // 1024} KiB free "
@@ -94,7 +94,7 @@ def _create(world_size: int, measure: Measure, stack: contextlib.ExitStack) -> t
 
 
 def _open(path: Path, identity: list[int], stack: contextlib.ExitStack) -> int:
-    """In another container, the same process number belongs to some other process."""
+    """Open rank 0's file, and check its identity: in another container the same pid is some other process."""
     if _identity(path) != identity:
         raise OSError(f"{path} is another file here")
     return stack.enter_context(path.open("r+b", buffering=0)).fileno()
@@ -105,8 +105,8 @@ def _identity(file: int | Path) -> list[int]:
     return [status.st_dev, status.st_ino]
 
 
-def _first_of_all(group: Group, problem: str) -> str:
-    """This also holds rank 0 until all have opened its file."""
+def _first_problem(group: Group, problem: str) -> str:
+    """Return the first problem of any rank. This also keeps rank 0's file open until all ranks have opened it."""
     group.store.append("shm/problems", problem and f"{problem}\n")  # type: ignore[attr-defined]
     if group.store.add("shm/answers", 1) == group.world_size:
         group.store.set("shm/verdict", group.store.get("shm/problems").decode().partition("\n")[0])

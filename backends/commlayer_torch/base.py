@@ -46,9 +46,9 @@ def options(kind: Any, op: ReduceOp | None = None, root: int | None = None, time
 
 
 class TorchBackend(Backend):
-    """Has a connection of its own, apart from torch's default group.
+    """The base of gloo's and NCCL's adapters. Each has a connection of its own, apart from torch's default group.
 
-    On a shared one, calls from the Communicator's thread and from DDP could interleave differently on each rank.
+    On a shared connection, calls from the Communicator's thread and from DDP could interleave differently on each rank.
     """
 
     asynchronous = True
@@ -57,7 +57,8 @@ class TorchBackend(Backend):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        self._environment = contextlib.ExitStack()  # Kept until close(), for the groups that torch makes meanwhile.
+        # The variable stays set until close(), for the groups that torch makes meanwhile.
+        self._environment = contextlib.ExitStack()
         self._environment.enter_context(group.using_interface(self.interface_variable))
         self._library = self._connect(dist.PrefixStore("library", group.store))
 

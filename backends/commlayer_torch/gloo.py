@@ -17,26 +17,26 @@ from commlayer_torch.base import TorchBackend, options
 
 # gloo refuses int16, and its sum of bools stores a 2.
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
-# In torch 2.1 it refuses bfloat16, and in float16 the sum of 1 and 15360 is 1.
+# In torch 2.1, gloo refuses bfloat16, and its float16 sum of 1 and 15360 is 1.
 _NUMBERS = (*_INTEGERS, torch.float32, torch.float64)
-# commlayer times a collective itself. When gloo does, it cuts its connections, and the peers blame the wrong rank.
-_NEVER = timedelta(days=400)
-_A_MOMENT = timedelta(seconds=0.1)
+# commlayer times collectives itself. At its own timeout gloo cuts its connections, and the peers blame the wrong rank.
+_NO_TIMEOUT = timedelta(days=400)
+_POLL_INTERVAL = timedelta(seconds=0.1)
 
 
 class Gloo(TorchBackend):
-    """It leaves out gloo's ``reduce``, which overwrites every rank's input, and ``reduce_scatter``, which is slow."""
+    """gloo's adapter. It omits ``reduce``, which overwrites every rank's input, and the slow ``reduce_scatter``."""
 
     torch_backend = "gloo"
     interruptible = True
     latest: Pending | None = None
     interface_variable = "GLOO_SOCKET_IFNAME"
-    exchange_bytes = 128 * 1024  # Its own all-reduce goes round a ring twice, however small the tensor.
+    exchange_bytes = 128 * 1024  # gloo's all-reduce goes round a ring twice, however small the tensor.
     dtypes = _NUMBERS
     reductions = {  # noqa: RUF012
         ReduceOp.SUM: _NUMBERS,
         ReduceOp.PROD: _NUMBERS,
-        ReduceOp.MAX: _INTEGERS,  # Its max and min keep a NaN only if it comes from rank 0.
+        ReduceOp.MAX: _INTEGERS,  # gloo's max and min keep a NaN only if it comes from rank 0.
         ReduceOp.MIN: _INTEGERS,
     }
 
@@ -65,12 +65,12 @@ class Gloo(TorchBackend):
         self._library.send([t], dst, 0).wait(self.group.timeout)
 
     def recv(self, t: Tensor, src: int) -> None:
-        """Waiting a moment at a time would cut the connection here."""
+        """Wait for the whole timeout at once, since a short wait that expires would cut the connection."""
         self._library.recv([t], src, 0).wait(self.group.timeout)
 
     @staticmethod
     def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:
-        return options(kind, op, root, _NEVER)
+        return options(kind, op, root, _NO_TIMEOUT)
 
     def _pending(self, work: Pending) -> Pending:
         self.latest = work
@@ -78,7 +78,8 @@ class Gloo(TorchBackend):
 
     def close(self) -> None:
         if self.latest is not None and not self.latest.is_completed():
-            # Freeing the group waits for its calls, even at exit, and an interrupted one may never end.
+            # Leak the group on purpose. Destroying it waits for its calls, even at exit, and an interrupted one may
+            # never end.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
             self._library = None
         super().close()
@@ -96,14 +97,14 @@ class _Interruptible:
     def wait(self) -> bool:
         while True:
             try:
-                self._work.wait(_A_MOMENT)
+                self._work.wait(_POLL_INTERVAL)
                 break
             except RuntimeError:
                 if self._work.is_completed():
-                    self._work.wait()  # It raises the call's own error, if it had one.
+                    self._work.wait()  # This raises the call's own error, if it had one.
                     break
             if self._backend.interruption is not None:
                 raise self._backend.interruption
         if self._backend.latest is self._work:
-            self._backend.latest = None  # It holds the call's tensors.
+            self._backend.latest = None  # Drop the work, which holds the call's tensors.
         return True

@@ -26,7 +26,7 @@ class Nccl(TorchBackend):
         ReduceOp.SUM: _NUMBERS,
         ReduceOp.PROD: _NUMBERS,
         ReduceOp.AVG: (torch.float32, torch.float64),
-        ReduceOp.MAX: _INTEGERS,  # It promises nothing about a NaN in max and min.
+        ReduceOp.MAX: _INTEGERS,  # NCCL promises nothing about a NaN in max and min.
         ReduceOp.MIN: _INTEGERS,
     }
 
@@ -46,7 +46,7 @@ class Nccl(TorchBackend):
     def _connect(self, store: dist.Store) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
         settings = nccl.Options()
-        # NCCL's timeout comes after commlayer's report, which names ranks.
+        # Let NCCL's timeout expire after commlayer's report, which names ranks.
         settings._timeout = self.group.timeout + timedelta(seconds=5)  # noqa: SLF001
         return nccl(store, self.group.rank, self.group.world_size, settings)
 
@@ -62,7 +62,7 @@ class Nccl(TorchBackend):
 
     def abort(self) -> None:
         if hasattr(self._library, "abort"):
-            self._library.abort()  # Else shutting down would wait for the peers.
+            self._library.abort()  # Without this, shutting down would wait for the peers.
         super().close()
 
     def close(self) -> None:

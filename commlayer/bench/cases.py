@@ -1,4 +1,4 @@
-"""What is measured: each collective as data, and the cases that a run's flags make of them."""
+"""What is measured: each collective described as data, and the cases that a run's flags select."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ from commlayer.core.operands import DTYPE_NAMES
 from commlayer.errors import ConfigError
 from commlayer.options import nearest
 
-#: A part of a result: the rank whose input it comes from, or None for the reduction, and which share of that.
+#: A part of a result: the rank whose input it comes from (None for the reduction), and the index of the share.
 Piece = tuple[int | None, int]
 
 
 class Collective(NamedTuple):
-    """The root is rank 0. A buffer is the whole size, or a share: the size over the number of ranks."""
+    """A collective to measure. The root is rank 0. A buffer is either the whole size, or one rank's share of it."""
 
-    #: With the communicator, the output, the input and the op.
+    #: Makes the call, given the communicator, the output, the input and the op.
     call: Callable[[Communicator, Tensor, Tensor, Any], Tensor | None]
-    #: For a rank and the number of ranks, the equally long pieces that its result must consist of.
+    #: Given a rank and the number of ranks, returns the equally long pieces of that rank's correct result.
     pieces: Callable[[int, int], list[Piece]]
-    #: nccl-tests' busbw over algbw, for a number of ranks.
+    #: Given the number of ranks, returns nccl-tests' ratio of busbw to algbw.
     bus_factor: Callable[[int], float]
     sends: str = "whole"
     #: None for a call that works in place.
@@ -121,7 +121,7 @@ def choices(text: str, known: Collection[str], flag: str) -> list[str]:
 
 
 def make_cases(collectives: str, dtypes: str, ops: str, sizes: Sequence[int], world_size: int) -> list[Case]:
-    """Sizes are rounded down to whole elements for each rank. What the contract does not define is left out."""
+    """Build the cases. Sizes are rounded down to whole elements for each rank, and undefined ops are left out."""
     reductions = [ReduceOp(name) for name in choices(ops, [op.value for op in ReduceOp], "--ops")]
     cases = []
     for name, dtype_name in itertools.product(

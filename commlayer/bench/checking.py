@@ -1,4 +1,4 @@
-"""The untimed pass: one call on inputs that differ by rank and position, and a count of the wrong elements."""
+"""The correctness check: one untimed call on inputs that differ by rank and position, and a count of wrong elements."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from commlayer.backend import ReduceOp
 from commlayer.bench.cases import Piece
 
-#: Inputs repeat after this many elements. It is prime, so a piece that lands in the wrong place shows.
+#: Inputs repeat after this many elements. The number is prime, so that a misplaced piece is detected.
 _PERIOD = 1021
 #: At most this many ranks add to an element, so sums and products are exact in every dtype, in any order.
 _CONTRIBUTORS = 6
@@ -48,7 +48,7 @@ def count_wrong(result: Tensor, pieces: list[Piece], world_size: int, op: Reduce
 
 @functools.lru_cache(maxsize=1)
 def _inputs(world_size: int, op: ReduceOp | None, is_bool: bool) -> Tensor:
-    """Give one period of every rank's input."""
+    """Return one period of every rank's input."""
     highest = 2 if op is ReduceOp.PROD else 20 if op in (ReduceOp.SUM, ReduceOp.AVG) else 120
     generator = torch.Generator().manual_seed(0)
     values = torch.randint(1, highest + 1, (world_size, _PERIOD), generator=generator).double()
@@ -65,6 +65,6 @@ def _like(t: Tensor, values: Tensor) -> Tensor:
 
 
 def _blocks(t: Tensor) -> list[Tensor]:
-    """Cut a flat tensor into matrices whose rows each start a period, and whose temporaries stay small."""
+    """Cut a flat tensor into matrices with one period in each row. They are small, to keep temporaries small."""
     whole = len(t) // _PERIOD * _PERIOD
     return [*t[:whole].view(-1, _PERIOD).split(2048), t[whole:][None]]

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from commlayer.bench.results import Result, Run
 
-#: The rounds of one run vary less than runs do, so a difference below this factor always counts as noise.
+#: A run's rounds vary less than separate runs do, so a difference below this factor always counts as noise.
 LEAST_DIFFERENCE = 1.1
 
 
 class Topic(NamedTuple):
-    """What one table, or one pair of plots, is about."""
+    """The subject of one table, or of one pair of plots."""
 
     collective: str
     dtype: str
@@ -34,14 +34,17 @@ class Winner(NamedTuple):
 
 
 class Comparison:
-    """A series is a backend, told apart by its device or its file where it has to be."""
+    """The results of some runs, as series.
+
+    A series is a backend, labelled with its device or file if that is needed.
+    """
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = runs
         rows = [(run, result) for run in runs for result in run.results]
         self.devices_differ = len({result.device for _, result in rows}) > 1
         repeated = {case[0] for case, times in Counter(_case(result) for _, result in rows).items() if times > 1}
-        #: By topic, series and size.
+        #: The results by topic, series and size.
         self.tables: dict[Topic, dict[str, dict[int, Result]]] = defaultdict(lambda: defaultdict(dict))
         self._unfit: set[str] = set()
         for run, result in rows:
@@ -52,7 +55,7 @@ class Comparison:
                 self._unfit.add(label)
 
     def changes(self) -> Iterator[tuple[Run, Result, Run, Result]]:
-        """Give each result that repeats a case of an earlier run's, after the first of its kind."""
+        """Yield each result that repeats a case of an earlier run, together with that case's first result."""
         first: dict[object, tuple[Run, Result]] = {}
         for run in self.runs:
             for result in run.results:
@@ -61,11 +64,11 @@ class Comparison:
                     yield *earlier, run, result
 
     def has_candidates(self) -> bool:
-        """A series that failed or gave a wrong element cannot win."""
+        """Return whether any series can win. One that failed or had a wrong element cannot."""
         return any(table.keys() - self._unfit for table in self.tables.values())
 
     def winner(self) -> Winner | None:
-        """Give None unless the candidates have a case in common. With one rank nothing travels, so that is none."""
+        """Return the fastest series, or None if the candidates have no case on two or more ranks in common."""
         series: dict[str, dict[object, Result]] = defaultdict(dict)
         for topic, table in self.tables.items():
             for label in table.keys() - self._unfit if topic.world_size > 1 else ():
@@ -81,7 +84,7 @@ class Comparison:
 
 
 def differ(one: Result, other: Result) -> bool:
-    """Whether two times are apart beyond the noise: the middle halves of their rounds do not overlap."""
+    """Whether two times differ beyond the noise: the interquartile ranges of their rounds do not overlap."""
     faster, slower = sorted((one, other), key=lambda result: result.time_us)
     return faster.spread[1] < slower.spread[0] and slower.time_us >= LEAST_DIFFERENCE * faster.time_us
 

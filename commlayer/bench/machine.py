@@ -1,4 +1,4 @@
-"""What a run's figures depend on, and whether the run fits."""
+"""Describes the machine, and checks that a run fits its cores and memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from commlayer.bench.sizes import size_text
 from commlayer.environment import usable_cores
 from commlayer.errors import ConfigError
 
-#: A rank's input and output, and as much again for a library's or a route's own buffers.
+#: The buffers to allow for: a rank's input and output, and as much again for a library's or a route's own.
 _BUFFERS = 4
 
 
@@ -38,8 +38,8 @@ def describe() -> dict[str, Any]:
 
 
 def crowding(ranks: int, core_count: float) -> str | None:
-    """Give a warning if one host's ranks have to share cores, or a container's quota of them."""
-    with contextlib.suppress(ValueError):  # It says "max" where there is no quota.
+    """Return a warning if one host's ranks have to share cores, or a container's quota of them."""
+    with contextlib.suppress(ValueError):  # The file says "max" if there is no quota.
         quota, period = map(int, _text("/sys/fs/cgroup/cpu.max").split())
         core_count = min(core_count, quota / period)
     if ranks <= core_count:
@@ -48,7 +48,7 @@ def crowding(ranks: int, core_count: float) -> str | None:
 
 
 def require_memory(size: int, local_ranks: int, device: torch.device) -> None:
-    """Refuse a size that this host's ranks cannot hold. A GPU's tensors may be staged, so the host counts always."""
+    """Refuse a size that this host's ranks cannot hold. Host memory always counts, since GPU tensors may be staged."""
     rooms = {"this host": (local_ranks, _free_host_bytes())}
     if device.type == "cuda":
         rooms[str(device)] = 1, torch.cuda.mem_get_info(device)[0]

@@ -21,7 +21,7 @@ class Outputs:
     plot: Path | None = None
 
     def require_possible(self, topics: int, inputs: Iterable[Path] = ()) -> None:
-        """Refuse now what would fail, or destroy something, once the measuring is done."""
+        """Refuse output paths that would fail or overwrite an input, before any time is spent on measuring."""
         taken = {path.resolve() for path in inputs}
         for flag, path in (("--json", self.json), ("--csv", self.csv), ("--plot", self.plot)):
             if path is None:
@@ -35,7 +35,7 @@ class Outputs:
             plot.require_possible(self.plot, topics)
 
     def write(self, comparison: Comparison) -> None:
-        """Without a single result nothing is written, so that an earlier run's files stay."""
+        """Write the files, unless there are no results: an earlier run's files should then stay."""
         if comparison.tables:
             self._write(comparison.runs, lambda path: plot.write_plot(comparison, path))
 

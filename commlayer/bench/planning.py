@@ -1,4 +1,4 @@
-"""From a run's flags to the ranks that it needs, and what they are to do."""
+"""Turns a run's flags into the ranks to start, and their task."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ class Task:
 
 class Ranks(NamedTuple):
     world_size: int
-    #: This process's, if a launcher has started the ranks already.
+    #: This process's rank, if a launcher has already started the ranks.
     own_rank: int | None
-    #: None where the user named none.
+    #: The backends to measure, or None if the user named none.
     backends: list[str] | None
     #: As in `Task`.
     settings: Mapping[str, Any]

@@ -15,7 +15,7 @@ from commlayer.errors import ConfigError
 
 _ACROSS, _MOST_TOPICS = 4, 40
 _MARKERS = "osD^vP<X>"
-#: Labels come from users' files, so a dollar sign in one is no formula.
+#: Labels come from users' files, so a dollar sign must not start a formula.
 _STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,

@@ -9,7 +9,7 @@ from commlayer.bench.comparison import LEAST_DIFFERENCE, Comparison, differ, pri
 from commlayer.bench.results import Result, Run
 from commlayer.bench.sizes import size_text
 
-# Up to #wrong these are nccl-tests' columns, with the collective before them.
+# After the collective's name, the columns up to #wrong are those of nccl-tests.
 _COLUMNS = "{:<15}{:>12}{:>12}{:>11}{:>6}{:>12}{:>8}{:>8}{:>7}{:>8}"
 _BARE_COLUMNS = "{:>12}{:>10}"
 

@@ -33,7 +33,7 @@ class Result:
     wrong: int
     device: str = "cpu"
     count: int | None = None
-    #: The quartiles of the rounds, of which `time_us` is the median.
+    #: The quartiles of the rounds' times. `time_us` is their median.
     time_low_us: float | None = None
     time_high_us: float | None = None
     rounds: int | None = None
@@ -51,7 +51,7 @@ class Run(Generic[Row]):
     results: list[Row] = field(default_factory=list)
     #: Why a backend did not finish, by its name.
     failures: dict[str, str] = field(default_factory=dict)
-    #: The file that it was read from.
+    #: The file that the run was read from, if any.
     name: str = ""
 
 
@@ -62,14 +62,14 @@ def write_json(run: Run[Any], path: Path) -> None:
 
 
 def write_csv(runs: Iterable[Run[Any]], path: Path) -> None:
-    """Runs that were read from files get a last column with the file."""
+    """Write the results as CSV. Runs that were read from files get a last column with the file's name."""
     rows = [
         dataclasses.asdict(result) | ({"file": run.name} if run.name else {}) for run in runs for result in run.results
     ]
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file)
         writer.writerow(rows[0])
-        writer.writerows(map(_inert, row.values()) for row in rows)
+        writer.writerows(map(_escaped, row.values()) for row in rows)
 
 
 def read_json(path: Path) -> Run:
@@ -107,6 +107,6 @@ def _result(row: object, number: int) -> Result:
     return Result(**values)  # type: ignore[arg-type]
 
 
-def _inert(value: object) -> object:
+def _escaped(value: object) -> object:
     """Keep a spreadsheet from taking text for a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

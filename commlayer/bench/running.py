@@ -1,4 +1,4 @@
-"""A run: on ranks that are started here, one backend after another, or as one rank of a launcher's job."""
+"""Runs a benchmark: on ranks that are started here, one backend after another, or as one rank of a launcher's job."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from commlayer.environment import usable_cores
 from commlayer.errors import CommError, ConfigError, first_line
 from commlayer.launch import spawning, startup
 
-#: Beyond the timeout, this long without a sign of life is a hang that the ranks cannot report themselves.
-_PATIENCE_SECONDS = 20.0
-_LOOK_SECONDS = 0.25
+#: If the ranks send no heartbeat for this long beyond the timeout, they have hung and cannot report it themselves.
+_SILENCE_SECONDS = 20.0
+_POLL_SECONDS = 0.25
 _INTERRUPTED = "it was interrupted."
 
 
@@ -39,7 +39,7 @@ def on_this_host(run: Run, task: Task, backends: Sequence[str] | None, nprocs: i
 
 
 def startable(run: Run[Any], task: Task, backends: Sequence[str] | None, nbytes: int, nprocs: int) -> list[str]:
-    """Give the backends that can start here. A named one that cannot is among ``run``'s failures."""
+    """Return the backends that can start here. One that the user named and that cannot is added to the failures."""
     machine.require_memory(nbytes, nprocs, torch.device("cpu"))
     usable, obstacles = [], {}
     for backend in backends or registry.backend_names():
@@ -98,7 +98,7 @@ def _measure_all(comm: Communicator, task: Task, record: Callable[[Result], None
 
 
 def require_on_all(comm: Communicator, check: Callable[[], None]) -> None:
-    """Hosts differ, and all ranks must give up together."""
+    """Run a check on every rank, and raise on all of them if it fails on any, since hosts may differ."""
     problem = None
     try:
         check()
@@ -109,7 +109,7 @@ def require_on_all(comm: Communicator, check: Callable[[], None]) -> None:
 
 
 def _spawned_rank(comm: Communicator, task: Task, path: Path) -> None:
-    """Rank 0 writes a line for each result, and empty ones as a sign of life."""
+    """Measure on one spawned rank. Rank 0 writes a line for each result, and empty lines as a heartbeat."""
     with path.open("a", buffering=1) as file:
         _measure_all(
             comm,
@@ -120,18 +120,18 @@ def _spawned_rank(comm: Communicator, task: Task, path: Path) -> None:
 
 
 def _supervise(run: Run, task: Task, backend: str, nprocs: int) -> str | None:
-    """Run one backend's job, and give the reason if it fails."""
-    patience = task.settings_for(backend)["timeout"] + _PATIENCE_SECONDS
+    """Run one backend's job, and return the reason if it fails."""
+    limit = task.settings_for(backend)["timeout"] + _SILENCE_SECONDS
     heard_at, unfinished = time.monotonic(), ""
 
     def has_gone_silent() -> bool:
         nonlocal heard_at, unfinished
-        time.sleep(_LOOK_SECONDS)  # This process should not take the ranks' cores.
+        time.sleep(_POLL_SECONDS)  # Sleep, so that this process does not compete with the ranks for cores.
         if news := channel.read():
             heard_at, (*lines, unfinished) = time.monotonic(), (unfinished + news).split("\n")
             for line in filter(None, lines):
                 _record(run, task, Result(**json.loads(line)))
-        return bool(time.monotonic() - heard_at > patience)
+        return bool(time.monotonic() - heard_at > limit)
 
     with tempfile.NamedTemporaryFile("r", prefix="commlayer-") as channel:
         try:
@@ -145,7 +145,7 @@ def _supervise(run: Run, task: Task, backend: str, nprocs: int) -> str | None:
             has_gone_silent()
             if failure is not None:
                 return str(spawning.error_of(job, failure)).strip().splitlines()[-1].removeprefix("spawn: ")
-            return f"it hung, and was ended after {patience:.0f} s." if job.running() else None
+            return f"it hung, and was ended after {limit:.0f} s." if job.running() else None
 
 
 def _announce(run: Run, task: Task, backend: str, world_size: int) -> None:

@@ -19,7 +19,7 @@ def parse_size(text: str, flag: str) -> int:
 
 
 def size_range(smallest: str | None, largest: str | None, factor: int) -> list[int]:
-    """An end that is left out has its default, unless the other lies beyond that."""
+    """Return the sizes from ``smallest`` to ``largest``. A missing end gets its default, or else the other end."""
     end = None if largest is None else parse_size(largest, "-e")
     sizes = [min(_SMALLEST, end or _SMALLEST) if smallest is None else parse_size(smallest, "-b")]
     end = end or max(_LARGEST, sizes[0])

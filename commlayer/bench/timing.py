@@ -1,4 +1,4 @@
-"""One case, as every rank measures it."""
+"""Measures one case on every rank."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_ro
     contenders: list[Call] = [ours, *filter(None, [bare_call(comm, case, out, t)] if bare else [])]
 
     def calls_in_a_round(call: Call) -> tuple[int, float]:
-        """This is the warm-up too. The first call is never used, since it connects and allocates."""
+        """Find how many calls fill a round, which also warms up.
+
+        The first call is not timed: it connects and allocates.
+        """
         call()
         on_round()
         calls, aim = 1, min(seconds / _ROUNDS_AIMED_AT, _LONGEST_ROUND_SECONDS)
@@ -78,7 +81,7 @@ def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_ro
 
 
 def buffers(comm: Communicator, case: Case) -> tuple[Tensor, Tensor]:
-    """Give the output and the input. They hold zeros, which stay zeros however often they are reduced in place."""
+    """Return the output and the input. They hold zeros, so that repeated in-place reductions cannot overflow."""
     collective, dtype = COLLECTIVES[case.collective], DTYPE_NAMES[case.dtype]
     lengths = {"whole": case.size_bytes // dtype.itemsize, "share": case.count}
     t = torch.zeros(lengths[collective.sends], dtype=dtype, device=comm.device)
@@ -86,16 +89,16 @@ def buffers(comm: Communicator, case: Case) -> tuple[Tensor, Tensor]:
 
 
 def bare_call(comm: Communicator, case: Case, out: Tensor, t: Tensor) -> Call | None:
-    """Give None where the library by itself cannot make the call, or would get it wrong."""
+    """Return the library's own call, or None if the library cannot make it or would get it wrong."""
     adapter = comm.context.adapter
     declared = adapter.dtypes if case.op is None else adapter.reductions.get(case.op, ())
     return adapter.bare(case.collective, out, t, case.op) if t.dtype in declared else None
 
 
 def time_calls(comm: Communicator, call: Call, calls: int, *, lead_in: bool = False) -> float:
-    """Give this rank's seconds for all the calls, from a common start until its device is idle.
+    """Return this rank's seconds for all the calls, from a common start until its device is idle.
 
-    With ``lead_in`` an untimed call follows the barrier, which wakes the call's own threads and fills the cache.
+    With ``lead_in``, one untimed call follows the barrier, to wake the library's threads and fill the cache.
     """
     _synchronise(comm.device)
     comm.barrier()
@@ -110,7 +113,10 @@ def time_calls(comm: Communicator, call: Call, calls: int, *, lead_in: bool = Fa
 
 
 def slowest(comm: Communicator, seconds: npt.ArrayLike) -> npt.NDArray[np.float64]:
-    """Gathered, so that ranks agree even on a backend whose reductions are wrong."""
+    """Return the maximum over ranks.
+
+    It uses a gather, so that ranks agree even if the backend's reductions are wrong.
+    """
     highest: npt.NDArray[np.float64] = comm.all_gather(np.array([seconds], np.float64)).max(0)
     return highest
 

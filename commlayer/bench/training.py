@@ -19,14 +19,14 @@ from commlayer.core.communicator import Communicator
 from commlayer.core.settings import ALGORITHMS
 from commlayer.nn.algorithms import PowerSGD
 
-#: The name of the row that the others are set against.
+#: The name of the row that the others are compared with.
 BASELINE = "torch's DDP"
 _WIDTH = 1024
 
 
 class Workload(NamedTuple):
     algorithms: Sequence[str]
-    #: Those of the model's gradients. It is a stack of square layers of 4 MiB.
+    #: The size of the model's gradients. The model is a stack of square layers of 4 MiB each.
     nbytes: int
     batch_size: int
     steps: int
@@ -45,12 +45,15 @@ class Step:
     step_ms: float
     #: The baseline's time over this one's, in the same job.
     speed_up: float
-    #: By one rank in one step, if an all-reduce goes round a ring. None where a library's engine does not tell.
+    #: The bytes that one rank sends in one step, assuming a ring all-reduce. None for a library's own engine.
     bytes_sent: int | None
 
 
 def measure_all(comm: Communicator, workload: Workload) -> list[Step]:
-    """The baseline runs on torch's own library for the device, whichever the backend is."""
+    """Measure the baseline and each algorithm.
+
+    The baseline uses torch's own library for the device on every backend.
+    """
     with comm.context.group.using_interface(f"{(own := registry.DEFAULTS[comm.device.type]).upper()}_SOCKET_IFNAME"):
         group = dist.new_group(backend=own)
     wrappers: dict[str, Callable[[torch.nn.Module], Any]] = {BASELINE: lambda m: TorchDDP(m, process_group=group)}
@@ -66,7 +69,7 @@ def measure_all(comm: Communicator, workload: Workload) -> list[Step]:
 
 def _wrapper(comm: Communicator, name: str) -> Callable[[torch.nn.Module], Any]:
     def wrap(module: torch.nn.Module) -> Any:
-        comm.context.settings["algorithm"] = name  # As the user's one line of config would.
+        comm.context.settings["algorithm"] = name  # Change the setting, as a user's config would.
         return nn.DistributedDataParallel(module, comm=comm)
 
     return wrap
@@ -92,7 +95,7 @@ def _measure(
             torch.cuda.synchronize(comm.device)
         return float(slowest(comm, time.perf_counter() - start)) / steps
 
-    # DDP arranges its buckets anew after the first step, and PowerSGD starts later still.
+    # Warm up: DDP rebuilds its buckets after the first step, and PowerSGD starts compressing later still.
     run(1 + (comm.context.settings["powersgd_start"] if isinstance(algorithm, PowerSGD) else 1))
     before, seconds = getattr(algorithm, "bytes_sent", 0), run(workload.steps)
     parameters, size = sum(p.numel() for p in model.parameters()), comm.world_size
@@ -116,7 +119,7 @@ def table(steps: Sequence[Step]) -> str:
 
 
 def draw(run: Run[Step], figure: Any) -> None:
-    """Bars for the time and the bytes of each algorithm, with a colour for each backend."""
+    """Draw bars for the time and the bytes of each algorithm, with a colour for each backend."""
     backends, names = (list(dict.fromkeys(getattr(s, key) for s in run.results)) for key in ("backend", "algorithm"))
     times, sizes = figure.subplots(1, 2, sharey=True)
     for index, backend in enumerate(backends):

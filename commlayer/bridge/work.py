@@ -46,7 +46,7 @@ class BridgeWork(dist.Work):
         return list(self._results)
 
     def source_rank(self) -> int:
-        """Give the sender's rank, for a receive."""
+        """Return the sender's rank, for a receive."""
         return int(self._works[0].wait())
 
     _source_rank = source_rank

@@ -1,4 +1,4 @@
-"""A whole training's state, saved in one step. It loads on any number of ranks. docs/checkpoints.md has the format."""
+"""Saves a whole training's state atomically, and loads it on any number of ranks."""
 
 from commlayer.checkpoint.loading import exists, load
 from commlayer.checkpoint.saving import save

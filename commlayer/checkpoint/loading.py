@@ -1,4 +1,4 @@
-"""A load, as the ranks carry it out together. Nothing is overwritten until every file and every object is found fit."""
+"""Loads a training's checkpoint on all ranks. Nothing is overwritten until every file and object has been checked."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from commlayer.storage.together import Together
 
 
 def exists(folder: str | os.PathLike[str], *, comm: Communicator | None = None) -> bool:
-    """Say whether a save to the folder has ever ended. It is collective, so all ranks get rank 0's answer."""
+    """Return whether the folder holds a complete checkpoint. This is collective, so all ranks get rank 0's answer."""
     path = Path(folder).expanduser() / storage.MANIFEST
     return Together(comm or current(), "checkpoint.exists").on_first(path.exists)
 
@@ -35,10 +35,10 @@ def exists(folder: str | os.PathLike[str], *, comm: Communicator | None = None) 
 def load(
     folder: str | os.PathLike[str], state: Mapping[str, Any], *, comm: Communicator | None = None
 ) -> dict[str, Any]:
-    """Restore the objects in ``state`` in place, and give a copy of it with the saved plain values.
+    """Restore the objects in ``state`` in place, and return a copy of ``state`` with the saved plain values.
 
-    The checkpoint may have more keys, and any number of ranks may have saved it. If that number is the same, each rank
-    also gets its random state back. It is collective.
+    This is collective. The checkpoint may have more keys, and any number of ranks may have saved it. If that number is
+    the same as now, each rank also gets its random state back.
     """
     together = Together(comm := comm or current(), "checkpoint.load")
     path = manifest.begin(together.call, folder, state, comm)
@@ -60,7 +60,7 @@ def load(
                 loaded[key] = decode(saved.values[key], (key,), functools.partial(files.read, None))
 
     def restore() -> None:
-        for key in sorted(targets, key=lambda key: _turn(targets[key].value)):
+        for key in sorted(targets, key=lambda key: _load_order(targets[key].value)):
             try:
                 target = targets[key]
                 target.value.load_state_dict(decode(saved.objects[key], (key,), functools.partial(files.read, target)))
@@ -77,8 +77,8 @@ def load(
     return loaded
 
 
-def _turn(value: object) -> int:
-    """An optimizer takes its parameters' device and type, and a scheduler may look at its optimizer."""
+def _load_order(value: object) -> int:
+    """Load modules, then optimizers, which follow their parameters' device and dtype, then schedulers and the rest."""
     return 0 if isinstance(value, torch.nn.Module) else 1 if isinstance(value, torch.optim.Optimizer) else 2
 
 
@@ -90,14 +90,14 @@ def _not_saved(path: Path, key: str, saved: Manifest) -> str:
 
 
 class _Files:
-    """Gives the tensors of a save. It opens a file when it first needs it."""
+    """Reads the tensors of a checkpoint, and opens each file when it is first needed."""
 
     def __init__(self, folder: Path, saved: Manifest, stack: contextlib.ExitStack) -> None:
         self._saved = saved
         self._open = functools.cache(lambda file: storage.open_tensors(folder / file, stack))
 
     def outline(self, target: Target, kind: str, entry: Any, place: Place) -> Any:
-        """As `read`, with a head's rows left on the disk."""
+        """Like `read`, but return a meta tensor in place of a head's rows."""
         if kind == "rows":
             return torch.empty(len(target.rows(place, *entry[1:])), entry[2], device="meta")
         return self.read(target, kind, entry, place)
@@ -109,7 +109,7 @@ class _Files:
         if kind == "own":
             return target.present(place)
         t = self._rows(entry[0], wanted := target.rows(place, *entry[1:]))
-        # An optimizer inside another object keeps this mark, which a save before its next step needs.
+        # Keep the mark for an optimizer nested in another object, which needs it to save before its next step.
         return t if isinstance(target.value, torch.optim.Optimizer) else ShardTensor.at(t, (wanted.start, entry[1]))
 
     def random_state(self, rank: int) -> Any:
@@ -118,7 +118,7 @@ class _Files:
         return decode(tree, (), lambda _kind, entry, _place: self._tensor(file, entry[0]))
 
     def _tensor(self, file: str, name: str) -> Tensor:
-        """A copy, since the file is mapped, and the next save removes it."""
+        """Return a copy, since the file is memory-mapped and the next save removes it."""
         with torch.device("cpu"):  # safetensors reads onto the default device.
             t: Tensor = self._open(file).get_tensor(name).clone()
         return t

@@ -16,7 +16,7 @@ FORMAT = storage.Format("commlayer.checkpoint", 1, "a training's checkpoint")
 class File(NamedTuple):
     file: str
     crc32: str
-    #: For each divided tensor, the start and stop of this file's rows.
+    #: For each sharded tensor, the start and stop of this file's rows.
     rows: dict[str, list[int]]
 
 
@@ -42,7 +42,7 @@ def read(folder: Path) -> Manifest:
 
 
 def begin(call: str, folder: str | os.PathLike[str], state: Mapping[str, Any], comm: Communicator) -> Path:
-    """Check the arguments, here and against the other ranks', and give the folder."""
+    """Check the arguments, compare them with the other ranks', and return the folder."""
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError(f'{call}: state must be a dict with text as keys, such as {{"model": model, "step": 0}}.')
     path, everyone = Path(folder).expanduser(), comm.all_gather_object(sorted(state))

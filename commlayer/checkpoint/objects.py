@@ -1,4 +1,4 @@
-"""The objects in a state: their state dicts, and which of their tensors are divided among the ranks."""
+"""The stateful objects in a checkpoint: their state dicts, and which of their tensors are sharded."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_stateful(value: object) -> bool:
 
 
 def state_dict_of(value: Any, key: str) -> Any:
-    """An optimizer's state for a head is marked as the head's own weight is."""
+    """Return an object's state dict, with an optimizer's state for a head marked as sharded."""
     for part in value.modules() if isinstance(value, torch.nn.Module) else ():
         if isinstance(part, shards.Sharded) and not isinstance(part.weight, torch.nn.Parameter):
             raise CheckpointError(f"{shown((key,))} has a head with a parametrized weight, whose rows cannot be told.")
@@ -36,7 +36,7 @@ def state_dict_of(value: Any, key: str) -> Any:
 
 
 def heads_in(optimizer: Any, saved: Any) -> dict[Any, shards.Sharded]:
-    """Give the heads whose weights an optimizer holds, by the weight's key in its state dict ``saved``."""
+    """Return the heads whose weights an optimizer holds, by the weight's key in its state dict ``saved``."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         return {}
     keys, parameters = (
@@ -73,12 +73,12 @@ class Target:
             return None
 
     def rows(self, place: Place, total: int, width: int) -> range:
-        """Give this rank's rows of a saved matrix."""
+        """Return this rank's rows of a saved matrix."""
         if isinstance(t := self.present(place), ShardTensor) and t.place is not None:
             candidates = {(range(t.place[0], t.place[0] + len(t)), t.place[1], t.shape[1])}
         elif len(place) > 2 and place[2] in self._heads:
             candidates = {_layout(self._heads[place[2]])}
-        else:  # Such as an optimizer that has no state yet, inside another object.
+        else:  # For example, an optimizer that has no state yet, nested in another object.
             candidates = {_layout(head) for head in shards.owners().values()}
         if len(fitting := [rows for rows, *shape in candidates if shape == [total, width]]) != 1:
             here = " or ".join(f"{rows} of size {size}" for _, rows, size in candidates) or "none"
@@ -89,7 +89,7 @@ class Target:
         return fitting[0]
 
     def check(self, saved: Any) -> None:
-        """Refuse what ``load_state_dict`` would refuse only after it had overwritten a part."""
+        """Refuse a mismatch now, which ``load_state_dict`` would refuse only after overwriting part of the object."""
         theirs, ours = _outline(self.value, saved), _outline(self.value, self._present)
         for name, t, parameter in _moments(self.value, saved):
             theirs[name], ours[name] = f"shape {list(t.shape)}", f"shape {list(parameter.shape)}"
@@ -102,7 +102,7 @@ class Target:
 
 
 def _moments(optimizer: Any, saved: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Give the saved state that torch's optimizers shape like its parameter, with that parameter."""
+    """Yield the saved optimizer tensors that must have their parameter's shape, each with that parameter."""
     if isinstance(optimizer, torch.optim.Optimizer):
         for theirs, ours in zip(saved.get("param_groups", ()), optimizer.param_groups, strict=False):
             for key, parameter in zip(theirs["params"], ours["params"], strict=False):

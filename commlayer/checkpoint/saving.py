@@ -1,4 +1,4 @@
-"""A save, as the ranks carry it out together."""
+"""Saves a training's checkpoint from all ranks."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from commlayer.storage.together import Together
 
 
 def save(folder: str | os.PathLike[str], state: Mapping[str, Any], *, comm: Communicator | None = None) -> None:
-    """Write ``state`` to a folder that all ranks share. The checkpoint that is there stays whole until this one is.
+    """Write ``state`` to a folder that all ranks share. An earlier checkpoint stays until this one is complete.
 
-    A value has ``state_dict()`` and ``load_state_dict()``, or is plain data. Every rank's rows of a head and of its
-    optimizer's state are saved, and every rank's random state. All else is rank 0's. It is collective.
+    This is collective. A value has ``state_dict()`` and ``load_state_dict()``, or is plain data. Every rank saves its
+    rows of a head and of its optimizer's state, and its random state. Everything else is saved from rank 0.
     """
     together = Together(comm := comm or current(), "checkpoint.save")
     path, encoder = manifest.begin(together.call, folder, state, comm), Encoder()

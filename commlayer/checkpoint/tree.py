@@ -1,6 +1,6 @@
-"""Plain data as JSON, with its tensors kept apart. Unlike a pickle, it can name no code to run.
+"""Encodes plain data as JSON, with its tensors stored separately. Unlike a pickle, it cannot name code to run.
 
-JSON's own values stand for themselves. Every other one is an object with a single key, which tells its kind.
+JSON's own values are stored as they are. Any other value is an object whose single key names its kind.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ Place = tuple[Any, ...]
 
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
-#: For each kind: its class, the way to text, and the way back.
+#: For each kind that is stored as text: its class, its encoder and its decoder.
 _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "bytes": (bytes, bytes.hex, bytes.fromhex),
     "complex": (complex, repr, complex),
@@ -39,12 +39,12 @@ def shown(place: Place) -> str:
 
 class Encoder:
     def __init__(self) -> None:
-        #: The tensors that all ranks hold, and this rank's rows of the others, by their names in a file.
+        #: The replicated tensors, and this rank's rows of the sharded ones, by their names in a file.
         self.common: dict[str, Tensor] = {}
         self.shards: dict[str, ShardTensor] = {}
         self._divided = shards.divided()
         self._names: dict[object, str] = {}
-        #: A tensor on each storage so far. It keeps the address from going to another.
+        #: One tensor for each storage seen so far. Holding it keeps that address from being reused.
         self._storages: dict[int, Tensor] = {}
 
     def encode(self, value: Any, place: Place) -> Any:
@@ -91,11 +91,14 @@ class Encoder:
             raise CheckpointError(f"{shown(place)} is this rank's shard alone. Put the head itself in the state.")
         if t.is_contiguous():
             return {"tensor": [self._keep(t, place)]}
-        # torch's fused optimizers take their state to have its parameter's layout.
+        # Record the strides, since torch's fused optimizers assume that their state has its parameter's layout.
         return {"strided": [self._keep(t, place), list(torch.empty_like(t, device="meta").stride())]}
 
     def _keep(self, t: Tensor, place: Place) -> str:
-        """Tied weights are stored once. Other tensors that share memory are copied, as safetensors demands."""
+        """Add a tensor to `common`.
+
+        Tied weights are stored once, and other views are copied, as safetensors requires.
+        """
         key, storage = (t.data_ptr(), t.dtype, t.shape, t.stride()), t.untyped_storage().data_ptr()
         if key not in self._names:
             name = self._names[key] = f"{len(self.common)} {shown(place)}"
@@ -105,7 +108,7 @@ class Encoder:
 
 
 def decode(node: Any, place: Place, read: Callable[[str, Any, Place], Any]) -> Any:
-    """``read(kind, entry, place)`` gives the values of the kinds "tensor", "rows" and "own"."""
+    """Decode a tree. ``read(kind, entry, place)`` returns the values of the kinds "tensor", "rows" and "own"."""
     if isinstance(node, list):
         return [decode(item, (*place, index), read) for index, item in enumerate(node)]
     if not isinstance(node, Mapping):

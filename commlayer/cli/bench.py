@@ -129,5 +129,5 @@ def _finish(runs: "list[Run]", outputs: "Outputs") -> None:
     try:
         outputs.write(comparison)
     finally:
-        encoding = sys.stdout.encoding  # It may lack the letters of a name in a file.
+        encoding = sys.stdout.encoding  # The encoding may lack some letters of a name in a file.
         print("\n" + summary(comparison).encode(encoding, "replace").decode(encoding), flush=True)

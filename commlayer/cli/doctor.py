@@ -70,7 +70,7 @@ def _examine_backend(name: str) -> dict[str, Any]:
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    """Plain columns, never wrapped, so that a command can be copied whole."""
+    """Format the report in plain columns. Lines are never wrapped, so that a command can be copied whole."""
     backends = []
     for name, backend in report["backends"].items():
         backends.append((name, "usable" if backend["usable"] else "not usable", backend["detail"]))

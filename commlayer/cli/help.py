@@ -1,4 +1,4 @@
-"""Help in a user's words. typer's own shows Python types, and ranges such as ``x>=1``."""
+"""Plain ``--help`` output. typer's own shows Python types, and ranges such as ``x>=1``."""
 
 import re
 from typing import Any

@@ -38,7 +38,7 @@ def port(
 
     outcome = runs.port(paths)
     if to is not None:
-        from commlayer.port import settings  # It imports torch.
+        from commlayer.port import settings  # This module imports torch, so it is loaded late.
 
         to = settings.checked_backend(to)
         file, old, new = settings.with_backend(paths, to)
@@ -59,7 +59,7 @@ def port(
 
 
 def _summary(outcome: "Outcome", written: bool) -> str:
-    """Say what changed, and never let a script that is not ready read as if it were."""
+    """Summarise what changed, and say so if the port is not finished."""
     sentences = []
     if changed := ", ".join(map(str, outcome.changed)):
         sentences.append(f"Changed {changed}." if written else f"--write would change {changed}.")
@@ -80,7 +80,10 @@ def _command(script: Path, starts_its_ranks: bool, backend: str) -> str:
 
 
 def _say(*lines: object, to_stdout: bool) -> None:
-    """A diff has standard output to itself. A file's name may hold what the terminal's encoding lacks."""
+    """Print lines, escaping what the terminal cannot encode.
+
+    They go to standard error if a diff is on standard output.
+    """
     stream = sys.stdout if to_stdout else sys.stderr
     for line in lines:
         print(str(line).encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)

@@ -161,7 +161,7 @@ class Communicator:
     def all_to_all(
         self, t: Any, splits: Rows = None, *, recv_splits: Rows = None, out: Any = None, async_op: bool = False
     ) -> Any:
-        """Send ``splits[r]`` rows to rank ``r``, and give the rows that arrived, in rank order.
+        """Send ``splits[r]`` rows to rank ``r``, and return the rows that arrived, in rank order.
 
         ``splits`` defaults to those of ``torch.tensor_split``. ``recv_splits`` saves exchanging the counts.
         """
@@ -205,7 +205,7 @@ class Communicator:
     def gather(self, t: T, dst: int = 0, *, out: T | None = None, async_op: Async) -> Work[T | None]: ...
     @dynamo.inlined
     def gather(self, t: Any, dst: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
-        """Give the ranks' tensors joined on dim 0 on rank ``dst``, and None elsewhere. Row counts may differ.
+        """Return the ranks' tensors joined on dim 0 on rank ``dst``, and None elsewhere. Row counts may differ.
 
         The other ranks' ``out`` is ignored.
         """
@@ -217,7 +217,7 @@ class Communicator:
     def scatter(self, t: T, src: int = 0, *, out: T | None = None, async_op: Async) -> Work[T]: ...
     @dynamo.inlined
     def scatter(self, t: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
-        """Give this rank's rows of rank ``src``'s ``t``, split as ``torch.tensor_split`` does.
+        """Return this rank's rows of rank ``src``'s ``t``, split as ``torch.tensor_split`` does.
 
         The other ranks pass a tensor of the same shape and dtype. For a meta tensor the result is on `device`.
         """
@@ -255,7 +255,7 @@ class Communicator:
 
     @dynamo.untraced
     def broadcast_object(self, obj: Any, src: int = 0) -> Any:
-        """Give rank ``src``'s object. It travels pickled, so that rank must be trusted."""
+        """Return rank ``src``'s object. It travels pickled, so that rank must be trusted."""
         check = self._checks["broadcast_object"]
         src = check.root(src, "src")
         payload = objects.pickled(obj, check) if src == self.rank else bytearray()
@@ -265,7 +265,7 @@ class Communicator:
 
     @dynamo.untraced
     def all_gather_object(self, obj: T) -> list[T]:
-        """Give every rank's object, in rank order. They travel pickled, so the ranks must be trusted."""
+        """Return every rank's object, in rank order. They travel pickled, so the ranks must be trusted."""
         return self._all_gather_object("all_gather_object", obj)
 
     def _all_gather_object(self, call: str, obj: T) -> list[T]:
@@ -275,7 +275,7 @@ class Communicator:
 
     @dynamo.untraced
     def split(self, color: int | str | None, key: int | None = None) -> Communicator | None:
-        """Give a communicator of the ranks that pass the same ``color``, or None for ``color=None``.
+        """Return a communicator of the ranks that pass the same ``color``, or None for ``color=None``.
 
         Its ranks are ordered by ``key``, then by their rank here. It keeps this process's `device`, `local_rank`
         and `local_world_size`, and closes with this communicator at the latest.

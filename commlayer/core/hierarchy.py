@@ -221,7 +221,7 @@ class Hierarchy(Backend):
             self._network.run(primitive, (t,), (peer,))
 
     def _share_lengths(self, t: Tensor) -> list[int]:
-        """Give the length of each local rank's share of ``t``."""
+        """Return the length of each local rank's share of ``t``."""
         rails = max(1, min(self._rails, t.nbytes // _BYTES_PER_RAIL))
         return even_splits(len(t), rails) + [0] * (len(self._local_ranks) - rails)
 
@@ -258,6 +258,6 @@ class Hierarchy(Backend):
 def _with_counts(
     collective: str, out: Tensor, t: Tensor, counts: list[int]
 ) -> tuple[str, tuple[Tensor, Tensor], tuple[Any, ...]]:
-    """Give the arguments of `Transport.run` for a collective's even or uneven form, whichever fits ``counts``."""
+    """Return the arguments of `Transport.run` for a collective's even or uneven form, whichever fits ``counts``."""
     primitive, arguments = primitive_for(collective, counts, ())
     return primitive, (out, t), arguments

@@ -25,7 +25,7 @@ def pickled(obj: Any, check: Arguments) -> memoryview:
 
 
 def broadcast_bytes(transport: Transport, src: int, payload: Payload) -> Payload:
-    """Give rank ``src``'s payload."""
+    """Return rank ``src``'s payload."""
     size = torch.tensor([len(payload)], device="cpu")
     transport.run("broadcast", (size,), (src,))
     data = payload if transport.rank == src else np.empty(int(size), np.uint8).data
@@ -34,7 +34,7 @@ def broadcast_bytes(transport: Transport, src: int, payload: Payload) -> Payload
 
 
 def all_gather_bytes(transport: Transport, payload: Payload) -> list[memoryview]:
-    """Give every rank's payload."""
+    """Return every rank's payload."""
     sizes = tuple(size for (size,) in transport.all_gather_integers([len(payload)]))
     joined = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
     transport.run("all_gather_uneven", (joined, torch.frombuffer(payload, dtype=torch.uint8)), (sizes,))

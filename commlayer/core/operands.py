@@ -61,7 +61,7 @@ class Operand:
         self.tensor.copy_(flat.view(self.shape)) if self.flat is None else self.flat.copy_(flat)
 
     def span(self) -> tuple[int, int]:
-        """Give the address of the lowest element, and the address just past the highest."""
+        """Return the address of the lowest element, and the address just past the highest."""
         if self.flat is not None:
             return (start := self.flat.data_ptr()), start + self.nbytes
         size = self.dtype.itemsize

@@ -38,7 +38,7 @@ def counts_for_peer(rank: int, count: int, world_size: int) -> tuple[int, ...]:
 
 
 def primitive_for(call: str, rows: list[int], shape: Sequence[int]) -> tuple[str, tuple[tuple[int, ...], ...]]:
-    """Choose the even or the uneven form of a primitive, and give the arguments that it takes."""
+    """Choose the even or the uneven form of a primitive, and return the arguments that it takes."""
     return (call, ()) if rows.count(rows[0]) == len(rows) else (f"{call}_uneven", (elements(rows, shape),))
 
 

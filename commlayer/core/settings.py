@@ -59,14 +59,14 @@ class Settings:
         return self.entries[key].value
 
     def options_of(self, backend: str) -> dict[str, Any]:
-        """Give the values of all the settings that an adapter declares. A composed one gets each part's, by name."""
+        """Return the values of all the settings that an adapter declares. A composed one gets each part's, by name."""
         if len(parts := registry.parts(backend)) > 1:
             return {part: self.options_of(part) for part in parts}
         declared = registry.load(backend).options
         return {key: self.entries.get(f"{backend}.{key}", _default(option)).value for key, option in declared.items()}
 
     def with_adapter_defaults(self) -> dict[str, Setting]:
-        """Give the entries, and the defaults of every adapter that can be imported."""
+        """Return the entries, and the defaults of every adapter that can be imported."""
         entries = dict(self.entries)
         for backend in registry.backend_names():
             with contextlib.suppress(BackendUnavailableError):

@@ -19,7 +19,7 @@ _TYPOGRAPHIC_QUOTES = "\u201c\u201d\u2018\u2019\u201e"
 
 
 def find_settings_file(start: Path) -> Path | None:
-    """Give the nearest ``commlayer.toml``, or ``pyproject.toml`` with ``[tool.commlayer]``, from ``start`` upward."""
+    """Return the nearest ``commlayer.toml``, or ``pyproject.toml`` with ``[tool.commlayer]``, from ``start`` upward."""
     for folder in (start, *start.parents):
         own, project = folder / "commlayer.toml", folder / "pyproject.toml"
         try:
@@ -42,7 +42,7 @@ def _has_our_table(project: Path) -> bool:
 
 
 def read_settings_file(path: Path, keys: Collection[str] = ()) -> dict[Any, Any]:
-    """Give the table of settings in a TOML, YAML or JSON file. ``keys`` are those of its top level."""
+    """Return the table of settings in a TOML, YAML or JSON file. ``keys`` are those of its top level."""
     readers: dict[str, Any] = {".toml": tomllib.loads, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": _read_json}
     text = ""
     try:

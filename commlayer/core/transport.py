@@ -60,7 +60,7 @@ class Transport:
         return one_sided.get(primitive, (True, is_root or primitive != "reduce"))
 
     def all_gather_integers(self, mine: list[int]) -> list[list[int]]:
-        """Give every rank's equally long list of integers."""
+        """Return every rank's equally long list of integers."""
         return self.exchange_integers("all_gather", len(mine))(mine)
 
     def exchange_integers(self, primitive: str, length: int) -> Callable[[list[int]], list[list[int]]]:

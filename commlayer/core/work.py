@@ -41,7 +41,7 @@ class Work(Generic[T]):
 
     @dynamo.untraced
     def wait(self) -> T:
-        """Give what the blocking call would have returned, or raise its error.
+        """Return what the blocking call would have returned, or raise its error.
 
         On CUDA, work queued on the current stream afterwards sees the result.
         """

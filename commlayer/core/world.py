@@ -14,7 +14,7 @@ _latest: Communicator | None = None
 
 
 def current() -> Communicator:
-    """Give the communicator that `init` made. It is the default wherever ``comm=None``."""
+    """Return the communicator that `init` made. It is the default wherever ``comm=None``."""
     comm = _world or _of_torch()
     if comm is None:
         raise ConfigError("No communicator is open. Call commlayer.init() first, or pass comm=.")
@@ -37,7 +37,7 @@ def _of_torch() -> Communicator | None:
 
 
 def latest() -> Communicator | None:
-    """Give the current communicator, or else the last one, which still knows its ranks and device."""
+    """Return the current communicator, or else the last one, which still knows its ranks and device."""
     return _world or _for_torch or _latest
 
 

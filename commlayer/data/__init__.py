@@ -1,4 +1,4 @@
-"""Dividing a dataset among the ranks."""
+"""Samplers that divide a dataset among the ranks."""
 
 from commlayer.data.sampler import EvalSampler, TrainSampler
 

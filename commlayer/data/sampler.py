@@ -1,4 +1,4 @@
-"""Samplers where torch's DistributedSampler falls short: it counts some samples twice, and cannot resume."""
+"""Two replacements for torch's DistributedSampler, which repeats some samples and cannot resume."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from commlayer.core.world import current
 
 
 class EvalSampler(Sampler[int]):
-    """Gives each sample to exactly one rank.
+    """Assigns each sample to exactly one rank.
 
     A rank's samples are consecutive, so ``comm.all_gather(results, uneven=True)`` is in the dataset's order. Ranks may
-    get different numbers of batches, or none: make no collective call for each batch.
+    get different numbers of batches, or none, so do not make a collective call for each batch.
     """
 
     def __init__(self, dataset: Sized, *, comm: Communicator | None = None) -> None:
@@ -42,16 +42,16 @@ class EvalSampler(Sampler[int]):
 class TrainSampler(Sampler[int]):
     """Shuffles and divides as ``DistributedSampler`` does, and resumes within an epoch on any number of ranks.
 
-    Its state counts the samples that the loader has handed to the program, not those that workers have read ahead.
-    After `load_state_dict`, the next pass over that epoch gives the rest of it, and ``len`` counts that rest.
+    Its state counts the samples that the loader has yielded to the program, not those that workers have read ahead.
+    After `load_state_dict`, the next pass over that epoch yields the remaining samples, and ``len`` counts those.
     """
 
-    #: Where the latest pass began, and where the next begins, counted in all ranks' samples.
+    #: Where the latest pass began and where the next one begins, counted in samples of all ranks.
     _start: int
     _next_start: int
-    #: The samples that the latest pass has given, and how many of them the loader has handed on.
-    _given: int
-    _handed_on: Callable[[], int] | None
+    #: How many indices the latest pass has yielded, and a count of those whose samples the loader has delivered.
+    _yielded: int
+    _delivered: Callable[[], int] | None
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class TrainSampler(Sampler[int]):
         self._start_at(0)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order. The epoch of a state that was just loaded keeps its position."""
+        """Choose the epoch's order. Setting the epoch of a state that was just loaded keeps its position."""
         self._start_at(self._next_start if epoch == self.epoch else 0)
         self.epoch = epoch
 
@@ -82,15 +82,15 @@ class TrainSampler(Sampler[int]):
         length, count = len(self.dataset), len(self)
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
         order = torch.randperm(length, generator=generator, device="cpu") if self.shuffle else None
-        # Past the end, the order starts again, so that all ranks get as many.
+        # Wrap around at the end, so that all ranks get the same number of samples.
         places = (self._start + self.rank + self.world_size * torch.arange(count, device="cpu")) % max(length, 1)
-        self._next_start, self._handed_on = 0, compat.loader_progress()
+        self._next_start, self._delivered = 0, compat.loader_progress()
         for index in (places if order is None else order[places]).tolist():
-            self._given += 1
+            self._yielded += 1
             yield index
 
     def state_dict(self) -> dict[str, int]:
-        taken = self._given if self._handed_on is None else min(self._given, self._handed_on())
+        taken = self._yielded if self._delivered is None else min(self._yielded, self._delivered())
         position = min(self._start + taken * self.world_size, len(self.dataset))
         return {"seed": self.seed, "epoch": self.epoch, "position": position, "length": len(self.dataset)}
 
@@ -104,11 +104,11 @@ class TrainSampler(Sampler[int]):
         self._start_at(state["position"])
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_handed_on": None}
+        return vars(self) | {"_delivered": None}
 
     def _start_at(self, position: int) -> None:
         self._start = self._next_start = position
-        self._given, self._handed_on = 0, None
+        self._yielded, self._delivered = 0, None
 
 
 def _require_length(sampler: object, dataset: object) -> None:

@@ -68,7 +68,7 @@ from commlayer.horovod.compression import Compression
 from commlayer.horovod.optimizer import DistributedOptimizer
 from commlayer.horovod.state import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 
-mpi_ops = sys.modules[__name__]  # Horovod's module of that name has the same calls, and programs reach into it.
+mpi_ops = sys.modules[__name__]  # Programs also reach these functions through Horovod's module of this name.
 
 __all__ = [
     "Adasum",

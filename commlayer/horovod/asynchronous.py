@@ -1,4 +1,4 @@
-"""The calls that give a handle. Autograd does not see them."""
+"""Horovod's async calls, which return a handle. Autograd does not see them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def poll(handle: Work[Any]) -> bool:
 
 
 def synchronize(handle: Work[Any]) -> Any:
-    """Wait for a call, and give its result."""
+    """Wait for a call, and return its result."""
     return handle.wait()
 
 
@@ -83,7 +83,7 @@ def grouped_allreduce_async_(
 def sparse_allreduce_async(
     tensor: Tensor, name: str, op: int, process_set: Any = global_process_set
 ) -> Callable[[], Tensor]:
-    """Give a function that waits for the sum or average of a sparse tensor."""
+    """Return a function that waits for the sum or average of a sparse tensor."""
     if chosen_op(op, None) not in (Sum, Average):
         raise ValueError(f"{name} is sparse, so its op must be hvd.Sum or hvd.Average.")
     tensor, divisor = tensor.detach().coalesce(), matcher().comm.world_size if op == Average else 1
@@ -112,13 +112,13 @@ def reducescatter_async(
 
 
 def allgather_async(tensor: Tensor, name: str | None = None, process_set: Any = global_process_set) -> Work[Tensor]:
-    """Row counts may differ between ranks."""
+    """Start joining the ranks' tensors on dim 0. Row counts may differ between ranks."""
     return matcher(process_set).submit(allgather_request(tensor), name)
 
 
 def allgather_request(tensor: Tensor) -> Request:
     _checks("allgather", tensor)
-    return Request("allgather", _allgather, [tensor], _row(tensor), told=len(tensor) if tensor.dim() else 1)
+    return Request("allgather", _allgather, [tensor], _row(tensor), info=len(tensor) if tensor.dim() else 1)
 
 
 def broadcast_async(
@@ -137,13 +137,13 @@ def broadcast_async_(
 def alltoall_async(
     tensor: Tensor, splits: Any = None, name: str | None = None, process_set: Any = global_process_set
 ) -> Work[tuple[Tensor, Tensor]]:
-    """The result is the rows that arrived, and how many came from each rank."""
+    """Start an all-to-all. Its result is the rows that arrived, and how many came from each rank."""
     check = _checks("alltoall", tensor)
     sent = check.splits(splits if splits is not None and len(splits) else None, check.tensor(tensor))
     if splits is None and len(tensor) % check.world_size:
         raise check.wrong_value(f"{len(tensor)} rows do not divide among {check.world_size} ranks. Pass splits.")
     like = splits if isinstance(splits, Tensor) else torch.empty(0, dtype=torch.int32, device="cpu")
-    return matcher(process_set).submit(Request("alltoall", _alltoall, [tensor, like], _row(tensor), told=sent), name)
+    return matcher(process_set).submit(Request("alltoall", _alltoall, [tensor, like], _row(tensor), info=sent), name)
 
 
 def chosen_op(op: int | None, average: bool | None) -> int:
@@ -163,7 +163,7 @@ class _Root(int):
 
 @dynamo.untraced
 def _checks(kind: str, *tensors: Tensor, written: bool = False) -> Arguments:
-    """Refuse on the caller's thread all that the call would: once the ranks have matched it, it has to run."""
+    """Check the arguments on the caller's thread, since a call must run once the ranks have matched it."""
     check = matcher().comm.context.checks[kind]
     for t in tensors:
         if not isinstance(t, Tensor):
@@ -198,7 +198,7 @@ def _reduction(
 
 def _scale(tensors: list[Tensor], factor: float) -> None:
     for t in tensors if factor != 1 else ():
-        with torch.inference_mode():  # Where any tensor may be written.
+        with torch.inference_mode():  # In inference mode, both inference tensors and normal ones may be written.
             t.mul_(factor) if t.is_floating_point() or t.is_complex() else t.copy_(t.double() * factor)
 
 
@@ -234,5 +234,5 @@ def _alltoall(comm: Communicator, requests: list[Request]) -> list[tuple[Tensor,
     results = []
     for request in requests:
         (t, like), arriving = request.tensors, [sent[comm.rank] for sent in request.everyone]
-        results.append((comm.all_to_all(t, request.told, recv_splits=arriving), like.new_tensor(arriving)))
+        results.append((comm.all_to_all(t, request.info, recv_splits=arriving), like.new_tensor(arriving)))
     return results

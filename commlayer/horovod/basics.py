@@ -1,4 +1,4 @@
-"""Starting and stopping, a rank's place, and Horovod's constants."""
+"""Horovod's init and shutdown, its rank queries and its constants."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from commlayer.launch import startup
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
 _matcher: Matcher | None = None
-#: The communicator that `shutdown` closes: the world if `init` opened it, else the matcher's own.
+#: The communicator that `shutdown` closes: the world if `init` opened it, or else the matcher's own.
 _owned: Communicator | None = None
 
 
 class NotInitializedError(ConfigError, ValueError):
-    """Programs ask whether Horovod runs by catching the ValueError of ``hvd.rank()``."""
+    """A ValueError too, since programs detect Horovod by catching that from ``hvd.rank()``."""
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -71,7 +71,7 @@ def local_size() -> int:
 
 
 def cross_rank() -> int:
-    """Give this rank's place among those with its local rank, one on each host."""
+    """Return this rank's index among the ranks that have its local rank, one on each host."""
     return _across_hosts().index(rank())
 
 

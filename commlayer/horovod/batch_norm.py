@@ -9,7 +9,7 @@ from commlayer.horovod import basics, blocking
 
 
 class _Ranks:
-    """The layer's calls go through the matcher: on a GPU they must not cross the optimizer's."""
+    """Sends the layer's calls through the matcher, so that on a GPU they keep one order with the optimizer's."""
 
     def __init__(self) -> None:
         self.world_size = basics.size()

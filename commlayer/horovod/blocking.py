@@ -1,7 +1,7 @@
-"""The calls that wait. Those that leave their input unchanged have Horovod's gradients.
+"""Horovod's blocking calls. Those that leave their input unchanged have Horovod's gradients.
 
-They are not all those of `commlayer.nn.functional`: the backward passes of ``allgather`` and ``broadcast`` average, and
-that of ``reducescatter`` is ``size()`` times as large.
+These differ from `commlayer.nn.functional`: the backward passes of ``allgather`` and ``broadcast`` average, and that of
+``reducescatter`` is ``size()`` times as large.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: Any = global_process_set,
 ) -> Tensor:
-    """Give the average over all ranks, or the reduction that ``op`` names."""
+    """Return the average over all ranks, or the reduction that ``op`` names."""
     (tensor, context), options = compression.compress(tensor), (op, prescale_factor, postscale_factor)
     handle = asynchronous.allreduce_async(tensor, average, name, *options, process_set)
     total = _with_gradient(handle, lambda grad: allreduce(grad, average, None, Compression.none, *options), tensor)
@@ -125,7 +125,7 @@ def broadcast_(
 
 
 def alltoall(tensor: Tensor, splits: Any = None, name: str | None = None, process_set: Any = global_process_set) -> Any:
-    """Give the rows that arrived. With ``splits``, also give how many came from each rank."""
+    """Return the rows that arrived. With ``splits``, also give how many came from each rank."""
     handle = asynchronous.alltoall_async(tensor, splits, name, process_set)
     arriving = handle.wait()[1]
     results = _with_gradient(handle, lambda grad, _: alltoall(grad, arriving)[0], tensor)
@@ -141,7 +141,7 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """Give this rank's rows of the reduction. The first ranks take the remainder."""
+    """Return this rank's rows of the reduction. The first ranks take the remainder."""
     tensor, context = compression.compress(tensor)
     handle = asynchronous.reducescatter_async(tensor, name, op, process_set, prescale_factor, postscale_factor)
     factor = prescale_factor * postscale_factor * (size() if op == Sum else 1)

@@ -1,4 +1,4 @@
-"""What a tensor travels as. Any class with these two methods will do."""
+"""Horovod's compressors. Any class with ``compress`` and ``decompress`` works as one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Horovod's elastic training, of which every name is refused."""
+"""Horovod's elastic training is not supported, so every name here raises."""
 
 from typing import NoReturn
 

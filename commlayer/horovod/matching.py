@@ -1,7 +1,7 @@
 """Matches the ranks' calls by name, and runs each once all ranks have made it.
 
-While a rank has a call pending, its communicator's thread takes part in rounds. In each, the ranks tell each other
-their new calls, so all hold the same table, and all run the calls that it completes in the same order.
+While a rank has a call pending, its communicator's thread takes part in rounds. In each round the ranks exchange their
+new calls. So all ranks hold the same table of calls, and run the completed ones in the same order.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 
-#: Until the program waits for a call, rounds are this far apart. More calls then share one, and are fused.
+#: The time between rounds while the program is not waiting. The pause lets more calls share a round and be fused.
 _CYCLE_SECONDS = 0.001
 _NAMES_SHOWN = 5
 _starts = itertools.count()
@@ -33,16 +33,16 @@ class Request:
     """One rank's call."""
 
     kind: str
-    #: Carries out requests that have this function and equal `options`, all at once. It gives their results.
+    #: Runs a batch of requests that have this function and equal `options`, and returns their results.
     run: Callable[[Communicator, list[Request]], Sequence[Any]]
     tensors: list[Tensor]
     #: What the ranks must agree on, beside `options`.
     layout: str = ""
     options: tuple[Any, ...] = ()
-    #: What the other ranks have to know of this one, such as its rows.
-    told: Any = None
+    #: What the other ranks need to know about this call, such as its row count.
+    info: Any = None
 
-    #: What each rank has `told`, once all have made the call.
+    #: Each rank's `info`, once all have made the call.
     everyone: list[Any] = field(init=False)
     handle: Work[Any] = field(init=False)
     made_at: float = field(default_factory=time.monotonic)
@@ -50,8 +50,8 @@ class Request:
     streams: dict[torch.device, tuple[Any, Any]] = field(init=False)
 
 
-class _News(NamedTuple):
-    #: By name, what must agree and what is told.
+class _Announcement(NamedTuple):
+    #: This rank's new calls by name: the description that must agree, and the request's `info`.
     calls: dict[str, tuple[str, Any]]
     #: The calls that have waited for longer than the timeout.
     overdue: list[str]
@@ -60,21 +60,21 @@ class _News(NamedTuple):
 
 class Matcher:
     def __init__(self, world: Communicator) -> None:
-        #: An order of calls of its own, so that the program may use the world's communicator meanwhile.
+        #: A duplicate communicator, so that the program may use the world's own at the same time.
         self.comm = Communicator.over(world.context.duplicate(f"horovod-{next(_starts)}"))
         self.is_closed = self._is_serving = self._is_awaited = False
         self._executor = self.comm.context.executor
         self._changed = threading.Condition()
         self._pending: dict[str, Request] = {}
-        self._untold: dict[str, tuple[str, Any]] = {}
+        self._unannounced: dict[str, tuple[str, Any]] = {}
         self._unnamed = collections.Counter[str]()
-        #: The calls that some ranks have made, by name and rank.
+        #: The calls that only some ranks have made so far, by name and rank.
         self._table: dict[str, dict[int, tuple[str, Any]]] = {}
         self.comm.context.before_close.append(lambda _: setattr(self, "is_closed", True))
 
     @dynamo.untraced
     def submit(self, request: Request, name: str | None) -> Work[Any]:
-        """Calls without a name are matched in the order in which each rank makes them."""
+        """Add a call, and return its handle. Calls without a name are matched in the order in which they are made."""
         self._executor.require_open(request.kind)
         streams = {t.device: torch.cuda.current_stream(t.device) for t in request.tensors if t.is_cuda}
         request.streams = {gpu: (stream, stream.record_event()) for gpu, stream in streams.items()}
@@ -83,24 +83,24 @@ class Matcher:
             key = f"{request.kind} " + (f"number {self._unnamed[request.kind]}" if name is None else repr(name))
             if key in self._pending:
                 raise ValueError(f"{key} is still under way. Synchronize it first, or give this call another name.")
-            self._pending[key], request.handle = request, Work(self._hurry)
-            self._untold[key] = ", ".join([request.layout, *map(str, request.options)]), request.told
+            self._pending[key], request.handle = request, Work(self._wake_matcher)
+            self._unannounced[key] = ", ".join([request.layout, *map(str, request.options)]), request.info
             if not self._is_serving:
                 self._executor.submit(request.kind, self._serve, (), ())
                 self._is_serving = True
         return request.handle
 
-    def _hurry(self, handle: Work[Any]) -> None:
+    def _wake_matcher(self, handle: Work[Any]) -> None:
         with self._changed:
             self._is_awaited |= not handle.is_completed()
             self._changed.notify()
 
     def _serve(self) -> None:
         try:
-            while (mine := self._news()) is not None:
+            while (mine := self._announcement()) is not None:
                 everyone = self.comm.all_gather_object(mine)
                 self._run(self._completed(everyone))
-                self._give_up(everyone)
+                self._fail_stuck_calls(everyone)
         except Exception as error:
             with self._changed:
                 self._is_serving, names = False, list(self._pending)
@@ -108,29 +108,29 @@ class Matcher:
                 for name in names:
                     self._finish(name, error=kind(f"{name} did not end. {error}"))
 
-    def _news(self) -> _News | None:
+    def _announcement(self) -> _Announcement | None:
         with self._changed:
             if not self._pending:
                 self._is_serving = self._is_awaited = False
                 return None
             self._changed.wait_for(lambda: self._is_awaited, _CYCLE_SECONDS)
-            calls, self._untold, self._is_awaited = self._untold, {}, False
+            calls, self._unannounced, self._is_awaited = self._unannounced, {}, False
             made_by = time.monotonic() - self.comm.context.group.timeout.total_seconds()
             overdue = itertools.takewhile(lambda name: self._pending[name].made_at < made_by, self._pending)
-            return _News(calls, list(overdue), self.is_closed)
+            return _Announcement(calls, list(overdue), self.is_closed)
 
-    def _completed(self, everyone: list[_News]) -> list[str]:
-        """Enter a round's calls. Give those that all ranks have now made alike."""
+    def _completed(self, everyone: list[_Announcement]) -> list[str]:
+        """Add a round's calls to the table, and return the names of those that all ranks have now made alike."""
         ready = []
-        for rank, news in enumerate(everyone):
-            for name, call in news.calls.items():
+        for rank, announcement in enumerate(everyone):
+            for name, call in announcement.calls.items():
                 self._table.setdefault(name, {})[rank] = call
                 if len(self._table[name]) < len(everyone):
                     continue
-                descriptions, told = zip(*(call for _, call in sorted(self._table.pop(name).items())), strict=True)
+                descriptions, info = zip(*(call for _, call in sorted(self._table.pop(name).items())), strict=True)
                 other = next((index for index, each in enumerate(descriptions) if each != descriptions[0]), None)
                 if other is None:
-                    self._pending[name].everyone = list(told)
+                    self._pending[name].everyone = list(info)
                     ready.append(name)
                 else:
                     difference = f"rank 0 has {descriptions[0]}, and rank {other} has {descriptions[other]}"
@@ -150,14 +150,15 @@ class Matcher:
                 torch.cuda.current_stream(gpu).synchronize()
             for name, request, result in zip(batch, requests, results, strict=True):
                 for t in (result if isinstance(result, tuple) else (result,)) if request.streams else ():
-                    if t.is_cuda:  # This thread's stream may have allocated it, and would reuse the memory.
+                    # This thread's stream may have allocated the tensor, and must not reuse its memory early.
+                    if t.is_cuda:
                         t.record_stream(request.streams[t.device][0])
                 self._finish(name, result)
 
-    def _give_up(self, everyone: list[_News]) -> None:
-        """End the calls that a closing rank has not made. If one is overdue end all, so each rank tells its side."""
-        overdue = any(name in self._table for news in everyone for name in news.overdue)
-        closing = {rank for rank, news in enumerate(everyone) if news.is_closing}
+    def _fail_stuck_calls(self, everyone: list[_Announcement]) -> None:
+        """Fail the calls that a closing rank has not made. If one is overdue fail all, so that every rank reports."""
+        overdue = any(name in self._table for announcement in everyone for name in announcement.overdue)
+        closing = {rank for rank, announcement in enumerate(everyone) if announcement.is_closing}
         if not (overdue or closing):
             return
         table = dict(self._table)
@@ -180,7 +181,7 @@ class Matcher:
     def _finish(self, name: str, result: Any = None, error: BaseException | None = None) -> None:
         with self._changed:
             handle = self._pending.pop(name).handle
-            self._untold.pop(name, None)
+            self._unannounced.pop(name, None)
         if error is not None:
             self._executor.note_failure(handle)
         handle.finish(result, error)

@@ -1,4 +1,4 @@
-"""An optimizer that reduces each gradient as the backward pass makes it, and waits for them in ``step()``."""
+"""An optimizer that reduces each gradient as the backward pass produces it, and waits for them in ``step()``."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from commlayer.horovod.compression import Compression
 from commlayer.nn import shards
 
 _optimizers = itertools.count()
-#: A program that drops the wrapper and steps the plain optimizer then meets the hooks' error, and does not train apart.
+#: Keeps each wrapper alive with its optimizer. A program that drops the wrapper and steps the plain optimizer then gets
+#: the hooks' error, instead of training unsynchronised.
 _wrappers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -37,9 +38,9 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: Any = global_process_set,
 ) -> Any:
-    """Give an optimizer of ``optimizer``'s class and groups, whose ``step()`` uses the ranks' average gradient.
+    """Return an optimizer of ``optimizer``'s class and groups, whose ``step()`` uses the ranks' average gradient.
 
-    Gradients that are ready together travel together, so ``groups`` and ``num_groups`` change nothing. A head's shard
+    Gradients that are ready together are fused anyway, so ``groups`` and ``num_groups`` change nothing. A head's shard
     is not averaged.
     """
     world_size = matcher(process_set).comm.world_size
@@ -52,7 +53,7 @@ def DistributedOptimizer(
     names, sharded = _names(optimizer, named_parameters), shards.divided()
     reduced = {p: name for p, name in names.items() if p.requires_grad and p not in sharded and world_size > 1}
     wrapped: Any = object.__new__(_distributed(type(optimizer)))  # type: ignore[arg-type]
-    # A scheduler that was made earlier has put a function on the instance, which would step without the averaging.
+    # Leave out a ``step`` that a scheduler has put on the instance, which would bypass the averaging.
     vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapped.backward_passes_per_step, wrapped.op = backward_passes_per_step, op
     wrapped.gradients = _Gradients(wrapped, reduced, compression, gradient_predivide_factor, sparse_as_dense)
@@ -85,7 +86,7 @@ class _Gradients:
         self.passes = collections.Counter[Tensor]()
         self._results: dict[Tensor, Callable[[], Tensor]] = {}
         self.is_synchronized = self.is_skipped = False
-        for p in names:  # The hooks go with the optimizer, since a program may make a new one for the same model.
+        for p in names:  # Remove the hooks with the optimizer, since a program may make a new one for the same model.
             weakref.finalize(optimizer, p.register_post_accumulate_grad_hook(self._arrive).remove)
 
     @dynamo.untraced
@@ -111,7 +112,7 @@ class _Gradients:
 
     @dynamo.untraced
     def synchronize(self) -> None:
-        """A parameter that got no gradient on this rank counts as zeros."""
+        """Wait for all reductions. A parameter that got no gradient on this rank counts as zeros."""
         for p in self._names:
             if p not in self._results:
                 self._start(p)
@@ -127,7 +128,7 @@ class _Gradients:
 
 
 class _Distributed:
-    """The methods that go before the optimizer's own."""
+    """A mixin that overrides the optimizer's own methods."""
 
     gradients: _Gradients
 
@@ -158,7 +159,7 @@ class _Distributed:
         self.gradients.is_synchronized = False
         return self.local_step(*args, **kwargs)
 
-    step.hooked = True  # type: ignore[attr-defined]  # Else torch would run the step hooks around this one too.
+    step.hooked = True  # type: ignore[attr-defined]  # Otherwise torch would run the step hooks around this method too.
 
     def local_step(self, *args: Any, **kwargs: Any) -> Any:
         """Step with the gradients as they are."""

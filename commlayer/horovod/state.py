@@ -1,4 +1,4 @@
-"""Sharing parameters, optimizer state and objects."""
+"""Horovod's broadcasts of parameters, optimizer state and objects."""
 
 from __future__ import annotations
 
@@ -36,10 +36,11 @@ def _is_shard(t: Any, addresses: set[int]) -> bool:
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
 ) -> None:
-    """Give every rank the root's options and state, whether or not it has any yet.
+    """Copy the root's options and state to every rank, even to one that has no state yet.
 
-    Horovod creates missing state by a step with zero gradients, which decays the weights and counts as a step. So does
-    this where the root has no state, so that a script trains as it did. ``model`` tells which gradients are sparse.
+    Horovod creates missing state by a step with zero gradients, which decays the weights and counts as a step. This
+    does the same if the root has no state, so that a script trains as before. ``model`` shows which gradients are
+    sparse.
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("broadcast_optimizer_state: LBFGS cannot take a step without a closure. Use broadcast_object.")
@@ -48,7 +49,7 @@ def broadcast_optimizer_state(
     options = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     states = {index: optimizer.state[p] for index, p in replicated.items() if p in optimizer.state}
     outline = {
-        i: {key: _Described(v) if isinstance(v, Tensor) else v for key, v in s.items()} for i, s in states.items()
+        i: {key: _TensorSpec(v) if isinstance(v, Tensor) else v for key, v in s.items()} for i, s in states.items()
     }
     has_state, options, outline = broadcast_object((bool(optimizer.state), options, outline), root_rank)
     if rank() != root_rank:
@@ -57,15 +58,15 @@ def broadcast_optimizer_state(
         for index, p in replicated.items():
             optimizer.state.pop(p, None)
             for key, value in outline.get(index, {}).items():
-                optimizer.state[p][key] = value.empty(p.device) if isinstance(value, _Described) else value
+                optimizer.state[p][key] = value.empty(p.device) if isinstance(value, _TensorSpec) else value
     if not has_state:
         _step_with_zeros(optimizer, parameters, model)
     named = [(f"{key}.{i}", v) for i, p in replicated.items() for key, v in optimizer.state.get(p, {}).items()]
     broadcast_parameters([(name, v) for name, v in named if isinstance(v, Tensor)], root_rank)
 
 
-class _Described:
-    """Lets a rank without state make room for a tensor."""
+class _TensorSpec:
+    """A tensor's shape and dtype, from which a rank without state can allocate it."""
 
     def __init__(self, t: Tensor) -> None:
         self.shape, self.dtype, self.is_cpu = t.shape, t.dtype, t.is_cpu
@@ -85,7 +86,7 @@ def _step_with_zeros(optimizer: Any, parameters: list[Tensor], model: torch.nn.M
 
 
 def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None, process_set: Any = global_process_set) -> T:
-    """Give the root's object. It travels pickled, so that rank must be trusted."""
+    """Return the root's object. It travels pickled, so that rank must be trusted."""
     root = matcher(process_set).comm.context.checks["broadcast_object"].root(root_rank, "root_rank")
     size = torch.tensor(len(payload := _pickled(obj if rank() == root else None)), device="cpu")
     blocking.broadcast_(size, root, name and f"{name}.size")
@@ -94,12 +95,12 @@ def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None, proces
 
 
 def allgather_object(obj: T, name: str | None = None) -> list[T]:
-    """Give every rank's object, in rank order. They travel pickled, so the ranks must be trusted."""
+    """Return every rank's object, in rank order. They travel pickled, so the ranks must be trusted."""
     request = asynchronous.allgather_request(_pickled(obj))
     payloads = matcher().submit(request, name).wait()
     return [pickle.loads(payload.numpy().data) for payload in payloads.split(request.everyone)]
 
 
 def _pickled(obj: object) -> Tensor:
-    """Horovod's programs send lambdas and local classes too, which pickle itself refuses."""
+    """Use cloudpickle, as Horovod does, since programs also send lambdas and local classes."""
     return torch.frombuffer(bytearray(cloudpickle.dumps(obj)), dtype=torch.uint8)

@@ -86,7 +86,7 @@ class Attempts:
         return nodes._replace(master_port=self._states[0].port)
 
     def failure(self) -> Failure | None:
-        """Give a failure that any host has reported in this attempt."""
+        """Return a failure that any host has reported in this attempt."""
         return next((Failure(*each.failure) for each in self._states if each.failed == self._mine.attempt), None)
 
     def end(self, failure: Failure | None, check_signals: Callable[[], None]) -> Failure | None:

@@ -6,7 +6,7 @@ from commlayer.errors import LaunchError
 
 
 def device_index(local_rank: int, gpu_count: int, devices: Sequence[int] | None = None) -> int:
-    """Give the index of a rank's GPU among the ``gpu_count`` that its process sees.
+    """Return the index of a rank's GPU among the ``gpu_count`` that its process sees.
 
     ``devices`` lists an index for each local rank, and may repeat one. Without it a rank takes the GPU with its local
     rank's index, or the only one that it sees, as when the scheduler gives each task its own.

@@ -115,7 +115,7 @@ class Job:
             self._mpiexec = mpiexec.find_mpiexec()
 
     def _guarded(self, command: Sequence[str]) -> list[str]:
-        """Give the command that runs ``command`` under a guard."""
+        """Return the command that runs ``command`` under a guard."""
         # Pass the command in a file, since mpiexec would read a lone ":" as the start of another program.
         (self.folder / "command").write_text(json.dumps(command))
         return [sys.executable, "-m", guard.__name__, str(self.folder)]
@@ -150,7 +150,7 @@ class Job:
         return any(process.poll() for process in self._processes) or any(self._recorded("status").values())
 
     def wait(self, interrupted: Callable[[], object] = lambda: False) -> Failure | None:
-        """Wait until all ranks have ended, one has failed, or ``interrupted()`` is true. Give the first failure."""
+        """Wait until all ranks have ended, one has failed, or ``interrupted()`` is true. Return the first failure."""
         self._wait_until(lambda: self.failed() or interrupted())
         if not self.failed():
             return None

@@ -58,7 +58,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interact
 
 
 def detect(env: Mapping[str, str] | None = None) -> Launch:
-    """Give the place in the job that ``env`` describes. With no launcher the world has one rank."""
+    """Return the place in the job that ``env`` describes. With no launcher the world has one rank."""
     env = {name: value.strip() for name, value in (os.environ if env is None else env).items() if value.strip()}
     # The script has set its own WORLD_SIZE, so the launcher's local rank and size may be stale.
     if env.get(SIZE_AT_LAUNCH, env.get("WORLD_SIZE")) != env.get("WORLD_SIZE"):
@@ -209,5 +209,5 @@ def _tasks_on_node(counts: str, node: int | None, world_size: int) -> int | None
 
 
 def _first_host(hosts: str) -> str | None:
-    """Give the first name in a list such as ``rack[1-2]-node[03,07-09],login``."""
+    """Return the first name in a list such as ``rack[1-2]-node[03,07-09],login``."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0] or None

@@ -29,7 +29,7 @@ def environment() -> dict[str, str]:
 
 
 def on_loopback() -> dict[str, str]:
-    """Give the variables that keep the network layers of MPICH, Intel MPI and Open MPI off other interfaces."""
+    """Return the variables that keep the network layers of MPICH, Intel MPI and Open MPI off other interfaces."""
     names = ("UCX_NET_DEVICES", "FI_TCP_IFACE", "OMPI_MCA_btl_tcp_if_include", "PRTE_MCA_if_include")
     return dict.fromkeys(names, loopback_interface())
 

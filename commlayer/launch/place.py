@@ -38,7 +38,7 @@ def get_local_world_size() -> int:
 
 
 def get_device() -> torch.device:
-    """Give the communicator's device, or the one that a plain ``init()`` would choose."""
+    """Return the communicator's device, or the one that a plain ``init()`` would choose."""
     comm = world.latest()
     return _planned(_variables())[0] if comm is None else comm.device
 

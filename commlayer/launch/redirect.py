@@ -25,7 +25,7 @@ _TORCH_BACKENDS = {"nccl", "gloo", "mpi", "undefined"}
 
 
 def variables() -> dict[str, str]:
-    """Give the variables that `install` the hooks in a Python process, and in those that it starts."""
+    """Return the variables that `install` the hooks in a Python process, and in those that it starts."""
     paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
     return {"COMMLAYER_REDIRECT": "true", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 

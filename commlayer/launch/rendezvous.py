@@ -138,7 +138,7 @@ def _with_deadline(join: Callable[[], Meeting], deadline: Deadline) -> Meeting:
 
 
 def place(rank: int | None, world_size: int | None, init_method: str | None) -> Launch:
-    """Give this process's place. The arguments are those of ``init()``, and override the launcher's variables."""
+    """Return this process's place. The arguments are those of ``init()``, and override the launcher's variables."""
     if dist.is_initialized():
         if rank not in (None, dist.get_rank()) or world_size not in (None, dist.get_world_size()):
             raise ConfigError(

@@ -18,7 +18,7 @@ from commlayer.nn import traced
 
 
 class Ranks(Protocol):
-    """What the layer needs of a Communicator."""
+    """The part of a Communicator that the layer needs."""
 
     world_size: int
 
@@ -42,10 +42,10 @@ class _TorchGroup:
 
 
 class SyncBatchNorm(_BatchNorm):
-    """BatchNorm on the batch that all ranks hold together, with the arguments and state dict of torch's SyncBatchNorm.
+    """BatchNorm over all ranks' samples, with the arguments and state dict of torch's SyncBatchNorm.
 
-    It runs on the CPU too. Batch sizes may differ between ranks, or be 0. In ``eval()``, or with nothing to
-    communicate over, it is plain BatchNorm. It is no subclass of torch's, which DDP would refuse on the CPU.
+    It runs on the CPU too. Batch sizes may differ between ranks, or be 0. In ``eval()``, or without a communicator, it
+    is plain BatchNorm. It does not subclass torch's layer, which DDP would refuse on the CPU.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class SyncBatchNorm(_BatchNorm):
         *,
         comm: Communicator | None = None,
     ) -> torch.nn.Module:
-        """Replace every BatchNorm layer in ``module``, and give it. Parameters and buffers stay the same objects."""
+        """Replace every BatchNorm layer in ``module``, and return the module. Parameters and buffers are reused."""
         converted: dict[torch.nn.Module, torch.nn.Module] = {}
 
         def convert(part: torch.nn.Module) -> torch.nn.Module:
@@ -104,7 +104,7 @@ class SyncBatchNorm(_BatchNorm):
         return new.train(old.training)
 
     def reset_parameters(self) -> None:
-        """Older torch's own fails without a bias."""
+        """Reset the statistics and parameters. Older torch's version fails without a bias."""
         self.reset_running_stats()
         for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
             if parameter is not None:
@@ -115,7 +115,7 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(f"SyncBatchNorm: the input has shape {list(x.shape)}, not [N, {self.num_features}, ...].")
 
     def ranks(self) -> Ranks | None:
-        """Give what the layer communicates over."""
+        """Return the communicator or process group that the layer synchronises over, if there is one."""
         if self.process_group is None and (self.comm is not None or world.is_open()):
             return self.comm or world.current()
         return _TorchGroup(self.process_group) if dist.is_initialized() else None
@@ -132,7 +132,7 @@ class SyncBatchNorm(_BatchNorm):
         needs_grad = input.requires_grad and torch.is_grad_enabled()
         with torch.no_grad():
             count, mean, variance, any_needs_grad = _joined_statistics(input, needs_grad, ranks)
-            # Reading the count waits for the GPU, and only a rank with next to no values has to.
+            # Reading the count synchronises with the GPU, so only a rank with at most one value per channel does it.
             if input.numel() <= self.num_features:
                 _refuse(
                     count == 1, "SyncBatchNorm: the ranks hold 1 value for each channel together; training needs 2."
@@ -161,7 +161,7 @@ def _refuse(condition: Tensor, message: str) -> None:
 
 @dynamo.traced_as(traced.joining)
 def _joining(t: Tensor, any_needs_grad: Tensor, _call: str) -> Tensor:
-    """A placeholder's rank has to join the backward pass's collective."""
+    """Make a placeholder require a gradient if any rank's input does, so that its rank joins the backward pass."""
     return t.detach().requires_grad_() if any_needs_grad else t
 
 
@@ -170,10 +170,10 @@ def _precise(x: Tensor) -> Tensor:
 
 
 def _joined_statistics(x: Tensor, needs_grad: bool, ranks: Ranks) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Give the count, each channel's mean and variance, and whether any rank's input needs a gradient.
+    """Return the count, each channel's mean and variance, and whether any rank's input needs a gradient.
 
-    Sums of squares would cancel where the mean is large, so means and variances travel. They do so in float64, since
-    an empty placeholder need not have the dtype of the other ranks' inputs.
+    The ranks exchange means and variances, because sums of squares lose precision when the mean is large. They use
+    float64, since an empty placeholder need not have the dtype of the other ranks' inputs.
     """
     x, channels = _precise(x), x.shape[1]
     mine: Sequence[Tensor]
@@ -194,7 +194,7 @@ def _joined_statistics(x: Tensor, needs_grad: bool, ranks: Ranks) -> tuple[Tenso
 
 
 class _Normalise(torch.autograd.Function):
-    """The gradients of the weight and bias are this rank's part, as for any layer under data parallelism."""
+    """The normalisation. The weight's and bias's gradients are local, and data parallelism averages them as usual."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""Gradient clipping that treats every rank alike."""
+"""Gradient clipping by a norm that is equal on all ranks."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ def clip_grad_norm_(
     *,
     comm: Communicator | None = None,
 ) -> Tensor:
-    """Scale the gradients down to a joint norm of ``max_norm`` at most, and give their norm before that.
+    """Scale the gradients down to a total norm of at most ``max_norm``, and return their norm before that.
 
     This is a collective. The norm counts every rank's shard of a `PartialFC`, and each other parameter once, so all
-    ranks scale by the same factor. Gradients may be sparse. ``foreach`` is torch's argument, and changes nothing.
+    ranks scale by the same factor. Gradients may be sparse. ``foreach`` is accepted for compatibility, and ignored.
     """
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
@@ -48,7 +48,7 @@ def clip_grad_norm_(
 
 
 def total_norm(gradients: list[Tensor], order: float, error_if_nonfinite: bool, comm: Communicator) -> Tensor:
-    """Give the norm of all ranks' gradients, in which a shard counts on each rank and a replica once."""
+    """Return the norm of all ranks' gradients, counting every rank's shard, and each replicated gradient once."""
     heads = {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
     dtype, members = torch.float32, set(comm.context.group.ranks)
     of_shards, of_replicas = ([torch.zeros((), dtype=torch.float64, device=comm.device)] for _ in range(2))
@@ -77,7 +77,10 @@ def total_norm(gradients: list[Tensor], order: float, error_if_nonfinite: bool, 
 
 
 def _norm(gradient: Tensor, order: float) -> Tensor:
-    """Row by row, then in float64: in one float32 pass over millions of classes, the later ones are rounded away."""
+    """Take each row's norm, then combine them in float64.
+
+    One float32 pass over millions of rows loses the later ones.
+    """
     within_rows = tuple(range(1, gradient.dim())) or None
     rows = torch.linalg.vector_norm(
         gradient, order, within_rows, dtype=torch.promote_types(gradient.dtype, torch.float32)

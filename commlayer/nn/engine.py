@@ -1,4 +1,4 @@
-"""Gives a backend's data-parallel engine the behaviour of torch's DDP."""
+"""Wraps a backend's data-parallel engine so that it behaves like torch's DDP."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from commlayer.errors import MismatchError, UnsupportedError
 from commlayer.nn.replicas import require_alike
 from commlayer.watch.monitor import Monitor
 
-# torch's options that are honoured here, or that change nothing in the result.
+# torch's options that this module implements, or that do not change the result.
 _HONOURED = frozenset(
     {"device_ids", "output_device", "dim", "broadcast_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
 )
 
 
 class NoEngine:
-    """Stands in where no replicated parameter trains, as with a frozen backbone. torch's DDP refuses such a model."""
+    """An engine that does nothing, for a model whose replicated parameters are all frozen. torch's DDP refuses one."""
 
     def __init__(self, _replica: Replica) -> None: ...
     def listen(self, on: bool) -> None: ...
@@ -33,9 +33,9 @@ class NoEngine:
 
 
 class EngineRunner:
-    """Does all but the averaging: the first broadcast, buffers, moving inputs, and noticing unused parameters.
+    """Does DDP's work other than averaging: the first broadcast, buffers, moving inputs, and unused parameters.
 
-    It raises `UnsupportedError`, before any hook is set, if the engine cannot run the model with these options.
+    The constructor raises `UnsupportedError`, before any hook is set, if the engine cannot run the model.
     """
 
     def __init__(
@@ -73,9 +73,9 @@ class EngineRunner:
 
     @dynamo.untraced
     def _before_forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], synchronise: bool) -> tuple[Any, Any]:
-        if thawed := [name for name, parameter in self._all_frozen.items() if parameter.requires_grad]:
+        if unfrozen := [name for name, parameter in self._all_frozen.items() if parameter.requires_grad]:
             raise UnsupportedError(
-                f"DistributedDataParallel: {thawed[0]} was frozen when the model was wrapped, so its gradient would "
+                f"DistributedDataParallel: {unfrozen[0]} was frozen when the model was wrapped, so its gradient would "
                 "not be averaged. Wrap .module again after unfreezing."
             )
         if missing := self._gradients.missing():
@@ -87,7 +87,8 @@ class EngineRunner:
             self._comm.broadcast_many(buffers)
         self._last_forward_synchronised = synchronise and torch.is_grad_enabled()
         if self._last_forward_synchronised:
-            # In eval mode a backward pass seldom follows, and a step that never ends would leave the peers waiting.
+            # In eval mode, start the step only when a gradient arrives. A step with no backward pass would block the
+            # peers.
             self._gradients.expect(start_now=self._module.training)
         return compat.moved_like_ddp(inputs, kwargs, self._comm.device) if self._moves_inputs else (inputs, kwargs)
 
@@ -97,16 +98,16 @@ class EngineRunner:
 
 
 class _Gradients:
-    """Follows a step from its first forward pass to its last gradient. As in torch, only that span synchronises.
+    """Tracks a step from its first forward pass to its last gradient. As in torch, only that span synchronises.
 
-    The parameters' hooks keep this object alive, and not the runner.
+    This is a class of its own because the parameters' hooks keep it alive, and must not keep the runner alive.
     """
 
     def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine, monitor: Monitor) -> None:
         self._expected = self._started = False
         self._names = list(parameters)
         self._arrived: set[str] = set()
-        self._engine, self._monitors = engine, monitor
+        self._engine, self._monitor = engine, monitor
         self._wait: object = None
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))
@@ -114,7 +115,7 @@ class _Gradients:
         ]
 
     def expect(self, *, start_now: bool) -> None:
-        self._monitors.end(self._wait)  # In case the last backward pass raised.
+        self._monitor.end(self._wait)  # The wait is still open if the last backward pass raised.
         self._expected = True
         self._engine.listen(True)
         if start_now:
@@ -135,21 +136,21 @@ class _Gradients:
             self._arrived.clear()
             self._expected = self._started = False
             self._engine.last_gradient_is_ready()
-            # Timed from here: handing over the last gradient can already block on a bucket that is under way.
-            self._wait = self._monitors.begin(("DistributedDataParallel.backward",))
+            # Start the timeout now, since handing over the last gradient can block on a running bucket.
+            self._wait = self._monitor.begin(("DistributedDataParallel.backward",))
             compat.after_backward(self._end_step)
 
     @dynamo.untraced
     def _end_step(self) -> None:
-        """The engine waits for the peers in a callback that comes after this one, and before one that this queues."""
+        """End the timed wait in a later callback, because the engine waits for the peers in the next one."""
         self._engine.listen(False)
-        compat.after_backward(lambda: self._monitors.end(self._wait))
+        compat.after_backward(lambda: self._monitor.end(self._wait))
 
     def missing(self) -> list[str]:
         return [name for name in self._names if name not in self._arrived] if self._arrived else []
 
     def close(self) -> None:
-        self._monitors.end(self._wait)
+        self._monitor.end(self._wait)
         for hook in self._hooks:
             hook.remove()
         self._engine.close()

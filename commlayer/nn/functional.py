@@ -1,9 +1,10 @@
 """Differentiable collectives.
 
-Each leaves its input unchanged, and gives the gradient of the sum of all ranks' losses. Data parallelism averages,
-so together they give the gradient of the mean. The backward pass is a collective too: a result must lead to the loss
-on every rank or on none. It requires a gradient if any rank's input does, so a rank may pass a plain placeholder.
-Every backward pass is such a collective too, so higher derivatives are right.
+Each leaves its input unchanged, and its backward pass computes the gradient of the sum of all ranks' losses. Data
+parallelism averages, so together they give the gradient of the mean. Higher derivatives work.
+
+The backward pass is a collective too, so a result must lead to the loss on every rank or on none. A result requires a
+gradient if any rank's input does, so a rank without data may pass a plain placeholder.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatte
 
 
 def all_reduce(t: Tensor, op: Any = "sum", *, comm: Communicator | None = None) -> Tensor:
-    """Give the reduction of ``t`` over all ranks. Only ``sum`` and ``avg`` take a ``t`` that requires a gradient."""
+    """Return the reduction of ``t`` over all ranks. Only ``sum`` and ``avg`` take a ``t`` that requires a gradient."""
     return _differentiable(comm or current(), t, Linear("all_reduce", op))
 
 
@@ -39,12 +40,12 @@ def all_gather(
 def reduce_scatter(
     t: Tensor, op: Any = "sum", *, splits: Sequence[int] | None = None, comm: Communicator | None = None
 ) -> Tensor:
-    """Give this rank's rows of the reduction, split by ``splits`` or as ``torch.tensor_split`` does."""
+    """Return this rank's rows of the reduction, split by ``splits`` or as ``torch.tensor_split`` does."""
     return _differentiable(comm or current(), t, Linear("reduce_scatter", op, splits=splits))
 
 
 def broadcast(t: Tensor, src: int = 0, *, comm: Communicator | None = None) -> Tensor:
-    """Give rank ``src``'s ``t``. The others pass a placeholder of its shape and dtype, whose gradient is zero."""
+    """Return rank ``src``'s ``t``. The others pass a placeholder of its shape and dtype, whose gradient is zero."""
     return _differentiable(comm or current(), t, Linear("broadcast", src=src))
 
 
@@ -55,7 +56,7 @@ def all_to_all(
     recv_splits: Sequence[int] | None = None,
     comm: Communicator | None = None,
 ) -> Tensor:
-    """Send ``splits[r]`` rows to rank ``r``, and give the rows that arrived, in rank order."""
+    """Send ``splits[r]`` rows to rank ``r``, and return the rows that arrived, in rank order."""
     linear = Linear("all_to_all", splits=splits, recv_splits=recv_splits, uneven=recv_splits is None)
     return _differentiable(comm or current(), t, linear)
 
@@ -67,7 +68,7 @@ def _differentiable(comm: Communicator, t: Tensor, linear: Linear) -> Tensor:
 
 
 def _joined(t: Tensor, any_needs_grad: Any, *arguments: Any) -> Tensor:
-    # A rank whose own input settles the matter does not read the verdict, and so does not wait for the GPU.
+    # Test any_needs_grad last: reading it synchronises with the GPU, which a rank that needs a gradient can avoid.
     if torch.is_grad_enabled() and not t.requires_grad and any_needs_grad:
         t = t.detach().requires_grad_()
     result: Tensor = _Map.apply(t, *arguments)  # type: ignore[no-untyped-call]
@@ -75,7 +76,7 @@ def _joined(t: Tensor, any_needs_grad: Any, *arguments: Any) -> Tensor:
 
 
 class _Map(torch.autograd.Function):
-    """A linear map on inputs of ``shape``, or its adjoint. The adjoint's own adjoint is the map."""
+    """Applies a linear map to an input of ``shape``, or applies its adjoint. Each is the other's backward pass."""
 
     @staticmethod
     def forward(ctx: Any, t: Tensor, comm: Communicator, linear: Linear, shape: torch.Size, is_adjoint: bool) -> Tensor:

@@ -22,13 +22,14 @@ class Linear(NamedTuple):
     src: int = 0
     splits: Sequence[int] | None = None
     recv_splits: Sequence[int] | None = None
-    #: Whether the ranks have to tell each other how many rows come.
+    #: Whether the ranks must first exchange their row counts.
     uneven: bool = False
 
     def agreed(self, comm: Communicator, t: Tensor, needs_grad: bool) -> tuple[Linear, Any]:
-        """Check the arguments, and fill in what the peers know. Also give whether any rank needs the backward pass.
+        """Check the arguments, and exchange the row counts if needed.
 
-        That may be a tensor, and reading it then waits for the GPU.
+        Return the completed map, and whether any rank needs the backward pass. The latter may be a tensor, and reading
+        it then synchronises with the GPU.
         """
         check = comm.context.checks[self.call]
         if not isinstance(t, Tensor):
@@ -68,7 +69,7 @@ class Linear(NamedTuple):
         return comm.all_to_all(t, self.splits, recv_splits=self.recv_splits)
 
     def adjoint(self, comm: Communicator, grad: Tensor, shape: Sequence[int]) -> Tensor:
-        """Give the gradient of an input of that shape."""
+        """Return the gradient of an input of that shape."""
         match self.call:
             case "all_reduce":
                 return self.apply(comm, grad)
@@ -89,7 +90,7 @@ def has_gradients(t: Tensor) -> bool:
 
 
 def any_of(comm: Communicator, like: Tensor, flag: bool) -> Tensor:
-    """Give whether any rank's flag is set, on the device of ``like``."""
+    """Return whether any rank's flag is set, on the device of ``like``."""
     return comm.all_reduce(like.new_full((), flag, dtype=torch.uint8), "max")
 
 

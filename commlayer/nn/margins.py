@@ -11,13 +11,16 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-#: What AdaFace's authors keep a norm, a deviation and an angle away from their limits by.
+#: AdaFace's epsilon, which keeps a norm, a deviation and an angle away from their limits.
 _EPSILON = 1e-3
 
 
 @dataclass(frozen=True)
 class Margin(ABC):
-    """The logits are ``scale`` times the cosines, after the margin has lowered each sample's own class's."""
+    """A fixed margin.
+
+    It lowers the cosine of each sample's own class, and the logits are ``scale`` times the cosines.
+    """
 
     scale: float = 64.0
 
@@ -41,9 +44,10 @@ class CosFace(Margin):
 
 @dataclass(frozen=True)
 class ArcFace(Margin):
-    """``cos(θ + margin)``, and ``cos θ - margin * sin(margin)`` past ``θ = π - margin``, where that would rise again.
+    """``cos(θ + margin)``.
 
-    ``straight_through`` is insightface's form: ``cos(θ + margin)`` everywhere, with derivative 1 in the cosine.
+    Past ``θ = π - margin`` that would rise again, so there it is ``cos θ - margin * sin(margin)``. ``straight_through``
+    selects insightface's form: ``cos(θ + margin)`` everywhere, with derivative 1 in the cosine.
     """
 
     margin: float = 0.5
@@ -73,12 +77,12 @@ class CombinedMargin(Margin):
 
 
 class AdaptiveMargin(torch.nn.Module, ABC):
-    """A margin that may see the embeddings' norms, keep state in buffers, have parameters, and change other classes.
+    """A margin that may use the embeddings' norms, keep state, have parameters, and change other classes' cosines.
 
     Its methods get one entry for each sample of the global batch, the same on every rank.
     """
 
-    #: False saves a small collective. The cosines are then 0 where another rank has the sample's class.
+    #: Set this to False to save a small collective. A cosine is then 0 if another rank holds the sample's class.
     needs_all_cosines = True
 
     def __init__(self, scale: float = 64.0) -> None:
@@ -87,16 +91,20 @@ class AdaptiveMargin(torch.nn.Module, ABC):
         _check_scale(self)
 
     def update(self, cosine: Tensor, norm: Tensor) -> None:
-        """Move the running state. This comes first in a step, without gradients, and not in ``eval()``."""
+        """Update the running state. The head calls this first in each training step, without gradients."""
 
     @abstractmethod
     def forward(self, cosine: Tensor, norm: Tensor) -> Tensor:
-        """Apply the margin to the cosines between samples and their own classes, each alone, without the scale."""
+        """Apply the margin, elementwise, to the cosines between samples and their own classes.
+
+        Do not apply the scale.
+        """
 
     def others(self, cosine: Tensor) -> Callable[[Tensor], Tensor] | None:
-        """Give a function that changes the other classes' cosines, each alone, in tiles of ``[classes, samples]``.
+        """Return an elementwise function that changes the other classes' cosines, or None.
 
-        The backward pass calls it again, so it must hold a copy of any state, and draw no random numbers.
+        The function gets tiles of ``[classes, samples]``. The backward pass calls it again, so it must hold a copy of
+        any state, and draw no random numbers.
         """
         return None
 
@@ -107,8 +115,8 @@ Margin.register(AdaptiveMargin)  # type: ignore[type-abstract]
 class AdaFace(AdaptiveMargin):
     """``cos(θ - margin * q) - margin * (1 + q)``, where a sample's quality ``q`` follows from its embedding's norm.
 
-    ``q`` is ``h`` times the norm's distance from the running mean, in running deviations, within -1 and 1. It passes
-    no gradient. ``momentum`` is a new batch's weight in those two.
+    ``q`` is ``h`` times the norm's z-score under the running mean and deviation, clamped to [-1, 1]. It passes no
+    gradient. ``momentum`` is a new batch's weight in the running statistics.
     """
 
     needs_all_cosines = False
@@ -169,7 +177,7 @@ class CurricularFace(AdaptiveMargin):
 
 
 def _move(state: Tensor, target: Tensor, share: float) -> None:
-    """An empty batch, or one that has overflowed, leaves the state as it is."""
+    """Move ``state`` toward ``target``, unless the batch was empty or has overflowed."""
     state.copy_(torch.where(target.isfinite(), state + share * (target - state), state))
 
 
@@ -185,7 +193,7 @@ def _check_angle(margin: object, angle: float) -> None:
 
 
 def described(margin: Margin | AdaptiveMargin) -> str:
-    """Give text that is equal on two ranks if their margins are. A ``repr`` may show an address or a GPU's index."""
+    """Describe a margin, for comparing ranks. A ``repr`` would not do, since it may show an address or a GPU index."""
 
     def shown(value: object) -> str:
         if isinstance(value, Tensor) and not value.is_meta:
@@ -202,6 +210,6 @@ def described(margin: Margin | AdaptiveMargin) -> str:
 
 
 def _angle(cosine: Tensor) -> Tensor:
-    """acos, with derivative 0 instead of infinity at 1 and -1, where the cosine's own gradient vanishes."""
+    """Return acos, with derivative 0 instead of infinity at 1 and -1, where the cosine's own gradient vanishes."""
     inside = cosine.abs() < 1
     return cosine.where(inside, 0).acos().where(inside, cosine.detach().clamp(-1, 1).acos())

@@ -24,16 +24,22 @@ _PLAIN = ALGORITHMS[0]
 
 
 class DistributedDataParallel(TorchDDP):
-    """torch's DDP, with its arguments, on the ranks and backend of ``comm``.
+    """torch's DDP, on the ranks and backend of ``comm``.
 
-    ``algorithm`` overrides the setting of that name. A backend with an engine of its own runs that where it can, and
-    may take more algorithms, with ``optimizers``.
-    ``device_ids`` and ``output_device`` are ignored for a module on the CPU, so one script serves both. The shard of
-    a `PartialFC` inside ``module`` is neither broadcast nor averaged.
+    The shard of a `PartialFC` inside ``module`` is neither broadcast nor averaged. A backend with an engine of its own,
+    such as Bagua, runs that engine where it can.
+
+    Args:
+        module: The model to replicate.
+        *args: torch's arguments. ``device_ids`` and ``output_device`` are ignored for a module on the CPU.
+        comm: The communicator. The default is `commlayer.current`.
+        algorithm: Overrides the ``algorithm`` setting. An engine may also take its own algorithm objects.
+        optimizers: The optimizers, for those of an engine's algorithms that need them.
+        **kwargs: torch's arguments.
     """
 
     _runner: EngineRunner | None = None
-    #: What runs in place of torch's averaging, unless that is the backend's engine.
+    #: The algorithm that replaces torch's averaging. It is None for plain averaging and for a backend's engine.
     algorithm: algorithms.Algorithm | None = None
 
     def __init__(
@@ -90,7 +96,7 @@ class DistributedDataParallel(TorchDDP):
         except AttributeError:
             if self._runner is None or name.startswith("_"):
                 raise
-            if name in ("reducer", "logger", "process_group"):  # What torch's comm hooks and join() reach for.
+            if name in ("reducer", "logger", "process_group"):  # torch's comm hooks and join() use these attributes.
                 raise UnsupportedError(
                     f"This DistributedDataParallel has no {name}: it runs the backend's own engine, or has nothing to "
                     "average. For comm hooks and join(), pass process_group=torch.distributed.group.WORLD."
@@ -104,7 +110,10 @@ def _before_forward(algorithm: algorithms.Algorithm) -> None:
 
 
 def _chosen(comm: Communicator, argument: Any) -> str:
-    """Give the name among commlayer's algorithms. An engine's own, which the engine checks, counts as the default."""
+    """Return the name of commlayer's algorithm.
+
+    An engine's own algorithm counts as the default: the engine checks it.
+    """
     if argument is None:
         return str(comm.context.settings["algorithm"])
     if isinstance(argument, str) and argument in ALGORITHMS:
@@ -140,7 +149,7 @@ def _start_engine(
     optimizers: Sequence[torch.optim.Optimizer],
     name: str,
 ) -> EngineRunner | None:
-    """Give None where torch's DDP has to do the work."""
+    """Start the backend's engine, or return None if torch's DDP must run instead."""
     adapter = comm.context.adapter
     excluded = compat.excluded_from_ddp(module)
     if excluded and not any(p.requires_grad for key, p in module.named_parameters() if key not in excluded):

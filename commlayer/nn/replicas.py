@@ -15,7 +15,7 @@ from commlayer.errors import MismatchError
 from commlayer.nn import algorithms
 from commlayer.nn.partial_fc import PartialFC
 
-# A gradient's form, of which the ranks take the largest. In between lies a sparse one's number of sparse dimensions.
+# Codes for a gradient's layout, of which the ranks take the maximum. A sparse gradient's code is its sparse_dim.
 _NONE, _DENSE = 0, 255
 
 
@@ -56,9 +56,9 @@ def average_gradients(module: torch.nn.Module, *, comm: Communicator | None = No
 
 @dynamo.untraced
 def average_parameters(module: torch.nn.Module, *, comm: Communicator | None = None) -> None:
-    """Make the replicas equal, as is due before evaluating or saving under an algorithm that averages weights.
+    """Make the replicas equal. Call this before evaluating or saving, under an algorithm that averages weights.
 
-    Trained parameters and floating-point buffers are averaged, and the rest become rank 0's. The shard of a
+    Trained parameters and floating-point buffers are averaged, and the rest are copied from rank 0. The shard of a
     `PartialFC` stays as it is.
     """
     comm = comm or current()
@@ -68,9 +68,8 @@ def average_parameters(module: torch.nn.Module, *, comm: Communicator | None = N
     averaged = {t for t in module.buffers() if t.is_floating_point()} | {
         p for p in module.parameters() if p.requires_grad
     }
-    with (
-        torch.no_grad()
-    ):  # The differences from rank 0's are averaged, so what is equal already stays exactly as it is.
+    # Average the differences from rank 0's values, so that values which are already equal stay exactly as they are.
+    with torch.no_grad():
         own = {t: t.clone() for t in state.values() if t in averaged}
         comm.broadcast_many(state.values())
         differences = [mine.sub(t).masked_fill_(mine == t, 0) for t, mine in own.items()]

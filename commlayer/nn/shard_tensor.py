@@ -1,7 +1,7 @@
-"""State-dict entries that tell torch.distributed.checkpoint which rows they are.
+"""State-dict entries that tell torch.distributed.checkpoint which rows of a larger matrix they hold.
 
-It takes a plain tensor for a replica, and stores one rank's only. From torch 2.4 it asks a tensor that has the three
-methods below for its place in the whole, and then also loads it on another number of ranks.
+That package treats a plain tensor as a replica, and stores only one rank's. From torch 2.4, it asks a tensor that has
+the last three methods below for its place in the whole, and can then load it on another number of ranks.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ from torch import Tensor
 
 from commlayer.nn.shards import Sharded
 
-# What users and torch's checkpointing copy a state dict with. All other operations give plain tensors.
+# The operations that copy a state dict, and so keep the mark. All others return plain tensors.
 _COPIES = frozenset({"to", "cpu", "clone", "detach", "contiguous", "new_empty"})
 
 
 class ShardTensor(Tensor):
-    """A plain tensor to all other code, and when pickled."""
+    """A tensor that knows its rows' place in the whole matrix. It behaves, and is pickled, as a plain tensor."""
 
-    #: The first row and the number of rows in the whole. None for a value that a load must leave as it is.
+    #: The first row, and the number of rows in the whole matrix. None for a value that a load must not overwrite.
     place: tuple[int, int] | None
 
     @classmethod
     def mark(cls, value: Any, module: Sharded) -> Any:
-        """Mark a tensor that has a row for each of the module's, and give any other value as it is."""
+        """Mark a tensor that has the shape of the module's weight. Any other value is returned unchanged."""
         if type(value) is not Tensor or value.is_sparse or value.shape != module.weight.shape:
             return value
         return cls.at(value, (module.class_range.start * module.sub_centers, module.num_classes * module.sub_centers))
@@ -47,14 +47,14 @@ class ShardTensor(Tensor):
             return cls.at(function(args[0].as_subclass(Tensor), *args[1:], **kwargs or {}), args[0].place)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
-        # copy.deepcopy keeps the plain view alive. Were it freed, the next view could get its id, and so its copy.
+        # The memo keeps the plain view alive. If it were freed, the next view could reuse its id, and get its copy.
         return self.at(copy.deepcopy(self.as_subclass(Tensor), memo), self.place)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
     def size(self, *dim: Any, **named: Any) -> Any:
-        """The load planner compares ``size()`` with that of the stored whole, and has no other way to ask for it."""
+        """Report the whole matrix's size to the load planner, which compares ``size()`` with the stored size."""
         if sys._getframe(1).f_globals.get("__name__") == "torch.distributed.checkpoint.default_planner":
             return self._whole_shape()
         return super().size(*dim, **named)

@@ -1,4 +1,4 @@
-"""Tells the parameters that are divided among ranks from those that every rank holds a replica of."""
+"""Tracks which parameters are sharded among the ranks. All other parameters are replicated."""
 
 from __future__ import annotations
 
@@ -19,21 +19,21 @@ class Sharded(torch.nn.Module):
     comm: Communicator
     class_range: range
     num_classes: int
-    #: The rows of a class, which lie together.
+    #: The number of consecutive rows that belong to one class.
     sub_centers: int
 
     def __new__(cls, *_: object, **__: object) -> Sharded:
-        """Register here, since a deep copy does not run ``__init__``."""
+        """Register the module here, since a deep copy does not run ``__init__``."""
         module = super().__new__(cls)
         _modules.add(module)
         return module
 
 
 def owners() -> dict[Tensor, Sharded]:
-    """Give the module of every shard in this process. A mark on the parameter would not survive a copy or a load."""
+    """Map every shard in this process to its module. A mark on the parameter would not survive a copy or a load."""
     return {module.weight: module for module in list(_modules) if hasattr(module, "weight")}
 
 
 def divided() -> dict[Tensor, Sharded]:
-    """As `owners`, without the modules that have one rank. torch's tools are right for a weight that is whole."""
+    """Like `owners`, but without heads on a single rank, whose whole weight torch's tools handle correctly."""
     return {weight: module for weight, module in owners().items() if module.comm.world_size > 1}

@@ -1,4 +1,4 @@
-"""Keeps torch's own tools from treating a shard as a replica. Frameworks apply them without asking the user.
+"""Hooks that keep torch's own tools from treating a shard as a replica. Frameworks use those tools unasked.
 
 The hooks are process-wide, so they are installed only once a head exists, and they leave other models alone.
 """
@@ -36,10 +36,10 @@ def fsdp_refusal(cure: str) -> UnsupportedError:
 
 
 def _on_wrapping(wrapper: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
-    """DDP stores its module before it broadcasts the parameters or builds its buckets."""
+    """Catch DDP or FSDP as it stores its module, which is before it broadcasts parameters or builds buckets."""
     if module is None:
         return
-    # With an engine, commlayer's subclass does not run torch's constructor.
+    # Skip commlayer's subclass when it runs an engine, since torch's constructor does not run then.
     if isinstance(wrapper, DistributedDataParallel) and name == "module" and "process_group" in vars(wrapper):
         _exclude_shards(wrapper, module)
     elif compat.is_instance(wrapper, "torch.distributed.fsdp", "FullyShardedDataParallel"):
@@ -70,7 +70,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def mark_state_dicts(optimizer: torch.optim.Optimizer) -> None:
-    """This comes before a step or a load, since an optimizer has no state until then."""
+    """Make an optimizer mark its shards' state in its state dict. Call this before a step or a load creates state."""
     if not compat.has_state_dict_hook(optimizer, _mark_rows):
         optimizer.register_state_dict_post_hook(_mark_rows)
 
@@ -80,7 +80,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _mark_rows(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """The optimizer's state for a shard, such as its momentum, is divided among the ranks as the shard is."""
+    """Mark the optimizer's state for a shard, such as its momentum, as divided like the shard itself."""
     owners, state = shards.owners(), saved["state"]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     for key, parameter in zip(keys, _parameters(optimizer), strict=False):
@@ -95,7 +95,7 @@ def _gradient_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Give torch's ``clip_grad_norm_`` the norm over all shards. Each rank's own would let the replicas drift apart."""
+    """Return the norm over all shards for torch's ``clip_grad_norm_``. Local norms would let the replicas diverge."""
     gradients = list(gradients)
     heads = {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
     comm = next((heads[each].comm for each in gradients if each in heads), None)

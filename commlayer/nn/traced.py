@@ -1,7 +1,7 @@
 """What torch.compile traces in place of `commlayer.nn.functional`: one custom op, and another for its backward pass.
 
-Whether any rank needs the backward pass is known only when the graph runs, but a graph is compiled with one or without.
-So a rank compiles one if its input needs a gradient or may be a placeholder, and skips it if no rank turns out to.
+Whether any rank needs the backward pass is known only at run time, but a graph is compiled with or without one. So a
+rank compiles a backward pass if its input needs a gradient or may be a placeholder, and skips it if no rank needs it.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ _NO_BACKWARD_PASS = (
     "another rank's input needs a gradient and this one's does not, so this rank's compiled graph would not join "
     "the backward pass. Call requires_grad_() on the input before it enters the compiled function."
 )
-#: As an input, it gives a placeholder's result a backward pass.
+#: An extra input that requires a gradient, so that a placeholder's result gets a backward pass.
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 def differentiable(comm: Communicator, t: Tensor, linear: Linear) -> Tensor:
     dynamo.give_up_on_checkpoint()
-    # A broadcast's source counts too, or the ranks would disagree on whether the result needs a gradient.
+    # Treat a broadcast's source as a placeholder too, so that all ranks agree on whether the result needs a gradient.
     is_placeholder = t.numel() == 0 or linear.call == "broadcast"
     anchor = _ANCHOR if has_gradients(t) and not t.requires_grad and is_placeholder else None
     modes = (torch.is_grad_enabled(), t.requires_grad)
@@ -57,7 +57,7 @@ def _placeholder(t: Tensor, any_needs_grad: Tensor) -> Tensor:
 def _run_forward(
     name: str, t: Tensor, anchor: Tensor | None, grad_mode: bool, requires_grad: bool, *fields: Any
 ) -> tuple[Tensor, Tensor]:
-    """Also give what the ranks agreed on: whether the backward pass communicates, then the rows that came."""
+    """Return the result, and a tensor that says whether the backward pass communicates and how many rows arrived."""
     comm = custom_ops.communicator(name)
     linear, any_needs_grad = Linear(*fields).agreed(comm, t, grad_mode and requires_grad)
     any_needs_grad = grad_mode and (requires_grad or bool(any_needs_grad))

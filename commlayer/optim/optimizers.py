@@ -17,7 +17,7 @@ Group = dict[str, Any]
 
 
 class _ByRows(torch.optim.Optimizer):
-    """Updates some parameters itself, and leaves the rest to the class of torch's that follows it among the bases."""
+    """A mixin that updates sparse and very large parameters by rows, and leaves the rest to torch's optimizer."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -30,7 +30,8 @@ class _ByRows(torch.optim.Optimizer):
         finally:
             for parameter, gradient, _ in taken:
                 parameter.grad = gradient
-        # A loss scaler leaves skipping and unscaling to an optimizer that was made with fused=True.
+        # With fused=True, a loss scaler leaves skipping and unscaling to the optimizer, through found_inf and
+        # grad_scale.
         if not (taken and getattr(self, "found_inf", False)):
             with torch.no_grad():
                 for parameter, _, group in taken:
@@ -60,7 +61,8 @@ class _ByRows(torch.optim.Optimizer):
     def _tiles(self, parameter: Tensor, state: list[Tensor], how: Group) -> Iterator[tuple[Tensor, list[Tensor]]]:
         assert parameter.grad is not None
         scale = getattr(self, "grad_scale", None)
-        if "fused" in how and scale is None and not parameter.grad.is_sparse:  # One pass needs no tiles.
+        # The fused kernel makes a single pass, so tiles would gain nothing.
+        if "fused" in how and scale is None and not parameter.grad.is_sparse:
             yield parameter.grad, [parameter, *state]
             return
         for gradient, pieces in rows.tiles(parameter.grad, [parameter, *state]):
@@ -77,13 +79,13 @@ class _ByRows(torch.optim.Optimizer):
 
 
 def _kernel(parameter: Tensor, state: list[Tensor], group: Group) -> Group:
-    """Choose torch's fused update, which passes over the memory once, where the CPU has it. It checks no layout."""
+    """Choose torch's fused CPU kernel if it can be used. It does not check layouts, so this function does."""
     assert parameter.grad is not None
     tensors = [parameter, *state, compat.sparse_values(parameter.grad) if parameter.grad.is_sparse else parameter.grad]
     is_plain = all(t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for t in tensors)
     if not (is_plain and compat.FUSES_ON_CPU and all(t.shape == parameter.shape for t in state)):
         return {"foreach": False}
-    torch.autograd.graph.increment_version(parameter)  # The kernel does not tell autograd of its write.
+    torch.autograd.graph.increment_version(parameter)  # The fused kernel does not bump the version counter itself.
     return {"foreach": False} if group.get("fused") is False else {"fused": True}
 
 

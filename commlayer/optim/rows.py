@@ -1,4 +1,4 @@
-"""Goes through the rows of a parameter that have a gradient, a tile at a time."""
+"""Iterates over the rows of a parameter that have a gradient, a tile at a time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _CPU_TILE, _DEVICE_TILE = 2**16, 2**25
 
 
 def summed(gradient: Tensor) -> Tensor:
-    """As ``coalesce()``, but with no copy where the rows ascend already. Autograd forgets that they do."""
+    """Like ``coalesce()``, but with no copy if the rows are already sorted. Autograd drops the coalesced flag."""
     if not gradient.is_coalesced() and gradient.sparse_dim() == 1:
         rows = compat.sparse_indices(gradient)[0]
         if (rows[1:] > rows[:-1]).all():
@@ -23,13 +23,13 @@ def summed(gradient: Tensor) -> Tensor:
 
 
 def gains_from_tiles(parameter: Tensor) -> bool:
-    """On the CPU, torch's optimizers pass over a parameter several times, and make temporaries as large as it."""
+    """Return whether to tile a dense parameter. On the CPU, torch's optimizers make several passes and temporaries."""
     is_plain = type(parameter) in (Tensor, torch.nn.Parameter) and parameter.is_floating_point()
     return is_plain and parameter.is_cpu and parameter.numel() > 16 * _CPU_TILE * torch.get_num_threads()
 
 
 def tiles(gradient: Tensor, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Give a tile of the gradient, and the same rows of ``tensors``. What the caller writes to those is kept."""
+    """Yield a tile of the gradient, and the same rows of ``tensors``. The caller's writes to those rows are kept."""
     elements = _CPU_TILE * torch.get_num_threads() if gradient.is_cpu else _DEVICE_TILE
     step = max(elements // max(gradient.shape[1:].numel(), 1), 1)
     if not gradient.is_sparse:

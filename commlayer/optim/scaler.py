@@ -15,13 +15,14 @@ from commlayer.core.world import current
 class GradScaler(compat.GradScaler):
     """torch's scaler, with its arguments. An overflow on any rank makes every rank skip the step and lower the scale.
 
-    Unscaling, which `step` does unless `unscale_` has, is a collective. ``device`` defaults to the communicator's.
+    Unscaling is a collective, whether `unscale_` or `step` does it. ``device`` defaults to the communicator's.
     """
 
     def __init__(
         self, device: str | torch.device | None = None, *args: Any, comm: Communicator | None = None, **kwargs: Any
     ) -> None:
-        if not isinstance(device, str | torch.device | None):  # torch.cuda.amp's scaler starts with init_scale.
+        # The first argument of torch.cuda.amp's scaler is init_scale.
+        if not isinstance(device, str | torch.device | None):
             device, args = None, (device, *args)
         self._comm = comm or current()
         super().__init__(torch.device(device or self._comm.device).type, *args, **kwargs)

@@ -1,7 +1,7 @@
 """``commlayer port``: rewrites torch.distributed scripts to run on any backend, and checks ports made by hand.
 
 `source`, `project` and `values` work out what names mean and which values are ranks or devices. `rules` and `checks`
-ask them. Nothing here imports or runs the user's code.
+query that analysis. Nothing here imports or runs the user's code.
 """
 
 from commlayer.port.runs import Outcome, check, port

@@ -1,4 +1,4 @@
-"""The changes that the rules want in one file. `rewriting` makes them."""
+"""Records the changes that the rules want in one file. `rewriting` applies them."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from commlayer.port import syntax
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 
-# Where a conditional expression or a comparison needs no parentheses.
-_ROOMY = (cst.Assign, cst.AnnAssign, cst.Arg, cst.Return, cst.If, cst.Element, cst.Assert)
+# The parents under which a conditional expression or a comparison needs no parentheses.
+_NO_PARENTHESES = (cst.Assign, cst.AnnAssign, cst.Arg, cst.Return, cst.If, cst.Element, cst.Assert)
 
 
 class Edits:
-    """The first edit of a node stands, and an edit within a node that goes has no effect."""
+    """The edits of one file. The first edit of a node wins, and an edit inside a removed node has no effect."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        #: Each gets the node with the edits below it already made.
+        #: A function for each changed node. It gets the node after the edits below it have been applied.
         self.changes: dict[Node, Callable[[Any], Any]] = {}
         self.additions: dict[Node, list[str]] = collections.defaultdict(list)
         self._gone: set[Node] = set()
@@ -35,11 +35,11 @@ class Edits:
         elif isinstance(new, cst.IfExp | cst.Comparison | cst.UnaryOperation):
             parent = self.source.parent[node]
             is_test = isinstance(parent, cst.IfExp | cst.BooleanOperation) and not isinstance(new, cst.IfExp)
-            new = new if is_test or isinstance(parent, _ROOMY) else cst.parse_expression(f"({code})")
+            new = new if is_test or isinstance(parent, _NO_PARENTHESES) else cst.parse_expression(f"({code})")
         self.change(node, lambda _: new, without=[node])
 
     def change(self, node: Node, function: Callable[[Any], Any], without: Iterable[Node] = ()) -> None:
-        """Rebuild a node. ``without`` names the parts that this drops."""
+        """Rebuild a node with ``function``. ``without`` lists the parts that the function drops."""
         if node not in self.changes and not self.is_gone(node):
             self.changes[node] = function
             self._gone.update(without)
@@ -56,7 +56,7 @@ class Edits:
         self.change(statement, lambda _: cst.RemoveFromParent(), without=[statement])
 
     def drop_arguments(self, call: cst.Call, unwanted: Iterable[Node | None], add: Sequence[str] = ()) -> None:
-        """Take out the arguments that have these values, and add others: each after the last of its kind."""
+        """Remove the arguments with these values, and add others after the last positional or keyword argument."""
         unwanted = set(unwanted)
         keep = [arg.value not in unwanted for arg in call.args]
 
@@ -78,7 +78,7 @@ class Edits:
 
     @property
     def notes(self) -> list[tuple[Node, str]]:
-        """Those on code that stays, or that was removed for the reason which they give."""
+        """Return the notes, except those on code whose parent has been removed."""
         return [(node, advice) for node, advice in self._notes if not self.is_gone(self.source.parent[node])]
 
     def is_gone(self, node: Node) -> bool:
@@ -89,7 +89,7 @@ class Edits:
 
 
 def _with_arguments(call: cst.Call, args: list[cst.Arg]) -> cst.Call:
-    """Keep the call's layout: the last argument carries what stands before the closing parenthesis."""
+    """Replace a call's arguments and keep its layout, including the space before the closing parenthesis."""
     if not args:
         return call.with_changes(args=[], whitespace_before_args=cst.SimpleWhitespace(""))
     old = list(call.args) or [cst.Arg(cst.Name("_"))]
@@ -106,7 +106,7 @@ def _with_arguments(call: cst.Call, args: list[cst.Arg]) -> cst.Call:
 
 
 def _after(arg: cst.Arg, space: cst.BaseParenthesizableWhitespace) -> cst.BaseParenthesizableWhitespace:
-    """Give another argument's line end, with this one's comment in it."""
+    """Return the line end ``space``, with its comment replaced by that of ``arg``."""
     if not isinstance(space, cst.ParenthesizedWhitespace):
         return space
     own = (getattr(arg.comma, "whitespace_after", None), arg.whitespace_after_arg)

@@ -15,7 +15,7 @@ from commlayer.port.syntax import Expression, Node
 
 class Read(NamedTuple):
     variable: str
-    #: Whether a missing variable gives ``default``, or None, and no KeyError.
+    #: Whether a missing variable yields ``default`` or None, instead of a KeyError.
     optional: bool = False
     default: Expression | None = None
 
@@ -40,7 +40,7 @@ class Environ:
 
     @functools.cached_property
     def reads(self) -> dict[Node, Read]:
-        """Every read in the file, the outer before the inner."""
+        """Every read in the file, outer ones first."""
         candidates: list[Node] = [*self._source.all(cst.Subscript), *self._source.all(cst.Call)]
         return {
             node: read for node in sorted(candidates, key=self._source.order.__getitem__) if (read := self.read(node))
@@ -48,12 +48,12 @@ class Environ:
 
     @functools.cached_property
     def assignments(self) -> dict[Node, dict[str, Expression]]:
-        """Every statement in the file that `writes`."""
+        """Every statement in the file that sets variables, with the values that it sets."""
         candidates: list[Node] = [*self._source.all(cst.Assign), *self._source.all(cst.Expr)]
         return {statement: written for statement in candidates if (written := self.writes(statement))}
 
     def writes(self, statement: Node) -> dict[str, Expression]:
-        """Give the variables that a statement sets, if it does nothing else."""
+        """Return the variables that a statement sets, if it does nothing else."""
         pairs: list[tuple[str | None, Expression]] = []
         if isinstance(statement, cst.Assign):
             for target in (each.target for each in statement.targets):
@@ -72,7 +72,7 @@ class Environ:
         return {name: value for name, value in pairs if name} if all(name for name, _ in pairs) else {}
 
     def asks_for(self, test: Node, *, present: bool = True) -> set[str]:
-        """Give the launchers' variables whose presence, or else absence, is all that a test asks about."""
+        """Return the launcher variables that a test checks for presence (or absence), if it checks nothing else."""
         if isinstance(test, cst.BooleanOperation):
             left, right = (self.asks_for(side, present=present) for side in (test.left, test.right))
             return left | right if left and right else set()
@@ -98,7 +98,7 @@ class Environ:
         return set()
 
     def passes_variable(self, call: cst.Call) -> str | None:
-        """Give the launcher's variable in a call such as ``env_int("RANK", "SLURM_PROCID", default=0)``."""
+        """Return the launcher's variable in a call such as ``env_int("RANK", "SLURM_PROCID", default=0)``."""
         given = [part for arg in call.args for part in syntax.elements(arg.value) or [arg.value]]
         variables = [word for part in given if (word := syntax.text(part) or "").isidentifier()]
         getters = {names.GETTER_FOR.get(variable) for variable in variables}

@@ -30,7 +30,7 @@ class Unreadable(Exception):
 
 
 def python_files(paths: Iterable[Path]) -> list[Path]:
-    """Give the named files, and the ``.py`` files in the named folders, each once."""
+    """Return the named files, and the ``.py`` files in the named folders, each once."""
     found: dict[str, Path] = {}
     for path in paths:
         if not path.exists():
@@ -70,7 +70,7 @@ def read(path: Path) -> tuple[bytes, cst.Module]:
 
 
 def parse(raw: bytes) -> cst.Module:
-    """Python's own parser explains faults better, and refuses the nesting that would overflow libcst's stack."""
+    """Parse with ``ast`` first, which explains errors better and refuses nesting that would overflow libcst."""
     fault = None
     try:
         with warnings.catch_warnings():
@@ -86,7 +86,7 @@ def parse(raw: bytes) -> cst.Module:
         if "too many" in str(error):
             raise fault from None
     try:
-        return cst.parse_module(raw)  # It also knows syntax that is newer than this Python.
+        return cst.parse_module(raw)  # libcst also knows syntax that is newer than this Python.
     except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, ValueError, LookupError) as error:
         raise fault or Unreadable(f"libcst cannot parse it: {str(error).splitlines()[0]}") from None
 
@@ -100,7 +100,7 @@ def _limit_depth(tree: ast.AST) -> None:
 
 
 def replace_all(contents: Mapping[Path, bytes]) -> None:
-    """Write every file in full beside the old one, and only then swap them in. Links and permissions are kept."""
+    """Write every new file beside its old one, and only then rename them all. Links and permissions are kept."""
     scratch: dict[Path, Path] = {}
     path = None
     try:

@@ -1,4 +1,4 @@
-"""One thing to tell the user about a line."""
+"""A finding: one message to the user about a line."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from commlayer.port.syntax import Node
 class Finding(NamedTuple):
     path: Path
     line: int
-    #: Empty for advice on what the port left.
+    #: The check's code, such as CL101. It is empty for advice on what the port has left.
     code: str
     message: str
 
@@ -30,6 +30,6 @@ def found(source: Source, node: Node, code: str, message: str) -> Finding:
 
 
 def shown(node: Node) -> str:
-    """Give an expression on one short line."""
+    """Return an expression on one short line."""
     text = " ".join(syntax.code(node).split())
     return text if len(text) <= 50 else f"{text[:47]}..."

@@ -17,9 +17,9 @@ _DEVICES = re.compile(r"(cuda_|gpu_|visible_)?devices|(gpu|device)_(ids|list)|gp
 class Flag(NamedTuple):
     call: cst.Call
     spellings: list[str]
-    #: The first long one.
+    #: The first long spelling.
     spelling: str
-    #: The attribute that argparse stores it in.
+    #: The attribute in which argparse stores the flag.
     dest: str
 
     def option(self, keyword: str) -> cst.BaseExpression | None:
@@ -35,7 +35,7 @@ class Flag(NamedTuple):
 
     @property
     def may_list_devices(self) -> bool:
-        """A single number is a count of GPUs as often as an index."""
+        """Whether the flag may list GPUs. A single number does not count, since it is as often a count as an index."""
         default = self.option("default")
         is_count = syntax.is_name(self.option("type"), "int") and self.option("nargs") is None
         return bool(_DEVICES.fullmatch(self.dest)) and not is_count and syntax.number(default) is None

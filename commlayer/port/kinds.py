@@ -1,4 +1,4 @@
-"""What a value can be, as far as porting cares, and what operators make of it."""
+"""The kinds of value that the porter tracks, such as ranks and devices, and how operators combine them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from commlayer.port import names, syntax
 
 
 class Kind(enum.IntFlag):
-    """A variable has every kind that any assignment gives it."""
+    """A set of kinds. A variable has every kind that any of its assignments gives it."""
 
     NONE = 0
     RANK = enum.auto()
@@ -27,22 +27,22 @@ class Kind(enum.IntFlag):
     MULTIPLE = enum.auto()
     WORLD_SIZE = enum.auto()
     GPU_COUNT = enum.auto()
-    #: From a command-line flag, or from arithmetic on the job's size: not the launcher's word alone.
+    #: A value from a command-line flag, or from arithmetic on the job's size, and not from the launcher alone.
     OWN = enum.auto()
-    #: A device or its name that follows from the rank.
+    #: A device, or a device's name, that depends on the rank.
     DEVICE = enum.auto()
     #: The CPU, by the script's own choice.
     CPU = enum.auto()
     HAS_GPU = enum.auto()
     BACKEND_FLAG = enum.auto()
     DEVICES_FLAG = enum.auto()
-    #: Tests of the rank: one that rank 0 passes, and one that it fails.
+    #: Tests of the rank: one that rank 0 passes, and one that rank 0 fails.
     ON_FIRST = enum.auto()
     ON_OTHERS = enum.auto()
     TORCH_OP = enum.auto()
     COMMUNICATOR = enum.auto()
     MPI_COMMUNICATOR = enum.auto()
-    #: A model with ``.module``, and one that ``with_bagua`` left without.
+    #: A wrapped model, which has ``.module``, and the result of ``with_bagua``, which does not.
     WRAPPED = enum.auto()
     WITH_BAGUA = enum.auto()
 
@@ -99,7 +99,7 @@ def arithmetic(node: cst.BinaryOperation, left: Kind, right: Kind) -> Kind:
 
 
 def compared(operator: cst.BaseCompOp, other: cst.BaseExpression) -> Kind:
-    """Judge ``rank <operator> other``. A comparison with -1 or None only asks whether the job is distributed."""
+    """Classify the test ``rank <operator> other``. A comparison with -1 or None only asks if the job is distributed."""
     listed = syntax.elements(other)
     values = [syntax.number(each) for each in ([other] if listed is None else listed)]
     if set(values) <= {-1} or syntax.is_name(other, "None") or isinstance(operator, cst.Is | cst.IsNot):
@@ -113,6 +113,6 @@ def compared(operator: cst.BaseCompOp, other: cst.BaseExpression) -> Kind:
 
 
 def as_test(kind: Kind, outcome: bool = True) -> Kind:
-    """Give the ranks on which a value of this kind has a truth value."""
+    """Return the ranks on which a value of this kind has the truth value ``outcome``."""
     test = kind & Kind.RANK_TEST or (Kind.ON_OTHERS if kind & Kind.ANY_RANK else Kind.NONE)
     return test if outcome or test in (Kind.NONE, Kind.RANK_TEST) else test ^ Kind.RANK_TEST

@@ -1,6 +1,6 @@
-"""Reports the launchers' variables that a ported file still depends on.
+"""Reports the launcher variables that a ported file still depends on.
 
-This looks at the ported text, since what only fed the old set-up is gone by then.
+This looks at the ported text, from which the code that only served the old set-up has been removed.
 """
 
 from __future__ import annotations

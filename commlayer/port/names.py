@@ -66,7 +66,7 @@ _STARRED = re.compile(
     r"(init|destroy)_process_group|get_(rank|world_size|local_rank)|new_group|ReduceOp|barrier|broadcast\w*|reduce\w*"
     r"|all_?(reduce|gather|to_?all)\w*|gather\w*|scatter\w*"
 )
-#: What other star imports may bring in, each with a word from the name of its module.
+#: Other names that a star import may bring in, each with a word from its module's name.
 _HOMES = {
     "DistributedDataParallel": "parallel",
     "DistributedSampler": "data",

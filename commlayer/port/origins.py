@@ -1,6 +1,6 @@
-"""Tells a GPU index that is always the rank's from one that the user may choose.
+"""Distinguishes a GPU index that is always the rank's from one that the user may choose.
 
-`values` says what a variable may hold. An index can be replaced only if it holds nothing else, on any path.
+`values` finds what a variable may hold. An index can be replaced only if it holds the rank's GPU on every path.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 from commlayer.port.values import Values
 
-#: The origin of every value that is not seen to be a rank.
+#: The origin of every value that is not known to be a rank.
 _UNKNOWN = object()
-#: Without a launcher these mean the first GPU or none, as the rank's device does.
+#: Defaults for a run without a launcher. They mean the first GPU or the CPU, as the rank's device then does.
 _NEUTRAL = re.compile(r"""["']?(0|-1|cpu|cuda(:0)?)["']?""")
-#: The usual names of argparse's result. Other objects but ``self`` may get their attributes from a file.
+#: The usual names of argparse's result. Any other object, except ``self``, may get its attributes from a file.
 _PARSED = re.compile(r"_?(args?|opts?|options|flags)", re.IGNORECASE)
 
 
@@ -54,7 +54,7 @@ class Origins:
         return self._chosen.isdisjoint(self._of(source, node))
 
     def switches_gpu(self, source: Source) -> bool:
-        """Whether a file's program may make another GPU than the rank's the current one."""
+        """Whether a file's program may make a GPU other than the rank's the current one."""
         return self._current_gpu(source) in self._chosen
 
     def _current_gpu(self, source: Source) -> Hashable:
@@ -71,7 +71,7 @@ class Origins:
             stack += self._feeds.pop(key, ())
 
     def _other_inflows(self, source: Source) -> Iterator[tuple[Hashable, Node | None]]:
-        """Give what variables get that `values` does not follow. None stands for any value."""
+        """Yield the values that reach variables in ways that `values` does not follow. None stands for any value."""
         values = self._values
         for flag in values.flags[source]:
             if not flag.is_local_rank or flag.option("default") is not None:
@@ -81,12 +81,12 @@ class Origins:
                 value for home, value in values.assigned(variable) if not isinstance(home.parent.get(value), cst.Param)
             ]
             if len(given) < len(variable.bindings) - bool(values.of_key(variable) & Kind.INDEX):
-                yield variable, None  # A loop binds it, or a caller that is not in sight.
+                yield variable, None  # A loop or an unknown caller binds the variable.
             if isinstance(variable.scope, cst.ClassDef):
                 yield from ((values.attribute(source, variable.name), value) for value in given)
 
     def _of(self, source: Source, node: Node) -> Iterator[Hashable]:
-        """Give the variables and results that an expression may take its value from."""
+        """Yield the variables and results that an expression may take its value from."""
         values, parts = self._values, self._parts(source, node)
         if parts is not None:
             yield from (origin for part in parts for origin in self._of(source, part))
@@ -107,7 +107,7 @@ class Origins:
             yield _UNKNOWN
 
     def _parts(self, source: Source, node: Node) -> list[Node] | None:
-        """Give the expressions whose value an expression passes on, or None if it is not of that kind."""
+        """Return the subexpressions whose value an expression passes on, or None if it computes its own."""
         values = self._values
         if syntax.is_name(node, "None"):
             return []
@@ -126,7 +126,7 @@ class Origins:
         return None
 
     def _may_be_loaded(self, source: Source, node: Node, key: Hashable) -> bool:
-        """As ``config.gpu`` may, or a tensor's ``device``, though the code assigns a rank to that name somewhere."""
+        """Return whether an attribute such as ``config.gpu`` may come from outside the code, such as from a file."""
         if not isinstance(node, cst.Attribute | cst.Subscript) or not isinstance(key, tuple):
             return False
         owner = syntax.last_name(node.value)

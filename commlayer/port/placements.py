@@ -18,7 +18,7 @@ _NO_TENSORS = ("torch.amp.", "torch.cuda.amp.", "torch.GradScaler", "torch.autoc
 
 
 def device_arguments(project: Project, source: Source) -> Iterator[Expression]:
-    """Give each argument that torch takes as a device, whether it is a device, a name or an index."""
+    """Yield each argument that torch takes as a device, whether it is a device, a name or an index."""
     for call in source.all(cst.Call):
         name, method = project.name(source, call.func), syntax.method(call)
         if name.startswith(_NO_TENSORS) or project.callee(source, call.func):
@@ -33,7 +33,7 @@ def device_arguments(project: Project, source: Source) -> Iterator[Expression]:
 
 
 def device_constructions(project: Project, source: Source) -> Iterator[tuple[Expression, Expression]]:
-    """Give each ``torch.device`` or device name that is made from an index, with that index."""
+    """Yield each ``torch.device`` or device name that is made from an index, with that index."""
     for call in project.calls(source, "torch.device"):
         given = syntax.argument(call, "index", 1) or syntax.argument(call, "device", 0)
         if given is not None and syntax.text(syntax.argument(call, "type", 0)) != "cpu":
@@ -49,7 +49,7 @@ def device_constructions(project: Project, source: Source) -> Iterator[tuple[Exp
 
 
 def device_name(node: Node) -> list[Expression] | None:
-    """Give what is filled into ``f"cuda:{n}"``, ``"cuda:%d" % n``, ``"cuda:{}".format(n)`` or ``"cuda:" + str(n)``."""
+    """Return the ``n`` in ``f"cuda:{n}"``, ``"cuda:%d" % n``, ``"cuda:{}".format(n)`` or ``"cuda:" + str(n)``."""
     if isinstance(node, cst.FormattedString):
         filled = [part.expression for part in node.parts if isinstance(part, cst.FormattedStringExpression)]
         shape = "".join(part.value if isinstance(part, cst.FormattedStringText) else "{}" for part in node.parts)
@@ -62,6 +62,6 @@ def device_name(node: Node) -> list[Expression] | None:
 
 
 def wrapped_devices(call: cst.Call) -> list[Expression]:
-    """Give the devices in a DDP call's ``device_ids``."""
+    """Return the devices in a DDP call's ``device_ids``."""
     ids = syntax.argument(call, "device_ids", 1)
     return [device for arm in syntax.arms(ids) for device in syntax.elements(arm) or ()] if ids else []

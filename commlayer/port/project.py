@@ -1,4 +1,4 @@
-"""What a name stands for, through aliases and across the files of a project."""
+"""Resolves names, through aliases and across the files of a project."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ class Project:
             for other in imported - {source}:
                 self.importers[other].add(source)
         self._taken: dict[Source, set[str]] = {}
-        #: The files that imports connect with each, in either direction. Attributes are matched by name within them.
+        #: For each file, the files that imports connect it with, in either direction. Attributes are matched by name
+        #: there.
         self.program = self._programs()
         self._methods: dict[tuple[Source, str], list[Function]] = collections.defaultdict(list)
         for node, source in self.home.items():
@@ -46,7 +47,7 @@ class Project:
                 self._methods[self.program[source][0], node.name.value].append(node)
 
     def name(self, source: Source, node: Node) -> str:
-        """Give the usual dotted name of a library's or a built-in object, and nothing for others."""
+        """Return the canonical dotted name of a library's or a built-in object, and an empty string for others."""
         if node not in self._names:
             meaning = self.meaning(source, node)
             self._names[node] = meaning if isinstance(meaning, str) else ""
@@ -68,7 +69,7 @@ class Project:
         return self._of_variable(source.variable[node]) if node in source.variable else None
 
     def callee(self, source: Source, func: Node) -> tuple[Function, bool] | None:
-        """Give the project's function that a call runs, and whether it gets a ``self`` before the arguments."""
+        """Return the project's function that a call runs, and whether it gets ``self`` before the arguments."""
         meaning = self.meaning(source, func)
         if isinstance(meaning, cst.ClassDef):
             return self._method(meaning, "__init__")
@@ -90,7 +91,7 @@ class Project:
         return (method.bindings[0], True) if method and isinstance(method.bindings[0], Function) else None
 
     def taken_from(self, source: Source) -> set[str]:
-        """Give the names that other files may take from a module."""
+        """Return the names that other files may import or read from a module."""
         if source not in self._taken:
             taken = self._taken[source] = set()
             for other in self.importers[source]:
@@ -105,13 +106,13 @@ class Project:
         return self._taken[source]
 
     def origin(self, variable: Variable) -> Variable:
-        """Give the variable of another file that this one imports, or itself."""
+        """Return the variable of another file that this one imports, or else the variable itself."""
         meaning = self._of_variable(variable) if not variable.bindings or _import_of(variable) else None
         return meaning if isinstance(meaning, Variable) else variable
 
     def _of_variable(self, variable: Variable) -> Meaning:
         if variable not in self._meanings:
-            self._meanings[variable] = None  # Imports may run in a circle.
+            self._meanings[variable] = None  # A placeholder stops the recursion in circular imports.
             self._meanings[variable] = self._follow(variable)
         return self._meanings[variable]
 
@@ -159,14 +160,14 @@ class Project:
         return self._member(owner, name)
 
     def _dotted(self, source: Source, dots: int, name: str) -> Meaning:
-        """Give what an import binds."""
+        """Return what an import binds."""
         module, _, last = name.rpartition(".")
         if dots or module:
             return self._member(self._module(source, dots, module), last)
         return self._top_level(source, name)
 
     def _module(self, source: Source, dots: int, name: str) -> Meaning:
-        """As in Python, the parts of a module's name are files and folders, whatever their package defines."""
+        """Resolve a module's name. As in Python, its parts are files and folders, whatever their package defines."""
         parts = name.split(".") if name else []
         meaning: Meaning
         if dots:

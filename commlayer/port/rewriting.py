@@ -1,4 +1,4 @@
-"""Builds the tree that has a file's edits. No comment is lost."""
+"""Applies a file's edits to its tree, without losing any comment."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _Rewriter(cst.CSTTransformer):
         super().__init__()
         self._edits, self._source = edits, edits.source
         self._above: set[Node] = set()
-        #: The statements of blocks that hold an edit themselves, not only in a block below them.
+        #: The statements that contain an edit directly, and not only in a nested block.
         self._edited: set[Node] = set()
         for node in (*edits.changes, *edits.additions):
             path = [node, *self._source.ancestors(node)]
@@ -55,7 +55,7 @@ class _Rewriter(cst.CSTTransformer):
             return updated
         new = [] if isinstance(updated, cst.RemovalSentinel) else [updated]
         self._results[original] = [*new, *self._results.get(original, ())]
-        return original  # The block puts the results in its place, since it has to move comments between them.
+        return original  # `_block` substitutes the results, because it has to move comments between statements.
 
     def _line(self, original: Any, updated: Any) -> Any:
         if not isinstance(updated, cst.SimpleStatementLine | cst.SimpleStatementSuite):
@@ -88,7 +88,9 @@ class _Rewriter(cst.CSTTransformer):
 def _without_empty_branches(branch: cst.If) -> cst.If | cst.RemovalSentinel:
     if isinstance(branch.orelse, cst.Else) and not branch.orelse.body.body:
         branch = branch.with_changes(orelse=None)
-    return branch if branch.body.body or branch.orelse or syntax.may_act(branch.test) else cst.RemoveFromParent()
+    return (
+        branch if branch.body.body or branch.orelse or syntax.has_side_effects(branch.test) else cst.RemoveFromParent()
+    )
 
 
 def _comments(nodes: Iterable[Node]) -> list[str]:
@@ -96,7 +98,7 @@ def _comments(nodes: Iterable[Node]) -> list[str]:
 
 
 def _lost_lines(old: Any, new: list[Any], *, first: bool) -> list[cst.EmptyLine]:
-    """Give the comments that an edit dropped, each on a line of its own, after a removed statement's blank lines."""
+    """Return the comments that an edit dropped, each on its own line, after a removed statement's blank lines."""
     lines = [] if new or first else [line for line in old.leading_lines if not line.comment]
     leading = [line.comment.value for line in old.leading_lines if line.comment]
     rest = _comments([old.with_changes(leading_lines=())])
@@ -113,7 +115,7 @@ def _has_blank(lines: list[cst.EmptyLine]) -> bool:
 
 
 def _joined(carried: list[cst.EmptyLine], own: list[cst.EmptyLine]) -> list[cst.EmptyLine]:
-    """Two runs of blank lines that a removal brings together become the longer of them."""
+    """Join two runs of leading lines. If a removal brings blank lines together, only the longer run is kept."""
     blank = next((index for index, line in enumerate(own) if line.comment), len(own))
     trailing = next((index for index, line in enumerate(reversed(carried)) if line.comment), len(carried))
     return [*carried, *own[min(blank, trailing) :]]

@@ -1,4 +1,4 @@
-"""A port or a check of some files, from reading them to what the user is told. Nothing is written here."""
+"""Runs a port or a check of some files, from reading them to the findings. Nothing is written here."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from commlayer.port.tidy import tidied
 from commlayer.port.values import Values
 
 UNREADABLE = "CL001"
-#: Most ports take two: one that edits, and one that finds nothing more.
+#: Most ports take two passes: one that edits, and one that finds nothing more.
 _MOST_PASSES = 8
 
 
@@ -30,7 +30,7 @@ _MOST_PASSES = 8
 class Outcome:
     #: The old and the new content of each file that changes.
     changed: dict[Path, tuple[bytes, bytes]] = dataclasses.field(default_factory=dict)
-    #: What is left for the user, by the lines of the old content.
+    #: What is left for the user to do, with the line numbers of the old content.
     findings: list[Finding] = dataclasses.field(default_factory=list)
     #: The scripts to start, each with whether it starts its own ranks.
     entry_points: dict[Path, bool] = dataclasses.field(default_factory=dict)
@@ -45,14 +45,17 @@ class Outcome:
 
 
 def check(paths: Sequence[Path]) -> list[Finding]:
-    with _room_for_trees():
+    with _large_trees():
         _, values, unreadable = _analyse(paths)
         return _in_order([*unreadable, *checks.findings(values)])
 
 
 def port(paths: Sequence[Path]) -> Outcome:
-    """An edit can make another one safe, so the rules run until they change nothing. A second port then has no work."""
-    with _room_for_trees():
+    """Port the files.
+
+    One edit can enable another, so the rules repeat until nothing changes, and a port is idempotent.
+    """
+    with _large_trees():
         contents, values, findings = _analyse(paths)
         originals, mistakes = {source.path: raw for source, raw in contents.items()}, list(checks.findings(values))
         outcome = Outcome()
@@ -67,7 +70,7 @@ def port(paths: Sequence[Path]) -> Outcome:
                     findings.append(_left_alone(source.path, error))
                 results[result] = new
                 if number == 0 or new != old:
-                    findings += _at_first_lines(source, edits.notes, old, originals[source.path])
+                    findings += _at_original_lines(source, edits.notes, old, originals[source.path])
             if results.keys() == contents.keys():
                 break
             contents, values = results, Values(Project(list(results)))
@@ -76,22 +79,22 @@ def port(paths: Sequence[Path]) -> Outcome:
                 outcome.changed[source.path] = originals[source.path], new
             if source in survey.distributed or source in survey.on_horovod:
                 left = variables_left(source, values.environ[source])
-                findings += _at_first_lines(source, list(left), new, originals[source.path])
-        kept = (each for each in mistakes if each.code not in checks.MENDED_BY_PORT or each.path not in outcome.changed)
+                findings += _at_original_lines(source, list(left), new, originals[source.path])
+        kept = (each for each in mistakes if each.code not in checks.FIXED_BY_PORT or each.path not in outcome.changed)
         outcome.findings = _in_order([*findings, *kept])
         outcome.entry_points = dict(_entry_points(survey, contents))
         return outcome
 
 
-def _at_first_lines(source: Source, notes: list[tuple[Node, str]], content: bytes, original: bytes) -> list[Finding]:
-    """Give notes on a file's present content by the lines of its original."""
+def _at_original_lines(source: Source, notes: list[tuple[Node, str]], content: bytes, original: bytes) -> list[Finding]:
+    """Turn notes on a file's current content into findings with the line numbers of its original."""
     diff = Diff(content, original) if notes else None
     return [Finding(source.path, diff.new_line(source.line(node)), "", advice) for node, advice in notes if diff]
 
 
 @contextlib.contextmanager
-def _room_for_trees() -> Iterator[None]:
-    """libcst recurses through long expressions, and the collector would scan all the live trees again and again."""
+def _large_trees() -> Iterator[None]:
+    """Raise the recursion limit for long expressions, and pause the garbage collector, which rescans all trees."""
     limit, collects = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(max(limit, 10 * files.DEEPEST))
     gc.disable()
@@ -137,7 +140,7 @@ def _ported(old: bytes, edits: Edits, values: Values) -> tuple[bytes, Source]:
 
 
 def _with_same_ending(old: bytes, printed: bytes, new: bytes) -> bytes:
-    """libcst drops the last line end of a file whose lines end in a bare CR."""
+    """Restore the last line end, which libcst drops from a file whose lines end in a bare CR."""
     if not old.startswith(printed):
         raise files.Unreadable("libcst would not keep its layout")
     return new + old[len(printed) :]
@@ -154,5 +157,5 @@ def _entry_points(survey: rules.Survey, contents: dict[Source, bytes]) -> Iterat
 
 
 def _in_order(findings: list[Finding]) -> list[Finding]:
-    """Keep one finding of a code for each line."""
+    """Sort the findings, and keep one of each code for a line."""
     return sorted({(each.path, each.line, each.code or each.message): each for each in findings}.values())

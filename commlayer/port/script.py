@@ -33,11 +33,11 @@ class Script:
         return self.values.key(self.source, node)
 
     def references(self, *wanted: str) -> list[Node]:
-        """Give each use of a library's object, called or not."""
+        """Return each use of a library's object, called or not."""
         candidates: list[Node] = [*self.source.all(cst.Name), *self.source.all(cst.Attribute)]
         return [node for node in candidates if self.name(node) in wanted and not self.source.is_target(node)]
 
     def statement(self, call: Node) -> cst.Expr | None:
-        """Give the statement that is this call and no more."""
+        """Return the statement that consists of this call alone, if there is one."""
         parent = self.source.parent[call]
         return parent if isinstance(parent, cst.Expr) else None

@@ -1,4 +1,4 @@
-"""Sets the backend in a project's settings file, keeping the rest of it."""
+"""Sets the backend in a project's settings file, and keeps the rest of the file."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from commlayer.errors import ConfigError
 
 
 def with_backend(paths: Sequence[Path], backend: str) -> tuple[Path, bytes, bytes]:
-    """Give the settings file that applies to ``paths``, or a new one at their top, with its old and new content."""
+    """Return the settings file for ``paths``, which may be a new one, with its old and new content."""
     folders = [path.absolute() if path.is_dir() else path.absolute().parent for path in paths]
     top = Path(os.path.commonpath([os.path.normpath(folder) for folder in folders]))
-    # A script in a subfolder is started from the project's root, which a file beside the script would not reach.
+    # Put a new file in the project's root, where scripts are started. A file in a subfolder would not be found.
     is_root = any((Path.cwd() / mark).exists() for mark in (".git", "pyproject.toml", "setup.py"))
     root = Path.cwd() if is_root and top.is_relative_to(Path.cwd()) else top
     file = find_settings_file(top) or root / "commlayer.toml"
     old = b""
     if file.exists():
-        read_settings_file(file)  # It explains a fault.
+        read_settings_file(file)  # This raises a clear error if the file is faulty.
         old = file.read_bytes()
     return file, old, _edited(old, file, backend)
 

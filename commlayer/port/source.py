@@ -1,4 +1,4 @@
-"""One file's tree, with what libcst does not record: parents, order, and which variable a name means.
+"""One file's tree, with what libcst does not record: parents, order, and the variable that each name refers to.
 
 libcst's own scope analysis takes several times as long as the rest of a port.
 """
@@ -31,9 +31,9 @@ _SCOPES = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
 class Variable:
     name: str
     source: Source
-    #: The module, function or class that it belongs to.
+    #: The module, function or class that the variable belongs to.
     scope: Node
-    #: Each place that binds it: an assignment's target, a Param, an ImportAlias, or a definition.
+    #: Each place that binds the variable: an assignment's target, a Param, an ImportAlias, or a definition.
     bindings: list[Node] = dataclasses.field(default_factory=list)
     reads: list[cst.Name] = dataclasses.field(default_factory=list)
 
@@ -46,9 +46,9 @@ class Source:
     def __init__(self, path: Path, module: cst.Module) -> None:
         self.path, self.module = path, module
         self.parent: dict[Node, Node] = {}
-        #: Each node's place in a walk, which for statements is their order in the file.
+        #: Each node's index in a pre-order walk. For statements, that is their order in the file.
         self.order: dict[Node, int] = {}
-        #: By the node that reads or binds it.
+        #: The variable of each node that reads or binds one.
         self.variable: dict[Node, Variable] = {}
         self.variables: dict[tuple[Node, str], Variable] = {}
         self.scope: dict[Node, Node] = {module: module}
@@ -67,11 +67,11 @@ class Source:
         return node is outer or any(ancestor is outer for ancestor in self.ancestors(node))
 
     def block(self, node: Node) -> Node:
-        """Give the innermost block around a node, which may be the module."""
+        """Return the innermost block around a node, which may be the module."""
         return next(outer for outer in self.ancestors(node) if isinstance(outer, _BLOCKS))
 
     def conditions(self, node: Node) -> Iterator[tuple[Expression, bool]]:
-        """Give each test around a node in its own function, with the outcome that leads to the node."""
+        """Yield each test around a node in its own function, with the outcome that leads to the node."""
         for parent in self.ancestors(node):
             if isinstance(parent, _SCOPES):
                 return
@@ -89,7 +89,7 @@ class Source:
         return isinstance(parent, cst.AsName | cst.Del) or (isinstance(parent, _TARGETS) and parent.target is node)
 
     def assigned(self, target: Node) -> Expression | None:
-        """Give the expression that a plain assignment stores in a target."""
+        """Return the expression that a plain assignment stores in a target."""
         parent = self.parent[target]
         if isinstance(parent, cst.Element):
             pattern = self.parent[parent]
@@ -99,7 +99,7 @@ class Source:
         return holder.value if isinstance(holder, cst.Assign | cst.AnnAssign | cst.NamedExpr) else None
 
     def imported(self, alias: cst.ImportAlias) -> tuple[int, str]:
-        """Give the number of leading dots and the dotted name of what an import binds."""
+        """Return the number of leading dots and the dotted name of what an import binds."""
         statement, name = self.parent[alias], alias.evaluated_name
         if not isinstance(statement, cst.ImportFrom):
             return 0, name if alias.asname else name.partition(".")[0]

@@ -1,4 +1,4 @@
-"""Small questions about libcst nodes."""
+"""Small queries on libcst nodes."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _LAYOUT = frozenset(
     {"lpar", "rpar", "lbracket", "rbracket", "lbrace", "rbrace", "comma", "semicolon", "dot", "equal", "colon"}
     | {"leading_lines", "lines_after_decorators", "header", "footer", "operator", "relative", "star", "asynchronous"}
 )
-#: The last names of calls that a test may make only to ask something.
-_QUESTION = re.compile(
+#: The last names of calls that are assumed to have no side effects.
+_PURE_CALL = re.compile(
     r"_*(is|has|get|use)(_\w+)?|isinstance|(has|get)attr|getenv|keys|device_count|(local_|world_)?(rank|size)"
     r"|int|str|bool|len|any|all|lower|(starts|ends)with"
 )
@@ -41,7 +41,7 @@ def children(node: Node, *, layout: bool = False) -> Iterator[Node]:
 
 
 def walk(node: Node, *, layout: bool = False) -> Iterator[Node]:
-    """Give a node and all below it, each before its children."""
+    """Yield a node and all below it, each before its children."""
     stack = [node]
     while stack:
         yield (node := stack.pop())
@@ -53,20 +53,20 @@ def code(node: Node) -> str:
 
 
 def text(node: Node | None) -> str | None:
-    """Give the value of a plain string literal."""
+    """Return the value of a plain string literal."""
     value = node.evaluated_value if isinstance(node, cst.SimpleString) and "\\" not in node.value else None
     return value if isinstance(value, str) else None
 
 
 def number(node: Node | None) -> int | None:
-    """Give the value of an integer literal, which may be negative."""
+    """Return the value of an integer literal, which may be negative."""
     if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Minus):
         return None if (value := number(node.expression)) is None else -value
     return node.evaluated_value if isinstance(node, cst.Integer) else None
 
 
 def literal(node: Node | None) -> int | None:
-    """Give the number in ``-1`` or ``"-1"``."""
+    """Return the number in ``-1`` or ``"-1"``."""
     digits = text(node) or ""
     return int(digits) if digits.removeprefix("-").isdecimal() else number(node)
 
@@ -76,7 +76,7 @@ def is_name(node: Node | None, *names: str) -> bool:
 
 
 def last_name(node: Node | None) -> str:
-    """Give ``gpu`` for ``gpu``, ``args.gpu`` and ``args["gpu"]``, and nothing for other nodes."""
+    """Return ``gpu`` for ``gpu``, ``args.gpu`` and ``args["gpu"]``, and an empty string for other nodes."""
     if isinstance(node, cst.Subscript):
         return text(index(node)) or ""
     return node.value if isinstance(node, cst.Name) else node.attr.value if isinstance(node, cst.Attribute) else ""
@@ -96,7 +96,7 @@ def method(call: cst.Call) -> str:
 
 
 def receiver(node: Node | None, *methods: str) -> Expression | None:
-    """Give ``x`` in ``x.f(...)``, if ``f`` is one of these methods."""
+    """Return ``x`` in ``x.f(...)``, if ``f`` is one of these methods."""
     func = node.func if isinstance(node, cst.Call) else None
     return func.value if isinstance(func, cst.Attribute) and func.attr.value in methods else None
 
@@ -114,14 +114,14 @@ def argument(call: cst.Call, keyword: str, position: int | None = None) -> Expre
 
 
 def comparison(node: Node) -> tuple[Expression, cst.BaseCompOp, Expression] | None:
-    """Give the three parts of a comparison that is no chain."""
+    """Return the three parts of a comparison, unless it is a chain."""
     if isinstance(node, cst.Comparison) and len(node.comparisons) == 1:
         return node.left, node.comparisons[0].operator, node.comparisons[0].comparator
     return None
 
 
 def arms(node: Node) -> list[Node]:
-    """Give the values that a conditional expression chooses from. Any other node is its own only arm."""
+    """Return the values that a conditional expression chooses from. Any other node is its own only arm."""
     return [*arms(node.body), *arms(node.orelse)] if isinstance(node, cst.IfExp) else [node]
 
 
@@ -129,16 +129,16 @@ def negated(node: Node) -> Expression | None:
     return node.expression if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not) else None
 
 
-def may_act(test: Node) -> bool:
-    """Whether a test has to run even if nothing depends on its outcome, as in ``if set_up(args):``."""
+def has_side_effects(test: Node) -> bool:
+    """Whether a test may have side effects, and so must run even if its branches are empty: ``if set_up(args):``."""
     return any(
         isinstance(node, cst.NamedExpr | cst.Await | cst.Yield)
-        or (isinstance(node, cst.Call) and not _QUESTION.fullmatch(last_name(node.func)))
+        or (isinstance(node, cst.Call) and not _PURE_CALL.fullmatch(last_name(node.func)))
         for node in walk(test)
     )
 
 
 def statements(suite: Node) -> list[Node]:
-    """Give a block's statements, with each line taken apart at its semicolons."""
+    """Return a block's statements, with each line taken apart at its semicolons."""
     body: Sequence[Node] = getattr(suite, "body", ())
     return [part for line in body for part in (line.body if isinstance(line, cst.SimpleStatementLine) else (line,))]

@@ -16,7 +16,7 @@ from commlayer.port.rewriting import rewritten
 from commlayer.port.source import Source, Variable
 from commlayer.port.syntax import Node
 
-# Calls whose only effect is their result, or a question to the scheduler.
+# Calls with no side effects, including queries to the scheduler.
 _HARMLESS = re.compile(
     r"int|str|len|list|tuple|map|max|min|bool|os\.(getenv|environ\.get|path\.\w+)|socket\.get\w+|re\.\w+"
     r"|subprocess\.(getoutput|check_output)|commlayer\.(get_\w+|is_launched|device_count)|(datetime\.)+timedelta"
@@ -30,13 +30,13 @@ def tidied(before: Source, module: cst.Module, used_elsewhere: Callable[[Variabl
     old = _by_place(before)
     source = Source(before.path, module)
     project, edits = Project([source]), Edits(source)
-    # Only what the port made useless goes. What was never read is the author's business.
+    # Remove only what the port has made unused. A variable that was never read is left alone.
     removable = {
         variable
         for place, variable in _by_place(source).items()
         if place in old and old[place].reads and not used_elsewhere(old[place])
     }
-    # These variables can be read without their names showing.
+    # locals(), globals() and class attributes can read a variable without naming it.
     open_scopes = {source.scope[call] for call in project.calls(source, "locals", "vars") if not call.args}
     open_scopes |= {*source.all(cst.ClassDef), *[module] * bool(project.calls(source, "globals", "exec", "eval"))}
     removable -= {variable for variable in removable if variable.scope in open_scopes and not variable.is_import}
@@ -61,7 +61,7 @@ def tidied(before: Source, module: cst.Module, used_elsewhere: Callable[[Variabl
 
 
 def _by_place(source: Source) -> dict[Hashable, Variable]:
-    """Name each variable in a way that holds from the old tree to the new."""
+    """Key each variable by its scope's path and its name, which are the same in the old and the new tree."""
     seen: collections.Counter[Hashable] = collections.Counter()
     places: dict[Node, Hashable] = {source.module: ()}
     scopes: list[cst.FunctionDef | cst.ClassDef] = [*source.all(cst.FunctionDef), *source.all(cst.ClassDef)]
@@ -107,7 +107,7 @@ def _needs_import(source: Source, name: str, old: dict[Hashable, Variable]) -> b
 
 
 def _with_imports(module: cst.Module, needed: list[str]) -> cst.Module:
-    """Put them after the imports at the top, or after the docstring."""
+    """Add imports after those at the top of the module, or after its docstring."""
     body, place = list(module.body), 0
     for position, line in enumerate(body):
         first = line.body[0] if isinstance(line, cst.SimpleStatementLine) else None

@@ -31,7 +31,7 @@ class _Flow(NamedTuple):
     target: Hashable
     source: Source
     value: Node
-    #: Which of the values in a returned tuple.
+    #: The index of the value in a returned tuple.
     position: int | None = None
 
 
@@ -53,7 +53,7 @@ class Values:
             for flow in self._spawned(source):
                 self._inflows[flow.target].append(flow)
         self.flows = [flow for flows in self._inflows.values() for flow in flows]
-        self._settle()
+        self._propagate()
 
     def key(self, source: Source, node: Node) -> Hashable | None:
         """Identify the variable or attribute that a node reads or writes."""
@@ -73,7 +73,7 @@ class Values:
         return [*own, *self.attribute_reads.get(key, ())]
 
     def assigned(self, key: Hashable) -> list[tuple[Source, Node]]:
-        """Give the expressions whose values a variable or attribute takes."""
+        """Return the expressions whose values a variable or attribute takes."""
         return [(flow.source, flow.value) for flow in self._inflows.get(key, ())]
 
     def of_key(self, key: Hashable) -> Kind:
@@ -106,7 +106,7 @@ class Values:
         return Kind.CPU if syntax.text(node) == "cpu" else self._of_comparison(source, node)
 
     def asks_for_gpu(self, source: Source, test: Node) -> bool:
-        """Whether a test asks if there is a GPU, and nothing else that a user could answer differently."""
+        """Whether a test only asks if there is a GPU, and nothing that the user could choose."""
         test = syntax.negated(test) or test
         origins = self.assigned(self.key(source, test)) or [(source, test)]
         return all(
@@ -142,7 +142,8 @@ class Values:
 
     def _of_call(self, source: Source, call: cst.Call) -> Kind:
         name, method = self.project.name(source, call.func), syntax.method(call)
-        if name in kinds.OF_CALL and not (name == f"{names.DIST}get_rank" and call.args):  # Else within a group.
+        # With an argument, get_rank returns the rank within a subgroup.
+        if name in kinds.OF_CALL and not (name == f"{names.DIST}get_rank" and call.args):
             return kinds.OF_CALL[name]
         if (parts := device_name(call)) is not None or name == "torch.device":
             return self._of_device(source, parts or [arg.value for arg in call.args])
@@ -180,7 +181,7 @@ class Values:
             key = self.attribute(source, flag.dest)
             self._kinds[key] |= Kind.LOCAL_RANK if flag.is_local_rank else Kind.OWN
             self._kinds[key] |= Kind.BACKEND_FLAG * flag.may_name_backend | Kind.DEVICES_FLAG * flag.may_list_devices
-        for node, kind in self._given_away(source):
+        for node, kind in self._revealed_by_use(source):
             if node is not None and (given := self.key(source, node)) is not None:
                 self._kinds[given] |= kind
         places: list[cst.Attribute | cst.Subscript] = [*source.all(cst.Attribute), *source.all(cst.Subscript)]
@@ -191,8 +192,8 @@ class Values:
             if (origin := self.project.origin(source.variable[alias])) is not source.variable[alias]:
                 self.attribute_reads[origin].append((source, alias))
 
-    def _given_away(self, source: Source) -> Iterator[tuple[Node | None, Kind]]:
-        """Give the values whose kind shows in how they are used."""
+    def _revealed_by_use(self, source: Source) -> Iterator[tuple[Node | None, Kind]]:
+        """Yield the values whose kind is revealed by how they are used."""
         for call in self.project.calls(source, names.INIT):
             yield syntax.argument(call, "rank", 4), Kind.JOINED_AS
         for attribute in source.all(cst.Attribute):
@@ -200,7 +201,7 @@ class Values:
                 yield attribute.value, Kind.WITH_BAGUA
 
     def workers(self, source: Source, spawn: cst.Call) -> list[tuple[Function, int]]:
-        """Give each function that a spawn may start, with the number of its parameters that are taken already."""
+        """Return each function that a spawn may start, with the number of its parameters that are already bound."""
         found, seen = [], set()
         stack: list[tuple[Source, Node | None, int]] = [(source, syntax.argument(spawn, "fn", 0), 0)]
         while stack:
@@ -285,8 +286,8 @@ class Values:
                     self.attribute_reads[self.attribute(source, parameter.name.value)].append((source, namespace))
                     yield _Flow(variables[parameter], source, attribute)
 
-    def _settle(self) -> None:
-        """Evaluate a flow again only when something that it read has changed."""
+    def _propagate(self) -> None:
+        """Propagate kinds to a fixed point. A flow is evaluated again only when something that it read has changed."""
         readers: dict[Hashable, set[_Flow]] = collections.defaultdict(set)
         pending = collections.OrderedDict.fromkeys(self.flows)
         while pending:
@@ -305,12 +306,12 @@ class Values:
             return Kind.NONE if callee is None else self.of_key((callee[0], flow.position))
         kind = self.of(source, value)
         if kind & Kind.CPU and any(self.asks_for_gpu(source, test) for test, _ in source.conditions(value)):
-            return kind & ~Kind.CPU  # The script only falls back to it.
+            return kind & ~Kind.CPU  # The script uses the CPU only as a fallback.
         return kind
 
 
 def _unpacked_namespace(call: cst.Call) -> Expression | None:
-    """Give ``args`` in ``f(**vars(args))``."""
+    """Return ``args`` in ``f(**vars(args))``."""
     for arg in call.args:
         if arg.star == "**" and isinstance(arg.value, cst.Call) and syntax.is_name(arg.value.func, "vars"):
             return syntax.argument(arg.value, "object", 0)

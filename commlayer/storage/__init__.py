@@ -1,1 +1,1 @@
-"""What the two kinds of checkpoint share: a folder that changes in one step, and plain data without pickle."""
+"""What the two kinds of checkpoint share: an atomically replaced folder, row copies, and steps that fail together."""

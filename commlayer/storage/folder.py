@@ -1,6 +1,6 @@
 """A checkpoint's folder: ``manifest.json``, and the safetensors files that it names with their checksums.
 
-A save writes its files under a new id, and then replaces the manifest. So the folder always holds one whole save.
+A save writes its files under a new id, and then replaces the manifest. So the folder always holds one complete save.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def require_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def manifest_in(folder: Path, kind: Format) -> Iterator[dict[str, Any]]:
-    """The checksum is compared after the block, whose own checks can say better what is wrong."""
+    """Yield the manifest. Its checksum is compared after the block, whose own checks give more specific errors."""
     with reading(path := folder / MANIFEST):
         manifest = json.loads(path.read_bytes())
         if not isinstance(manifest, dict) or manifest.get("format") != kind.name:
@@ -81,7 +81,7 @@ def inside(file: str) -> str:
 
 
 def open_tensors(path: Path, stack: contextlib.ExitStack) -> Any:
-    """Only the slices that are taken get read."""
+    """Open a safetensors file lazily, so that only the slices in use are read."""
     with reading(path):
         path.open("rb").close()  # safetensors reports every failure to open as a missing file.
         return stack.enter_context(safe_open(path, "pt"))
@@ -94,14 +94,14 @@ def verify(path: Path, crc32: str) -> None:
 
 
 def prepare(folder: Path, current_id: Callable[[], str]) -> str:
-    """Make room for a save, and give its id. This also frees the space of saves that never ended."""
+    """Create the folder for a new save, and return its id. This also removes the files of unfinished saves."""
     try:
         current = current_id() if (folder / MANIFEST).exists() else None
     except CheckpointError as error:
         raise CheckpointError(f"{error} It was not overwritten: remove it, or save to another folder.") from error
     if current is not None:
         _remove_shards(folder, but=current)
-    identity = secrets.token_hex(8)  # Not from a generator that the user has seeded.
+    identity = secrets.token_hex(8)  # Do not use a generator that the user may have seeded.
     (folder / _shards_of(identity)).mkdir(parents=True)
     return identity
 
@@ -111,7 +111,7 @@ def file_of(identity: str, name: str) -> str:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> str:
-    """Give the file's checksum, once it is on the disk."""
+    """Write a file, sync it to the disk, and return its checksum."""
     try:
         path.touch()
         mode = path.stat().st_mode
@@ -125,7 +125,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 
 def commit(folder: Path, kind: Format, contents: Mapping[str, Any]) -> None:
-    """Replace the manifest in one step, once all that it names is on the disk. Only then drop the earlier shards."""
+    """Sync the files, and replace the manifest atomically. Only then remove the earlier save's files."""
     draft = folder / _shards_of(contents["id"]) / MANIFEST
     manifest = {"format": kind.name, "version": kind.version, **contents}
     draft.write_text(json.dumps(manifest | {"crc32": _checksum_of(manifest)}, indent=2) + "\n", encoding="utf-8")
@@ -154,7 +154,7 @@ def _checksum(path: Path) -> str:
 
 
 def _checksum_of(manifest: Mapping[str, Any]) -> str:
-    """It covers the values, so an editor's line ends and indents do not matter."""
+    """Return the checksum of the manifest's values, so that an editor's line ends and indents do not matter."""
     text = json.dumps({key: value for key, value in manifest.items() if key != "crc32"}, sort_keys=True)
     return f"{zlib.crc32(text.encode()):08x}"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-#: The elements that are copied at a time, since a slice of a file may be a copy itself.
+#: The elements to copy at a time, since taking a slice of a file may itself make a copy.
 _CHUNK = 2**22
 
 
@@ -15,7 +15,7 @@ def overlap(first: range, second: range) -> range:
 
 
 def copy(target: Tensor, wanted: range, source: Any, held: range) -> None:
-    """``target`` has the whole matrix's rows in ``wanted``, and ``source`` those in ``held``."""
+    """Copy the shared rows. ``target`` holds the matrix's rows in ``wanted``, and ``source`` those in ``held``."""
     both, step = overlap(wanted, held), max(_CHUNK // target.shape[1], 1)
     for start in both[::step]:
         stop = min(start + step, both.stop)

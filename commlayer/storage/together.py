@@ -1,4 +1,4 @@
-"""Steps of a save or load that fail on all ranks or on none, so that none is left waiting, and none goes on alone."""
+"""Steps of a save or load that fail on all ranks or on none, so that no rank is left waiting or continues alone."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ T = TypeVar("T")
 
 class Together(NamedTuple):
     comm: Communicator
-    #: The function that errors name.
+    #: The name of the public function, for error messages.
     call: str
 
     def on_all(self, task: Callable[[], T]) -> list[T]:
-        """Give every rank's result."""
+        """Run ``task`` on every rank, and return all results. If it fails on any rank, raise on all."""
         result = cause = report = None
         try:
             result = task()
@@ -30,7 +30,7 @@ class Together(NamedTuple):
         return [theirs for _, theirs in outcomes]
 
     def on_first(self, task: Callable[[], T]) -> T:
-        """As `on_all`, for a task that only rank 0 runs."""
+        """Run ``task`` on rank 0 only, and return its result or raise its error on all ranks."""
         outcomes: list[Any] = self.on_all(task if self.comm.rank == 0 else lambda: None)
         first: T = outcomes[0]
         return first

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """Ranks import this package too, and have no use for pytest and hypothesis."""
+        """Import the suite lazily. Ranks import this package too, and do not need pytest and hypothesis."""
         if name != "Conformance":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:

@@ -19,7 +19,7 @@ MOVEMENTS = ("broadcast", "all_gather", "all_to_all", "gather", "scatter")
 
 @dataclass(frozen=True)
 class Case:
-    """Everything about a call. Every rank gets the same case, and can work out every rank's input from it."""
+    """A complete description of a call. Every rank gets the same case, and can compute all ranks' inputs from it."""
 
     call: str
     dtype: torch.dtype = torch.float32
@@ -29,7 +29,7 @@ class Case:
     #: ``rows[r]`` replaces ``shape[0]``: rank r's rows of all_gather, gather and reduce_scatter.
     #: In all_to_all, rank s sends ``rows[(r + 2 * s) % world_size]`` rows to rank r.
     rows: tuple[int, ...] | None = None
-    #: Whether the call is told what it could find out itself.
+    #: Whether the call is given the row counts, instead of exchanging them.
     tell_rows: bool = True
     #: Rank r takes entry ``r % len(layouts)``.
     layouts: tuple[str, ...] = ("contiguous",)
@@ -81,7 +81,7 @@ def check_case(comm: Communicator, case: Case) -> None:
 
 
 def start_case(comm: Communicator, case: Case) -> Callable[[], Tensor | None]:
-    """Make the call. The function that comes back waits for it if need be, checks it, and gives its result."""
+    """Make the call. Return a function that waits for it if it is async, checks it, and returns its result."""
     inputs = [values(case, rank, _input_shape(case, rank, comm.world_size)) for rank in range(comm.world_size)]
     expected = _expected(case, inputs, comm.rank)
     given = Placed(inputs[comm.rank], case.layouts[comm.rank % len(case.layouts)], case.kind, comm.device)

@@ -40,7 +40,7 @@ class Placed:
 
 
 def _plan(shape: tuple[int, ...], layout: str) -> tuple[tuple[int, ...], Callable[[Tensor], Tensor]]:
-    """Give a buffer's shape, and how to view ``shape`` in it."""
+    """Return a buffer's shape, and how to view ``shape`` in it."""
     if layout == "offset":
         return (3, *shape), lambda buffer: buffer[1]
     if layout == "column":

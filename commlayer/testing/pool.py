@@ -35,7 +35,7 @@ class RankPool:
         self._ranks: dict[Connection, int] = {}
 
     def run(self, fn: Callable[..., T], *args: Any, deadline: float = 120.0) -> list[T]:
-        """Give each rank's ``fn(comm, *args)``. Raise AssertionError if one raises, dies or misses the deadline."""
+        """Return each rank's ``fn(comm, *args)``. Raise AssertionError if one raises, dies or misses the deadline."""
         task = pickle.dumps((fn, args))
         try:
             if self._job is None:

@@ -50,7 +50,7 @@ def track_sys_exit() -> None:
 
 
 def failure_status() -> int:
-    """Give the status that the process is about to end with, or 0 if no failure is known."""
+    """Return the status that the process is about to end with, or 0 if no failure is known."""
     error = getattr(sys, "last_value", None)
     if error is None or hasattr(sys, "ps1"):  # At a prompt, an exception does not end the process.
         return _status

@@ -65,7 +65,7 @@ class FlightRecorder:
             return self._folded + len(self.entries)
 
     def latest(self) -> tuple[int, Signature]:
-        """Give the last call, with its number."""
+        """Return the last call, with its number."""
         with self._lock:
             kept = len(self.entries)
             return self._folded + kept, self.entries[kept - 1].signature if kept else ("an earlier call",)
@@ -78,7 +78,7 @@ class FlightRecorder:
                 del self.entries[:old]
 
     def summary(self) -> tuple[int, int, list[Entry]]:
-        """Give the count, the digest and the latest calls."""
+        """Return the count, the digest and the latest calls."""
         self.fold()
         with self._lock:
             entries = self.entries[:]

@@ -64,11 +64,11 @@ class Peers:
         await self.ask([rank for host, rank in hosts.items() if host not in self._reachable], "")
 
     async def ask(self, ranks: Sequence[int], name: str) -> dict[int, Snapshot | Absence]:
-        """Give each rank's state on the communicator of that name."""
+        """Return each rank's state on the communicator of that name."""
         return await self._ask_all(ranks, f"state {name}")
 
     async def stacks(self, ranks: Sequence[int]) -> dict[int, Stack]:
-        """Give the Python stacks of those of the ranks that answer."""
+        """Return the Python stacks of those of the ranks that answer."""
         answers = await self._ask_all(ranks, "stack")
         return {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
 

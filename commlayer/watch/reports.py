@@ -79,7 +79,7 @@ def all_are_in_a_call(wait: Wait, answers: Answers) -> bool:
 
 
 def late_ranks(wait: Wait, answers: Answers) -> dict[int, Snapshot]:
-    """Give the ranks that answer, but have not reached the call."""
+    """Return the ranks that answer, but have not reached the call."""
     return {rank: each for rank, each in answers.items() if not isinstance(each, Absence) and not _arrived(wait, each)}
 
 

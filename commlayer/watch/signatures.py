@@ -41,7 +41,7 @@ def _listed(details: Sequence[Any]) -> str:
 
 
 def source_line() -> str:
-    """Give the file and line of the nearest caller outside commlayer and torch."""
+    """Return the file and line of the nearest caller outside commlayer and torch."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back

@@ -24,7 +24,7 @@ class Stack(TypedDict):
 
 
 def take(thread: threading.Thread) -> Stack:
-    """Give the innermost frames of a thread of this process, or of the main thread if that one has ended."""
+    """Return the innermost frames of a thread of this process, or of the main thread if that one has ended."""
     running = sys._current_frames()  # noqa: SLF001  # Python documents this function.
     frame = running.get(thread.ident or 0) if thread.is_alive() else running.get(threading.main_thread().ident or 0)
     lines = "".join(traceback.format_stack(frame, _FRAMES) if frame else []).splitlines()
@@ -35,7 +35,7 @@ def take(thread: threading.Thread) -> Stack:
 
 
 def show(stacks: Mapping[int, Stack]) -> str:
-    """Give the lines that follow a report. Ranks at the same place share an entry."""
+    """Return the lines that follow a report. Ranks at the same place share an entry."""
     places: dict[str, list[int]] = {}
     for rank, stack in stacks.items():
         places.setdefault(stack["frames"] or "  No Python code is running: the process is exiting.", []).append(rank)

@@ -70,7 +70,7 @@ def test_settings_that_do_not_fit(settings, message):
 
 
 def bare_and_ours(comm):
-    """Give pairs of what Bagua's own call makes of an input, and what ours does."""
+    """Return pairs of what Bagua's own call makes of an input, and what ours does."""
     bagua, raw = comm.context.adapter._bagua, comm.context.adapter._comm
 
     def both(make, bare, ours):

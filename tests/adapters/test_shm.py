@@ -120,7 +120,7 @@ def test_a_forked_child_has_no_segment_and_cannot_disturb_the_ranks():
 
 
 def segments():
-    """Give this process's mappings of files in /dev/shm."""
+    """Return this process's mappings of files in /dev/shm."""
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if " /dev/shm/" in line]
 
 
@@ -139,7 +139,7 @@ def test_closing_unmaps_the_segment():
 
 
 def with_dev_shm_of(size, then='exec "$@"'):
-    """Give the words that go before a command, which then has a /dev/shm of its own."""
+    """Return the words that go before a command, which then has a /dev/shm of its own."""
     clusters.require_root("unshare", "mount", packages="util-linux mount")
     return ["unshare", "--mount", "sh", "-c", f"mount -t tmpfs -o size={size} tmpfs /dev/shm && {then}", "sh"]
 

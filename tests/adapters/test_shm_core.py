@@ -26,7 +26,7 @@ class Different(Exception):
 
 @contextlib.contextmanager
 def team(size, kernels=None, layout=SMALL, check=None):
-    """Give a function that runs ``fn(rank, channel)`` on every rank."""
+    """Yield a function that runs ``fn(rank, channel)`` on every rank."""
     deadline = time.monotonic() + 60
 
     def within_the_deadline():

@@ -57,7 +57,7 @@ def on_fake_gpu(world, *, reports, setting=None):
 
 
 def still_being_produced(values, kind, layout):
-    """Give a device array whose values are yet to be written by its library's current stream."""
+    """Return a device array whose values are yet to be written by its library's current stream."""
     memory = np.full((len(values), 2), -1, values.dtype)
     host = {"dense": memory.reshape(-1)[: len(values)], "column": memory[:, 0], "reversed": memory[::-1, 0]}[layout]
     stream = fake_cuda.cupy_stream if kind == "cupy" else fake_cuda.current_stream()

@@ -42,7 +42,7 @@ class TestConformance(Conformance):
 
 
 def shares_sent(comm):
-    """Give the bytes that this rank's host sends in each call, over the size of the whole tensor."""
+    """Return the bytes that this rank's host sends in each call, over the size of the whole tensor."""
     size, length = comm.world_size, 6 * 2**18
     whole, part = torch.ones(length), torch.ones(length // size)
     model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(length // 256, 256, bias=False))

@@ -81,7 +81,7 @@ def many_tensors(comm, draw):
 
 
 def random_subgroups(comm, draw):
-    """Give this rank's subgroup, or None."""
+    """Return this rank's subgroup, or None."""
     colors = [draw.choice((0, 0, 1, None)) for _ in range(comm.world_size)]
     keys = [draw.randrange(3) for _ in range(comm.world_size)]
     return comm.split(colors[comm.rank], keys[comm.rank])

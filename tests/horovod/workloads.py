@@ -22,7 +22,7 @@ def workload(function):
 
 
 def values(hvd, *shape, seed=0):
-    """Give eighths, whose sum is the same in any order."""
+    """Return eighths, whose sum is the same in any order."""
     return torch.randint(-16, 16, shape, generator=torch.Generator().manual_seed(100 * seed + hvd.rank())) / 8
 
 
@@ -176,7 +176,7 @@ def resumed_on_one_rank(hvd):
 
 
 def signatures(hvd):
-    """Give each function's parameters, with the defaults that are plain values."""
+    """Return each function's parameters, with the defaults that are plain values."""
     functions = {name: f for name, f in vars(hvd).items() if inspect.isfunction(f)}
     return {
         name: [(p.name, p.default if isinstance(p.default, int | float | None) else "") for p in parameters]

@@ -65,7 +65,7 @@ def test_empty_shards_repeated_parameters_and_half_precision():
 
 
 def scaled_training(comm, sparse, options, overflows):
-    """Give the weights and the scale after each step. Where ``overflows`` says so, the last rank's shard does."""
+    """Return the weights and the scale after each step. Where ``overflows`` says so, the last rank's shard does."""
     backbone, weight = make_model(0)
     model, head = nn.DistributedDataParallel(backbone.float()), head_with(weight.float(), sparse=sparse)
     optimizer = commlayer.optim.AdamW([*model.parameters(), *head.parameters()], **options)

@@ -221,7 +221,7 @@ def test_settings_choose_decentralized_which_averages_weights_at_its_interval():
 
 
 def wrapped_with(comm, name):
-    """Give the gradient after a step, where that runs without a CUDA kernel."""
+    """Return the gradient after a step, where that runs without a CUDA kernel."""
     from bagua.torch_api.algorithms import async_model_average, decentralized, gradient_allreduce, q_adam
 
     layer = torch.nn.Linear(1, 1, bias=False)

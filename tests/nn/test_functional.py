@@ -53,7 +53,7 @@ def make_input(name, rank, size):
 
 
 def derivatives(inputs, results, ranks):
-    """Give the gradient of a loss that differs by rank, and the gradient of that gradient's squared norm."""
+    """Return the gradient of a loss that differs by rank, and the gradient of that gradient's squared norm."""
     zero = sum((x**2).sum() * 0 for x in inputs)
     loss = zero + sum((result * (rank + 1)).sin().sum() for result, rank in zip(results, ranks, strict=True))
     first = torch.autograd.grad(loss, inputs, create_graph=True)

@@ -29,7 +29,7 @@ def small_tiles(monkeypatch):
 
 @pytest.fixture(params=OPTIMIZERS, ids=str)
 def pair(request):
-    """Give a function that makes our optimizer and torch's, each on its own copy of some tensors."""
+    """Return a function that makes our optimizer and torch's, each on its own copy of some tensors."""
     name, options = request.param
 
     def make(*tensors):

@@ -34,7 +34,7 @@ def contents(folder):
 
 
 def ported(folder, files):
-    """Give the new text of each file without its imports, and what was reported."""
+    """Return the new text of each file without its imports, and what was reported."""
     write(folder, files)
     report = port(folder, ".", "--write")
     assert report.exit_code == 0, report.output
@@ -47,7 +47,7 @@ def ported(folder, files):
 
 
 def reported(folder, files):
-    """Port the files, and give the report on each line, by the line's text."""
+    """Port the files, and return the report on each line, by the line's text."""
     _, report = ported(folder, files)
     found = collections.defaultdict(str)
     for name, number, advice in re.findall(r"(?m)^(\S+\.py):(\d+): (.*)", report):

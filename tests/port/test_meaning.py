@@ -21,7 +21,7 @@ def left(folder, snippet):
 
 
 def run_ported(folder, snippet, monkeypatch, *flags):
-    """Give the globals of the ported script, which gets no further than the call that would connect."""
+    """Return the globals of the ported script, which gets no further than the call that would connect."""
     after(folder, snippet)
     monkeypatch.setattr(commlayer, "init", lambda: None)
     monkeypatch.setattr(sys, "argv", ["a.py", *flags])

@@ -25,7 +25,7 @@ def device_of(backend):
 
 
 def pool(nprocs, backend, **settings):
-    """Give ranks that live on from test to test, since starting them takes seconds."""
+    """Return ranks that live on from test to test, since starting them takes seconds."""
     settings = {"backend": backend, "device": device_of(backend), **settings}
     chosen = _pools.setdefault(repr((nprocs, settings)), RankPool(nprocs, **settings))
     close_busy_pools(but=chosen)

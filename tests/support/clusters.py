@@ -68,14 +68,14 @@ def open_mpi_variables(*, its_library=True):
 
 
 def open_mpi(nprocs, *, its_library=True):
-    """Give the words that go before a script."""
+    """Return the words that go before a script."""
     words = [f"{name}={value}" for name, value in open_mpi_variables(its_library=its_library).items()]
     return ["env", *words, OPEN_MPI / "bin" / "mpiexec", "-n", nprocs, sys.executable]
 
 
 @contextlib.contextmanager
 def slurm(nodes=1):
-    """Give the variables under which Slurm's commands find the cluster. Without them they would search the DNS."""
+    """Yield the variables under which Slurm's commands find the cluster. Without them they would search the DNS."""
     require_root("slurmd", "slurmctld", "srun", packages="slurmctld slurmd slurm-client")
     with tempfile.TemporaryDirectory() as folder:
         env = {"SLURM_CONF": f"{folder}/slurm.conf"}
@@ -117,7 +117,7 @@ class Hosts:
         self.for_mpiexec |= {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
 
     def on(self, index):
-        """Give the words that go before a command."""
+        """Return the words that go before a command."""
         named = ("unshare", "--uts", "sh", "-c", f'hostname {self.names[index]}; exec "$@"', "sh")
         return ["ip", "netns", "exec", self.names[index], *named]
 
@@ -131,7 +131,7 @@ class Hosts:
 
     @contextlib.contextmanager
     def ranks(self, layout, backend, *command):
-        """Run ``python *command`` with rank ``r`` on host ``layout[r]``, and give the processes."""
+        """Run ``python *command`` with rank ``r`` on host ``layout[r]``, and yield the processes."""
         env = {"COMMLAYER_BACKEND": backend, "OMP_NUM_THREADS": "1"}
         with contextlib.ExitStack() as stack:
             if backend.endswith("mpi"):
@@ -150,7 +150,7 @@ class Hosts:
 
     @contextlib.contextmanager
     def launchers(self, backend, *arguments, ranks_on_each=1, env=None, **options):
-        """Start ``commlayer run *arguments`` for both hosts, and give the launchers. MPI needs only one."""
+        """Start ``commlayer run *arguments`` for both hosts, and yield the launchers. MPI needs only one."""
         command = (*COMMLAYER, "run", "--backend", backend)
         if backend.endswith("mpi"):
             hostfile = self.remote_shell.with_name("my hosts")
@@ -167,7 +167,7 @@ class Hosts:
             ]
 
     def processes(self):
-        """Give the command lines of all that run on the two hosts."""
+        """Return the command lines of all that run on the two hosts."""
         listed = (run("ip", "netns", "pids", name).stdout.split() for name in self.names)
         return [run("ps", "-o", "args=", "-p", pid).stdout for pids in listed for pid in pids if is_running(pid)]
 
@@ -194,7 +194,7 @@ def two_hosts(folder):
 
 
 def bytes_sent(comm, call):
-    """Give what this rank's host sends over the wire, headers included, while all ranks make ``call``."""
+    """Return what this rank's host sends over the wire, headers included, while all ranks make ``call``."""
     comm.barrier()  # The host's other ranks may still be sending an earlier call's data.
     before = psutil.net_io_counters(pernic=True)["wire"].bytes_sent
     comm.barrier()

@@ -54,7 +54,7 @@ def succeeds(*command, **options):
 
 
 def launcher(name, nprocs=2):
-    """Give the words that go before a script."""
+    """Return the words that go before a script."""
     if name == "mpiexec":
         variables = [f"{key}={value}" for key, value in DEFAULT_VARIABLES.items()]
         return ["env", *variables, find_mpiexec(), "-n", nprocs, sys.executable]

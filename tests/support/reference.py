@@ -36,7 +36,7 @@ class DenseHead:
         self.mean, self.deviation, self.t = 20.0, 100.0, 0.0
 
     def losses(self, embeddings, labels, drawn=None):
-        """Give each sample's loss, and the accuracy, over the classes that are ``drawn``."""
+        """Return each sample's loss, and the accuracy, over the classes that are ``drawn``."""
         counted = labels >= 0
         embeddings, labels = embeddings[counted], labels[counted]
         cosines = normalize(embeddings) @ normalize(self.weight).T

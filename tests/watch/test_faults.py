@@ -30,7 +30,7 @@ class Ending(NamedTuple):
     seconds: float
 
     def errors(self):
-        """Give each report, whether it was raised or was printed on the way out."""
+        """Return each report, whether it was raised or was printed on the way out."""
         printed = [
             line.removeprefix("commlayer.") for line in self.stderr.splitlines() if line.startswith("commlayer.")
         ]

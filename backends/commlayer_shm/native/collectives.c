@@ -6,7 +6,7 @@
 /* Above this size, the ranks divide a reduction among them, at the cost of one more step. */
 #define UNDIVIDED_BYTES 4096
 
-/* What stands before a slot. It is written in a call's first step only. */
+/* The header before a slot. It is written in a call's first step only. */
 typedef struct {
     uint64_t signature;
     /* These two are for all_to_all, where no rank knows all the counts. The ranks' balances add up to 0. */
@@ -22,11 +22,11 @@ static char *slot_at(const Team *team, int rank, uint32_t step) {
     return team->shared + sizeof(Counter) + index * (HEADER_BYTES + team->slot_bytes) + HEADER_BYTES;
 }
 
-/* The slot that this rank fills for the next meeting, and one that a rank filled for the last. */
+/* The slot that this rank fills for the next step, and the slot that a rank filled for the last one. */
 static char *outbox(const Team *team) { return slot_at(team, team->rank, team->step); }
 static char *inbox(const Team *team, int rank) { return slot_at(team, rank, team->step - 1); }
 
-/* Where each rank gets something else, a slot is cut into one piece for each. */
+/* If each rank receives different data, a slot is cut into one piece for each rank. */
 static size_t piece_bytes(const Team *team) { return team->slot_bytes / (size_t)team->size / 64 * 64; }
 
 /* How many of `total` bytes lie in the window of `width` that starts `at`. */
@@ -49,7 +49,7 @@ static uint64_t mixed(uint64_t hash, uint64_t value) {
     return hash ^ hash >> 29;
 }
 
-/* End a step. The first one gives `agreed`, which then has the longest of the ranks' `longest`. */
+/* End a step. The first step also fills `agreed`, with the maximum of the ranks' `longest`. */
 static Outcome meet(Call call, Header *agreed) {
     Team *team = call.team;
     Counter *arrivals = (Counter *)team->shared;
@@ -141,7 +141,7 @@ static void fold_inboxes(const Team *team, Reduction how, char *out, const char 
     fold(how, out, parts, team->size, bytes);
 }
 
-/* Each rank that needs the result works out all of it. */
+/* For small tensors: each rank that needs the result computes all of it. */
 static Outcome reduce_alone(Call call, Header header, Reduction how, char *t, size_t bytes, int dst) {
     const Team *team = call.team;
     size_t at = 0, width = team->slot_bytes;

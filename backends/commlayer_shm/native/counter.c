@@ -53,7 +53,7 @@ static bool spin(Counter *counter, uint32_t goal) {
 bool counter_wait(Counter *counter, uint32_t goal, const Waiter *waiter) {
     if (spin(counter, goal)) return true;
     for (;;) {
-        /* Both sides write and then read in one total order, so this sees the new value or the waker sees this. */
+        /* Both sides write and then read in one total order, so either we see the new value or the waker sees us. */
         atomic_fetch_add(&counter->sleepers, 1);
         uint32_t seen = atomic_load(&counter->value);
         if (!has_reached(seen, goal))

@@ -9,14 +9,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* It only grows, and wraps. Processors fetch cache lines in pairs, so it has 128 bytes to itself. */
+/* The value only grows, and wraps. Processors fetch cache lines in pairs, so it has 128 bytes to itself. */
 typedef struct {
     _Alignas(128) _Atomic uint32_t value;
     _Atomic uint32_t sleepers;
 } Counter;
 
 typedef struct {
-    /* Asked after a signal, and several times a second while asleep. */
+    /* Called after a signal, and several times a second while the waiter sleeps. */
     bool (*gives_up)(void *context);
     void *context;
 } Waiter;

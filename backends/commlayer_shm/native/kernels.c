@@ -64,7 +64,7 @@ INLINE uint32_t to_float16(float value) {
 
 #ifdef __x86_64__
 #include <immintrin.h>
-#define HAS_F16C /* So has every processor with AVX2. */
+#define HAS_F16C /* Every processor with AVX2 has F16C. */
 #define TO_NEAREST _MM_FROUND_TO_NEAREST_INT
 
 #define SET avx2
@@ -98,7 +98,7 @@ static void fold_halves(Reduction how, char *out, const char *const *parts, int 
         for (int part = 0; part < count; part++) {
             float *wide = part ? next : total;
             kernels->widen[how.dtype](wide, parts[part] + at, length);
-            /* Before the sum, which could overflow: bfloat16 has the range of float32. */
+            /* Divide first: bfloat16 has float32's range, so the float32 sum could overflow. */
             if (how.op == AVG) kernels->divide[FLOAT32](wide, count, 4 * length);
             if (part) kernels->combine[FLOAT32][how.op == AVG ? SUM : how.op](total, total, next, 4 * length);
         }

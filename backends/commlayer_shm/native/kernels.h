@@ -16,7 +16,7 @@ typedef struct {
     Op op;
 } Reduction;
 
-/* Give the kernels that this processor can run, from the fastest at index 0, and NULL after the last. */
+/* Return the kernels that this processor can run, from the fastest at index 0, and NULL after the last. */
 const Kernels *usable_kernels(size_t index);
 const char *kernels_name(const Kernels *kernels);
 

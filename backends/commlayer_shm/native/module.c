@@ -39,7 +39,7 @@ static PyObject *refuse(const char *problem) {
     return NULL;
 }
 
-/* A thread that has released the GIL, and takes it back while asleep only to look for Ctrl-C or a verdict. */
+/* A thread that has released the GIL, and takes it back only to check for Ctrl-C or an interruption. */
 typedef struct {
     Waiter waiter;
     PyObject *check;
@@ -208,7 +208,7 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     return (PyObject *)self;
 }
 
-/* A call holds a reference, so the memory outlives one that another thread is still in. */
+/* A call holds a reference, so the mapping stays valid while another thread is in a call. */
 static void channel_free(Channel *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     if (self->team.shared && self->forks == forks)

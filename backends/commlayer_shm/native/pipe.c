@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* Up to the next quarter of the ring: the two ranks can then copy at once, and neither holds the other up for good. */
+/* Copy at most to the next quarter of the ring, so that the sender and the receiver can copy at the same time. */
 static uint32_t next_length(uint32_t position, uint32_t capacity, size_t bytes) {
     uint32_t room = capacity / 4 - position % (capacity / 4);
     return bytes < room ? (uint32_t)bytes : room;

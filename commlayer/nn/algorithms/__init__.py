@@ -1,4 +1,4 @@
-"""What data parallelism may do in place of averaging exact gradients. Each is a hook of torch's DDP, on any backend."""
+"""Alternatives to averaging exact gradients. Each algorithm is a comm hook of torch's DDP, and runs on any backend."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def attach(name: str, ddp: DistributedDataParallel, comm: Communicator) -> Algorithm:
-    """All ranks call this together. A head's shard is in none of DDP's buckets, so no algorithm sees it."""
+    """Register an algorithm's hook on ``ddp``. This is collective. A head's shard is in no bucket, so it is skipped."""
     algorithm = ALGORITHMS[name](ddp.module, comm)
     ddp.register_comm_hook(None, algorithm.hook())
     return algorithm

@@ -1,4 +1,4 @@
-"""What the algorithms share: an order of calls of their own, and work beside the backward pass."""
+"""The base of the algorithms: their own communicator, and calls that overlap the backward pass."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _duplicates: weakref.WeakKeyDictionary[Communicator, list[Communicator]] = weakr
 
 class Algorithm(ABC):
     def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
-        # DDP hands over a bucket as soon as this rank has it, so these calls and the program's interleave by rank.
+        # Use a duplicate communicator. DDP hands over a bucket as soon as this rank has it, so the algorithm's calls
+        # and the program's interleave differently on each rank.
         if comm not in _duplicates:
             names = [
                 "algorithms",
@@ -28,28 +29,28 @@ class Algorithm(ABC):
             ]
             _duplicates[comm] = [Communicator.over(comm.context.duplicate(name)) for name in names]
         self.comm, *self._downward = _duplicates[comm]
-        #: What this rank has sent so far, if an all-reduce goes round a ring.
+        #: The bytes that this rank has sent so far, assuming a ring all-reduce.
         self.bytes_sent = 0.0
 
     @abstractmethod
     def on_bucket(self, bucket: dist.GradBucket) -> Any:
-        """Give a future of the bucket's gradients, as the optimizer is to see them."""
+        """Return a future of the bucket's gradients, as the optimizer should see them."""
 
     def before_forward(self) -> None:  # noqa: B027
-        """Every rank comes here before a forward pass in training."""
+        """Called on every rank before each forward pass in training."""
 
     def hook(self) -> Callable[[Any, dist.GradBucket], Any]:
         @dynamo.untraced
-        def hook(_state, bucket):  # type: ignore[no-untyped-def]  # torch refuses annotations that are text.
+        def hook(_state, bucket):  # type: ignore[no-untyped-def]  # torch refuses string annotations.
             return self.on_bucket(bucket)
 
-        hook.__qualname__ = type(self).__name__  # DDP logs it.
+        hook.__qualname__ = type(self).__name__  # DDP logs this name.
         return hook
 
     def start(self, function: Callable[[], object], t: Tensor) -> Work[Any]:
-        """Run calls on ``t`` beside the backward pass.
+        """Run calls on ``t`` in the background, during the backward pass.
 
-        A GPU's are queued from this thread, since NCCL needs all of a GPU's calls in one order on every rank.
+        GPU calls are enqueued from this thread instead, since NCCL needs a GPU's calls in the same order on every rank.
         """
         if t.is_cuda or self.comm.device.type == "cuda":
             return Finished(function())
@@ -58,8 +59,8 @@ class Algorithm(ABC):
     def exchange(self, t: Tensor, splits: list[int]) -> Tensor:
         """Swap ``splits[r]`` rows with rank ``r``.
 
-        Between hosts, each direction has connections of its own. On a shared one, a library's word that it is ready to
-        receive waits behind the data that it sends, so the two directions take turns and half the link is idle.
+        Between hosts, each direction uses its own communicator. On a shared connection, the library's "ready to
+        receive" message queues behind the data being sent, so the directions take turns and half the link is idle.
         """
         rank, size, out = self.comm.rank, self.comm.world_size, torch.empty_like(t)
         if not self._downward:
@@ -79,10 +80,10 @@ class Algorithm(ABC):
         return out
 
     def future(self, t: Tensor, work: Work[Any] | None = None) -> Any:
-        """Give a future of ``t``, for when ``work`` has ended."""
+        """Return a future that yields ``t`` once ``work`` has ended."""
         works = [] if work is None or isinstance(work, Finished) else [work]
         return bridge.future_of(works, t, [t.device] * t.is_cuda, self.comm.context.executor.queue.wake)
 
     def count(self, nbytes: float, passes: int = 2) -> None:
-        """Count passes round the ring. An all-reduce makes two."""
+        """Add to `bytes_sent` for ``passes`` passes round a ring. An all-reduce makes two."""
         self.bytes_sent += passes * nbytes * (self.comm.world_size - 1) / self.comm.world_size

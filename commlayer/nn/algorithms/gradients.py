@@ -20,7 +20,7 @@ _HEADER_BYTES, _CPU_BLOCK = 8, 2**17
 
 
 class _Compressed(Algorithm):
-    """Sends sparse gradients, which are small already, as they are."""
+    """The base of the compressing algorithms. Sparse gradients are already small, so they are sent uncompressed."""
 
     def on_bucket(self, bucket: dist.GradBucket) -> Any:
         if (t := bucket.buffer()).is_sparse:
@@ -36,16 +36,18 @@ class _Compressed(Algorithm):
 
 
 class _Quantised(_Compressed):
-    """A bucket is cut into a chunk for each rank. That rank averages it in float32, and sends the result to all.
+    """Averages a bucket in a narrow dtype.
 
-    A chunk travels as integers or halves, which stand for ``(value + lowest) * step``. Its header has those two.
+    The bucket is cut into one chunk for each rank. That rank averages the chunk in float32, and sends the result to
+    all. A chunk travels as bytes or halves that stand for ``(value + lowest) * step``, after a header with those two
+    numbers.
     """
 
     dtype: ClassVar[torch.dtype]
 
     @abstractmethod
     def levels(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """Give ``step`` and ``lowest`` for chunks with these extremes."""
+        """Return ``step`` and ``lowest`` for chunks with these minima and maxima."""
 
     def on_dense(self, bucket: dist.GradBucket) -> Any:
         t = bucket.buffer()
@@ -74,7 +76,8 @@ class _Quantised(_Compressed):
         values = packed[:, _HEADER_BYTES:].view(self.dtype)
         for span, block in _blocks(chunks):
             torch.div(chunks[:, span], step, out=block)
-            if self.dtype is torch.uint8:  # By way of int16, since torch converts floats to bytes one by one.
+            # Convert through int16, since torch's float-to-byte conversion is not vectorised.
+            if self.dtype is torch.uint8:
                 block = block.round_().sub_(lowest).clamp_(0, 255).short()
             values[:, span] = block
         return packed
@@ -87,16 +90,16 @@ class _Quantised(_Compressed):
 
 
 def _blocks(chunks: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Go through the columns, with room for each block of them. On the CPU, several passes over it stay in cache."""
+    """Yield blocks of columns, each with a scratch buffer. On the CPU, a block is small enough to stay in cache."""
     rows, columns = chunks.shape
     width = min(max(_CPU_BLOCK * torch.get_num_threads() // rows, 1024), columns) if chunks.is_cpu else columns
-    room = chunks.new_empty(rows, width)
+    scratch = chunks.new_empty(rows, width)
     for start in range(0, columns, width):
-        yield slice(start, start + width), room[:, : columns - start]
+        yield slice(start, start + width), scratch[:, : columns - start]
 
 
 class Half(_Quantised):
-    """float16, scaled by a power of 2 for each chunk. So no gradient is too large or too small for that type."""
+    """Sends float16, scaled by a power of 2 for each chunk, so that no chunk overflows or underflows."""
 
     dtype = torch.float16
 
@@ -105,7 +108,10 @@ class Half(_Quantised):
 
 
 class ByteGrad(_Quantised):
-    """256 levels from a chunk's minimum to its maximum. As in Bagua they are multiples of the step, so 0 stays 0."""
+    """Sends 256 levels between a chunk's minimum and maximum.
+
+    As in Bagua, levels are multiples of the step, so 0 stays 0.
+    """
 
     dtype = torch.uint8
 
@@ -118,7 +124,7 @@ class PowerSGD(_Compressed):
     """torch's hook, with error feedback, after some steps of plain averaging."""
 
     def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
-        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook  # It takes long to import.
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook  # This import is slow.
 
         super().__init__(module, comm)
         settings, self._hook = comm.context.settings, powerSGD_hook.powerSGD_hook
@@ -126,7 +132,7 @@ class PowerSGD(_Compressed):
             bridge.BridgeGroup(self.comm),
             matrix_approximation_rank=settings["powersgd_rank"],
             start_powerSGD_iter=settings["powersgd_start"],
-            orthogonalization_epsilon=1e-8,  # Else a gradient of zeros gives NaN.
+            orthogonalization_epsilon=1e-8,  # Without it, a gradient of zeros gives NaN.
         )
 
     def on_bucket(self, bucket: dist.GradBucket) -> Any:
@@ -137,12 +143,12 @@ class PowerSGD(_Compressed):
     def on_dense(self, bucket: dist.GradBucket) -> Any:
         state, t, index = self._state, bucket.buffer(), bucket.index()
         before = state.total_numel_after_compression
-        # The hook makes its later calls from callbacks. One bucket at a time keeps them in one order on all ranks.
+        # torch's hook makes its later calls from callbacks. Wait for each bucket, so that all ranks keep the same
+        # order.
         t = self._hook(state, bucket).wait()
         self.count((state.total_numel_after_compression - before) * t.element_size() or t.nbytes)
-        if not t.sum(
-            dtype=torch.promote_types(t.dtype, torch.float32)
-        ).isfinite():  # A scaler will skip this step, and what the hook remembers of it must go too.
+        # After an overflow a loss scaler skips the step, so drop the hook's state for the bucket too.
+        if not t.sum(dtype=torch.promote_types(t.dtype, torch.float32)).isfinite():
             for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
                 memory.pop(index, None)
         return self.future(t)

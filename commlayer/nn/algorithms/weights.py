@@ -22,7 +22,7 @@ _running: weakref.WeakSet[_OnWeights] = weakref.WeakSet()
 
 
 def start_interval(module: torch.nn.Module) -> None:
-    """The replicas are equal now. Count steps from here, as a run that resumes from here does."""
+    """Restart the step count once the replicas are equal, so that a run resumed from here behaves the same."""
     parts = set(module.modules())
     for algorithm in [each for each in _running if each.module in parts]:
         algorithm.restart()
@@ -45,7 +45,8 @@ class _OnWeights(Algorithm):
         if bucket.index() == 0:
             self._parameters = []
         self._parameters += bucket.parameters()
-        if bucket.is_last():  # DDP writes the gradients in a callback that it queues after this hook.
+        # DDP writes the gradients in a callback that it queues after this hook, so queue ours one level later.
+        if bucket.is_last():
             compat.after_backward(lambda: compat.after_backward(self._end_step))
         return self.future(bucket.buffer())
 
@@ -54,7 +55,8 @@ class _OnWeights(Algorithm):
     def _end_step(self) -> None:
         self._steps += 1
         self.after_backward()
-        # As under averaging, an overflow on any rank reaches all, so that their loss scalers skip the same steps.
+        # Spread an overflow on any rank to all ranks, as averaging would, so that their loss scalers skip the same
+        # steps.
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         values = [compat.sparse_values(grad) if grad.is_sparse else grad for grad in gradients]
         sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in values]
@@ -68,7 +70,7 @@ class _OnWeights(Algorithm):
 
 
 class Decentralized(_OnWeights):
-    """Bagua's ``shift_one``: during the backward pass a rank swaps weights with a peer, and steps from their mean."""
+    """Bagua's ``shift_one``: a rank swaps weights with a peer during the backward pass, then updates their mean."""
 
     default_interval = 1
 
@@ -95,7 +97,7 @@ class Decentralized(_OnWeights):
         self._swaps = []
 
     def _peer(self, turn: int) -> int:
-        """Each rank of the lower half meets those of the upper half in turn. Of an odd number, one has itself."""
+        """Pair each rank of the lower half with those of the upper half in turn. An odd rank out is its own peer."""
         rank, size = self.comm.rank, self.comm.world_size
         half = (size + 1) // 2
         peer = half + (rank + turn) % half if rank < half else (rank - half - turn) % half
@@ -115,7 +117,7 @@ class LocalSGD(_OnWeights):
 
     def restart(self) -> None:
         super().restart()
-        #: The weights to average, in one order on all ranks, and those of them that no optimizer has updated yet.
+        #: The weights to average, in the same order on all ranks, and those that no optimizer has updated yet.
         self._due: list[Tensor] = []
         self._not_updated: set[Tensor] = set()
 
@@ -124,7 +126,7 @@ class LocalSGD(_OnWeights):
             self._due, self._not_updated = self._parameters, set(self._parameters)
 
     def before_forward(self) -> None:
-        """A scaler may have skipped the optimizer, or the program may update the weights by hand."""
+        """Average any weights that are still due: a scaler may skip the optimizer, or the program may have none."""
         due, self._due = self._due, []
         if due:
             self.count(sum(p.nbytes for p in due))

@@ -1,4 +1,4 @@
-"""Joins the ranks' batches in one collective."""
+"""Gathers the ranks' batches in one collective."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WORD_BYTES = 8
 
 
 class Outline(NamedTuple):
-    """What all ranks' heads must have in common."""
+    """The properties that all ranks' heads must share."""
 
     num_classes: int
     embedding_size: int
@@ -42,7 +42,7 @@ class GlobalBatch:
     """All ranks' samples that are not ignored, in rank order."""
 
     embeddings: Tensor
-    #: On the host, so that nothing which depends on them waits for the device.
+    #: The labels are on the CPU, so that code which depends on them does not synchronise with the device.
     labels: Tensor
     #: Whether any rank's embeddings need a gradient.
     needs_grad: bool
@@ -53,26 +53,26 @@ class GlobalBatch:
     _slots: Tensor
 
     def own_share(self, gradient: Tensor) -> Tensor:
-        """Sum the ranks' gradients for `embeddings`, and give the rows of the samples that this rank passed."""
+        """Sum the ranks' gradients of `embeddings`, and return the rows of this rank's samples."""
         padded = gradient.new_zeros(self.comm.world_size * self._capacity, gradient.shape[1])
         return self.comm.reduce_scatter(padded.index_copy_(0, self._slots, gradient))[: self.sizes[self.comm.rank]]
 
     def own_entries(self, values: Tensor) -> Tensor:
-        """Give, from a value for each sample, those of the samples that this rank passed, with 0 for ignored ones."""
+        """Take this rank's entries from a tensor with one value for each global sample. Ignored samples get 0."""
         padded = values.new_zeros(self.comm.world_size * self._capacity).index_copy_(0, self._slots, values)
         return padded[self.comm.rank * self._capacity :][: self.sizes[self.comm.rank]].clone()
 
     def joined(self, values: Tensor) -> Tensor:
-        """Give a value for each sample, from each rank's for the samples that it passed."""
+        """Gather each rank's values for its own samples into one value for each global sample."""
         padded = torch.nn.functional.pad(values, (0, self._capacity - len(values)))
         return self.comm.all_gather(padded).index_select(0, self._slots)
 
 
 class Exchange:
-    """Each rank sends one buffer of 64-bit words: a header, its labels, and the bytes of its embeddings.
+    """Gathers the batch. Each rank sends one buffer of 64-bit words: a header, its labels, and its embeddings' bytes.
 
-    The buffer has room for the largest batch so far. If a header shows a larger one, all ranks make room and send
-    again. The first buffer is a bare header, so heads that differ are found before buffers of different sizes meet.
+    The buffer has room for the largest batch so far. If a header shows a larger one, all ranks grow it and send again.
+    The first buffer is only a header, so heads that differ are found before buffers of different sizes are exchanged.
     """
 
     def __init__(self, comm: Communicator) -> None:
@@ -80,7 +80,7 @@ class Exchange:
         self._capacity = 0
 
     def join(self, embeddings: Tensor, labels: Tensor, outline: Outline, ignore_index: int) -> GlobalBatch:
-        """This reads from the device once, and once more if the buffer has to grow."""
+        """Gather the global batch. This synchronises with the device once, and once more if the buffer has to grow."""
         header = [
             len(embeddings),
             embeddings.requires_grad and torch.is_grad_enabled(),
@@ -104,7 +104,7 @@ class Exchange:
         return GlobalBatch(joined, labels[counted], needs_grad, sizes, self._comm, self._capacity, slots)
 
     def _all_gather(self, header: list[int], labels: Tensor, embeddings: Tensor, padding: int) -> tuple[Tensor, Tensor]:
-        """Give one row a rank of the header and the labels, on the host, and one of the embeddings."""
+        """Return two tensors with a row for each rank: the headers and labels, on the CPU, and the embeddings."""
         integers, floats = len(header) + self._capacity, self._capacity * embeddings.shape[1]
         words = integers + -(-floats * embeddings.element_size() // _WORD_BYTES)
         buffer = embeddings.new_zeros(words, dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""The class centres that take part in a step, and the tiles in which they are worked."""
+"""Selects the class centres that take part in a step, and cuts them into tiles."""
 
 from __future__ import annotations
 
@@ -10,29 +10,29 @@ from torch import Tensor
 
 from commlayer.nn.partial_fc.products import product
 
-#: The elements in a tile of centres or of logits. On the CPU it should stay in cache; elsewhere, fill the device.
+#: The elements in a tile of centres or logits. A CPU tile should stay in cache, and a GPU tile should fill the device.
 _CPU_TILE, _DEVICE_TILE = 2**19, 2**26
-#: Narrower products are slow, however large the batch.
+#: A product with fewer rows is slow, however large the batch.
 _LEAST_ROWS = 256
 _ZERO_NORM = 1e-12
 
 
 def inverse_norms(vectors: Tensor) -> Tensor:
-    """Give a column of one over each row's length. For a zero row it is 1, which keeps its gradient small."""
+    """Return a column with the reciprocal of each row's norm. A zero row gets 1, which keeps its gradient small."""
     norms: Tensor = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
     return norms.masked_fill_(norms < _ZERO_NORM, 1).reciprocal_()
 
 
 def tile_rows(batch: Tensor, sub_centers: int) -> int:
-    """A tile has whole classes."""
+    """Return the number of rows in a tile, which holds whole classes."""
     rows = max((_CPU_TILE if batch.is_cpu else _DEVICE_TILE) // max(batch.shape), _LEAST_ROWS)
     return max(rows // sub_centers, 1) * sub_centers
 
 
 def tiles(weight: Tensor, rows: Tensor | None, batch: Tensor, sub_centers: int) -> Iterator[tuple[slice, Tensor]]:
-    """Go through the ``rows`` of ``weight``, or all of them, in ``batch``'s dtype. The slices count among those.
+    """Yield tiles of the selected ``rows`` of ``weight``, or of all rows, in ``batch``'s dtype.
 
-    A tile may be overwritten by the next.
+    Each tile comes with its slice within the selection. A tile may be overwritten by the next one.
     """
     count, step = len(weight if rows is None else rows), tile_rows(batch, sub_centers)
     gathered = weight.new_empty(0 if rows is None else min(count, step), weight.shape[1])
@@ -46,11 +46,11 @@ def tiles(weight: Tensor, rows: Tensor | None, batch: Tensor, sub_centers: int) 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which rows of a shard meet the global batch, and where the samples' own classes are among them."""
+    """The rows of a shard that take part in a step, and the positions of the samples' own classes among them."""
 
-    #: Ascending, or None for all.
+    #: The selected rows in ascending order, or None for all rows.
     rows: Tensor | None
-    #: Their number, which is ``sub_centers`` for each class.
+    #: The number of selected rows, which is ``sub_centers`` for each class.
     count: int
     sub_centers: int
     #: The samples whose class is in this shard, and that class's rows as ``[samples, sub_centers]``.
@@ -68,7 +68,7 @@ def select(
     rate: float = 1.0,
     generator: torch.Generator | None = None,
 ) -> Selection:
-    """Keep the classes of ``labels``, which are on the host, and fill up to ``rate`` of the shard at random."""
+    """Select the classes in ``labels``, which are on the CPU, and add random ones up to ``rate`` of the shard."""
 
     def rows_of(chosen: Tensor) -> Tensor:
         return chosen[:, None] * sub_centers + torch.arange(sub_centers, device=device)
@@ -87,7 +87,7 @@ def select(
 
 
 def nearest(embeddings: Tensor, weight: Tensor, k: int, sub_centers: int) -> tuple[Tensor, Tensor]:
-    """Give each embedding's ``k`` highest cosines with ``weight``'s classes, and those. Minus infinity fills up."""
+    """Return each embedding's ``k`` highest cosines and their classes, padded with -inf if there are fewer classes."""
     units = embeddings * inverse_norms(embeddings)
     best = units.new_full((len(units), k), -torch.inf)
     classes = torch.zeros_like(best, dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""The module: its arguments, its shard and its state dict."""
+"""The PartialFC module: its arguments, its shard of the centres and its state dict."""
 
 from __future__ import annotations
 
@@ -24,19 +24,26 @@ from commlayer.nn.shards import Sharded
 
 
 class PartialFC(Sharded):
-    """Holds this rank's share of the class centres, and gives the loss of the global batch.
+    """A margin-softmax head that holds this rank's share of the class centres, and computes the global batch's loss.
 
-    The loss is the mean over all ranks' labels that are not ``ignore_index``, and is equal on every rank. The gradient
-    of `weight` is exact. The embeddings' is ``world_size`` times exact, which data parallelism's average undoes.
+    The loss is the mean over all ranks' samples, and is equal on every rank. The gradient of `weight` is exact. The
+    embeddings' gradient is ``world_size`` times the exact one, which data parallelism's average undoes. All methods but
+    `load_full_weight` are collective.
 
-    In training, a ``sample_rate`` below 1 keeps the batch's classes and fills up to that share of the shard at random.
-    With ``sparse`` the gradient holds only those rows, for `commlayer.optim`. Logits beyond ``max_logits_bytes`` are
-    not kept for the backward pass but computed again; None keeps all.
-
-    ``compute_dtype`` is the type of the matrix products' inputs. A class has ``sub_centers`` centres, and its cosine is
-    their largest. Other classes' cosines above ``interclass_threshold`` count as 0.
-
-    All methods but `load_full_weight` are collective.
+    Args:
+        embedding_size: The width of an embedding.
+        num_classes: The number of classes on all ranks together.
+        margin: The margin. The default is `ArcFace`.
+        sample_rate: In training, the share of each shard that takes part. The batch's own classes always do, and the
+            rest are drawn at random.
+        sparse: Whether the gradient holds only the sampled rows, for the optimizers in `commlayer.optim`.
+        ignore_index: The label of samples that do not count.
+        max_logits_bytes: Logits beyond this size are recomputed in the backward pass. None keeps all of them.
+        comm: The communicator. The default is `commlayer.current`.
+        compute_dtype: The dtype of the matrix products' inputs. The default is float32, under autocast too.
+        sub_centers: The number of centres for each class. A class's cosine is the largest of theirs.
+        label_smoothing: As in ``cross_entropy``, over the classes that take part in the step.
+        interclass_threshold: Other classes' cosines above this value count as 0.
     """
 
     def __init__(
@@ -106,20 +113,25 @@ class PartialFC(Sharded):
     def __setattr__(self, name: str, value: Any) -> None:
         if compat.is_instance(value, "torch.distributed.tensor", "DTensor") and self.comm.world_size > 1:
             raise torch_hooks.fsdp_refusal("ignored_params={head.weight} to fully_shard")
-        if name == "margin":  # Described now, before it can note anything about this rank's samples.
+        # Describe the margin now, before it can store anything that depends on this rank's samples.
+        if name == "margin":
             self._margin_text = described(value)
-            self._modules.pop(name, None)  # torch would let only a module replace a module.
+            self._modules.pop(name, None)  # torch would refuse to replace a submodule with a plain object.
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         names = ("sample_rate", "sparse", "class_range", "compute_dtype", "sub_centers", "label_smoothing")
         options = [f"{name}={getattr(self, name)}" for name in (*names, "interclass_threshold")]
-        margin = [] if isinstance(self.margin, AdaptiveMargin) else [str(self.margin)]  # torch shows a submodule.
+        # torch already prints a submodule.
+        margin = [] if isinstance(self.margin, AdaptiveMargin) else [str(self.margin)]
         return ", ".join([str(self.embedding_size), str(self.num_classes), *margin, *options])
 
     @dynamo.untraced
     def forward(self, embeddings: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
-        """With ``reduction="none"``, give the losses of this rank's samples. Ranks may weigh theirs differently."""
+        """Return the loss of the global batch.
+
+        With ``reduction="none"``, return the losses of this rank's samples. Ranks may weight theirs differently.
+        """
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f'{self._where}: reduction is {reduction!r}. Pass "mean", "sum" or "none".')
         embeddings = self._checked_embeddings(embeddings)
@@ -134,7 +146,8 @@ class PartialFC(Sharded):
         )
         labels = self._checked_labels(labels, len(embeddings))
         batch = self._exchange.join(embeddings, labels, outline, self.ignore_index)
-        if batch.needs_grad and not embeddings.requires_grad:  # Such as torch.empty(0, d): it must join the backward.
+        # A placeholder such as torch.empty(0, d) must join the backward collective too.
+        if batch.needs_grad and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()
         generator = self._generator() if rate < 1 else None
         selection = centres.select(
@@ -148,11 +161,11 @@ class PartialFC(Sharded):
     @torch.no_grad()
     @dynamo.untraced
     def predict(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
-        """Give, for this rank's embeddings, the ``k`` highest cosines over all classes, and those classes."""
+        """Return the ``k`` highest cosines over all classes, and those classes, for this rank's embeddings."""
         if not 1 <= (k := self._check.integer(k, "k")) <= self.num_classes:
             raise ValueError(f"{self._where}: k is {k}, but must lie between 1 and num_classes, {self.num_classes}.")
         embeddings = self._checked_embeddings(embeddings)
-        # An exchange of its own, so that one large query does not pad all later training steps.
+        # Use a new Exchange, so that one large query does not grow the buffer of all later training steps.
         labels = torch.full((len(embeddings),), 0, device="cpu")
         batch = Exchange(self.comm).join(embeddings, labels, self._outline(f"k = {k}"), ignore_index=-1)
         with torch.autocast(self.weight.device.type, enabled=False):
@@ -166,9 +179,9 @@ class PartialFC(Sharded):
         return best, from_all_shards(rows + self.class_range.start).gather(1, order)
 
     def save(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
-        """Write the centres, the margin's state and ``optimizer``'s for the centres to a folder that all ranks share.
+        """Write the centres, the margin's state and ``optimizer``'s state for the centres to a shared folder.
 
-        A checkpoint that is there already stays loadable until the new one is whole.
+        A checkpoint that is already there stays loadable until the new one is complete.
         """
         checkpoint.save(self._shard(), folder, optimizer)
 
@@ -177,20 +190,21 @@ class PartialFC(Sharded):
     ) -> None:
         """Read this rank's centres, and ``optimizer``'s state for them, as saved by any number of ranks.
 
-        It reads insightface's checkpoints too. A missing or bad file leaves the head and ``optimizer`` unchanged. With
-        ``extend``, the checkpoint may have fewer classes: the rest keep their centres, and get zeros as state.
+        This reads insightface's checkpoints too. A missing or bad file leaves the head and ``optimizer`` unchanged.
+        With ``extend``, the checkpoint may have fewer classes. The others keep their centres, with zero optimizer
+        state.
         """
         checkpoint.load(self._shard(), folder, optimizer, extend=extend)
         if optimizer is not None:
             torch_hooks.mark_state_dicts(optimizer)
 
     def full_weight(self) -> Tensor:
-        """Give a copy of all classes' centres, on every rank."""
+        """Return a copy of all classes' centres, on every rank."""
         return self.comm.all_gather(self.weight.detach(), splits=[n * self.sub_centers for n in self._shard_sizes])
 
     @torch.no_grad()
     def load_full_weight(self, weight: Tensor) -> None:
-        """Take this rank's rows from all classes' centres."""
+        """Copy this rank's rows from a matrix of all classes' centres."""
         expected = [self.num_classes * self.sub_centers, self.embedding_size]
         if list(weight.shape) != expected:
             raise ValueError(f"{self._where}: the full weight has shape {list(weight.shape)}, but needs {expected}.")
@@ -202,7 +216,7 @@ class PartialFC(Sharded):
         return f"PartialFC on rank {self.comm.rank}"
 
     def _generator(self) -> torch.Generator:
-        """Follow torch's seed, and advance it equally on all ranks, yet draw other numbers on each."""
+        """Return a generator that follows torch's seed but differs by rank. torch's advances alike on all ranks."""
         seed = int(torch.randint(2**62, (), device="cpu"))
         return torch.Generator(self.weight.device).manual_seed(seed + self.comm.rank)
 
@@ -215,7 +229,7 @@ class PartialFC(Sharded):
         return checkpoint.Shard(self, self.margin, self._outline("in a checkpoint"))
 
     def _checked_embeddings(self, embeddings: Tensor) -> Tensor:
-        """Give them beside the weight, in float32 at least."""
+        """Check the embeddings, and return them on the weight's device, in float32 or wider."""
         if not isinstance(embeddings, Tensor) or not embeddings.is_floating_point():
             raise TypeError(f"{self._where}: embeddings must be a floating-point tensor, not {_kind(embeddings)}.")
         if embeddings.dim() != 2 or embeddings.shape[1] != self.embedding_size:
@@ -234,7 +248,7 @@ class PartialFC(Sharded):
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        """Show ``set_state_dict`` the key ``class_range``. It is no real buffer, since DDP would broadcast that."""
+        """List ``class_range`` too, for ``set_state_dict``. It is not a real buffer, since DDP would broadcast that."""
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
         if not recurse:
             yield f"{prefix}.class_range".lstrip("."), self._shard_record()
@@ -244,13 +258,13 @@ class PartialFC(Sharded):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if f"{prefix}weight" in destination:  # A parametrization moves it to another key.
+        if f"{prefix}weight" in destination:  # A parametrization moves the weight to another key.
             destination[f"{prefix}weight"] = ShardTensor.mark(destination[f"{prefix}weight"], self)
         destination[f"{prefix}class_range"] = ShardTensor.at(self._shard_record(), None)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        """Refuse another rank's shard before anything is overwritten: it usually has just the right shape."""
-        record = state_dict.pop(f"{prefix}class_range", None)  # torch passes its own copy of the dict.
+        """Refuse another rank's shard before anything is overwritten. torch would not, since the shape usually fits."""
+        record = state_dict.pop(f"{prefix}class_range", None)  # torch passes a copy of the dict, so popping is safe.
         start, stop, total = [0, self.num_classes, self.num_classes] if record is None else record.tolist()
         if f"{prefix}weight" in state_dict and [start, stop, total] != self._shard_record().tolist():
             held = "does not record its classes" if record is None else f"has classes {start} to {stop - 1} of {total}"
@@ -258,7 +272,8 @@ class PartialFC(Sharded):
                 f"{self._where} holds classes {self.class_range.start} to {self.class_range.stop - 1} of "
                 f"{self.num_classes}, but the state dict {held}. Load each rank's own, or use load_full_weight()."
             )
-        if isinstance(weight := state_dict.get(f"{prefix}weight"), ShardTensor):  # assign=True would keep its class.
+        # Unwrap it, or assign=True would make a ShardTensor the parameter.
+        if isinstance(weight := state_dict.get(f"{prefix}weight"), ShardTensor):
             state_dict[f"{prefix}weight"] = weight.as_subclass(Tensor)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 

@@ -1,8 +1,8 @@
 """The margin softmax over all shards, as one autograd function that works in tiles of classes.
 
-A sample's own class is masked out of the tiles and handled apart, so the margin meets only those few cosines. The loss
-is then ``softplus(others - own)``, where ``others`` is the log-sum-exp of the other classes' logits. That stays exact
-however small or large it is.
+A sample's own class is masked out of the tiles and handled separately, so the margin sees only those few cosines. The
+loss is then ``softplus(others - own)``, where ``others`` is the log-sum-exp of the other classes' logits. This form is
+accurate for very small and very large losses.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from commlayer import compat, dynamo
 from commlayer.nn.margins import AdaptiveMargin, Margin
 from commlayer.nn.partial_fc.batch import GlobalBatch
 from commlayer.nn.partial_fc.centres import Selection, inverse_norms
-from commlayer.nn.partial_fc.memory import fresh
+from commlayer.nn.partial_fc.memory import allocate
 from commlayer.nn.partial_fc.softmax import Options, TiledSoftmax
 from commlayer.nn.partial_fc.targets import Targets
 
@@ -29,7 +29,7 @@ class Step:
     selection: Selection
     margin: Margin | AdaptiveMargin
     sparse: bool
-    #: How much of the logits may be kept for the backward pass, which computes the rest again.
+    #: How many bytes of logits may be kept for the backward pass, which recomputes the rest.
     max_logits_bytes: float
     compute_dtype: torch.dtype | None = None
     label_smoothing: float = 0.0
@@ -38,7 +38,7 @@ class Step:
 
 
 def margin_softmax(embeddings: Tensor, weight: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-    """Give the loss and the accuracy. ``embeddings`` are this rank's, and serve only to receive their gradient."""
+    """Return the loss and the accuracy. ``embeddings`` are this rank's, and are passed only to receive a gradient."""
     learned = _learned(step.margin).values()
     differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in (embeddings, weight, *learned))
     results: tuple[Tensor, Tensor] = _MarginSoftmax.apply(step, differentiated, embeddings, weight, *learned)  # type: ignore[no-untyped-call]
@@ -93,27 +93,42 @@ class _MarginSoftmax(torch.autograd.Function):
         targets: Targets
         softmax: TiledSoftmax
         step, targets, softmax = ctx.parts
-        if not compat.keeps_graph():  # Else a loop that sums its losses would keep every step's batch.
+        # Free the step's state, or a loop that sums its losses would keep every batch alive.
+        if not compat.keeps_graph():
             del ctx.parts
-        batch, smoothing, (of_units, of_rows) = step.batch, step.label_smoothing, ctx.needs_input_grad[2:4]
+        batch, smoothing, (needs_grad_units, needs_grad_rows) = (
+            step.batch,
+            step.label_smoothing,
+            ctx.needs_input_grad[2:4],
+        )
         with torch.autocast(batch.comm.device.type, enabled=False):
-            if step.reduction == "none":  # What is minimised is the mean of the ranks' losses.
+            if step.reduction == "none":  # The objective is the mean of the ranks' weighted losses.
                 weights = batch.joined(grad) / batch.comm.world_size
             else:
                 weights = (grad / (max(len(units), 1) if step.reduction == "mean" else 1)).expand(len(units))
-            for_units, for_rows = softmax.gradients(
-                torch.logaddexp(others, own), weights, smoothing / classes, of_units=of_units, of_rows=of_rows
+            grad_units, grad_rows = softmax.gradients(
+                torch.logaddexp(others, own),
+                weights,
+                smoothing / classes,
+                needs_grad_units=needs_grad_units,
+                needs_grad_rows=needs_grad_rows,
             )
-            for_own = weights * (smoothing - smoothing / classes - torch.sigmoid(others - own))
-            for_norms, for_learned = targets.add_gradients(for_own, for_units, for_rows)
-            if for_rows is not None:
-                for_rows = _shard_gradient(for_rows, weight, step)
-            if for_units is not None:
-                # A unit vector ignores its embedding's length, which only the margin may care for.
-                inverse, along = inverse_norms(batch.embeddings), (for_units * units).sum(1, keepdim=True)
-                for_units.mul_(inverse).addcmul_(units, for_norms[:, None] - along * inverse)
-                for_units = batch.own_share(for_units.mul_(batch.comm.world_size))
-            return None, None, for_units, for_rows, *(batch.comm.all_reduce_many(for_learned) if for_learned else ())
+            grad_own = weights * (smoothing - smoothing / classes - torch.sigmoid(others - own))
+            grad_norms, grad_learned = targets.add_gradients(grad_own, grad_units, grad_rows)
+            if grad_rows is not None:
+                grad_rows = _shard_gradient(grad_rows, weight, step)
+            if grad_units is not None:
+                # Go back through the normalisation. Only the margin can add a gradient along the embedding's length.
+                inverse, along = inverse_norms(batch.embeddings), (grad_units * units).sum(1, keepdim=True)
+                grad_units.mul_(inverse).addcmul_(units, grad_norms[:, None] - along * inverse)
+                grad_units = batch.own_share(grad_units.mul_(batch.comm.world_size))
+            return (
+                None,
+                None,
+                grad_units,
+                grad_rows,
+                *(batch.comm.all_reduce_many(grad_learned) if grad_learned else ()),
+            )
 
 
 def _shard_gradient(values: Tensor, weight: Tensor, step: Step) -> Tensor:
@@ -123,4 +138,4 @@ def _shard_gradient(values: Tensor, weight: Tensor, step: Step) -> Tensor:
         return torch.sparse_coo_tensor(
             rows[None].clone(), values, weight.shape, device=weight.device, check_invariants=False
         )
-    return values if rows is None else fresh(weight, *weight.shape).zero_().index_copy_(0, rows, values)
+    return values if rows is None else allocate(weight, *weight.shape).zero_().index_copy_(0, rows, values)

@@ -1,4 +1,4 @@
-"""Large tensors that a step needs afresh."""
+"""Allocates the large tensors that each step needs."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from torch import Tensor
 _LEAST_BYTES = 2**22
 
 
-def fresh(like: Tensor, rows: int, columns: int) -> Tensor:
-    """As ``new_empty``, but in huge pages where Linux has them. Faulting in small ones can take a fifth of a step."""
+def allocate(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Like ``new_empty``, but in huge pages if Linux has them. Faulting in small pages can take a fifth of a step."""
     t = like.new_empty(rows, columns)
     if t.is_cpu and t.nbytes >= _LEAST_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -t.data_ptr() % mmap.PAGESIZE
-        _madvise()(t.data_ptr() + skipped, t.nbytes - skipped, mmap.MADV_HUGEPAGE)  # A refusal does no harm.
+        _madvise()(t.data_ptr() + skipped, t.nbytes - skipped, mmap.MADV_HUGEPAGE)  # A failure only costs speed.
     return t
 
 

@@ -15,23 +15,24 @@ _LEAST_FOR_ONEDNN = 2**24
 
 
 def operand(t: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round an input to ``dtype``. A processor without that type multiplies the same numbers far faster as float32."""
+    """Round an input to ``dtype``. On a CPU without that dtype, keep the rounded values in float32, which is faster."""
     return t.to(dtype) if not t.is_cpu or compat.cpu_multiplies(dtype) else t.to(dtype).float()
 
 
-def product(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
-    """Give ``a @ b``. It may lie in ``room``, or be a new tensor of the inputs' type."""
+def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """Return ``a @ b``, either in the buffer ``out`` or in a new tensor."""
     is_large = a.is_cpu and a.dtype is torch.float32 and a.numel() * b.shape[1] >= _LEAST_FOR_ONEDNN
     if is_large and torch.backends.mkldnn.enabled and onednn_is_faster():
         return compat.onednn_product(a, b)
-    return torch.mm(a, b, out=room if room is not None and room.dtype is a.dtype else None)
+    return torch.mm(a, b, out=out if out is not None and out.dtype is a.dtype else None)
 
 
 @functools.cache
 def onednn_is_faster() -> bool:
-    """``torch.mm`` calls MKL, which uses AVX-512 on Intel's processors alone. Otherwise it is about as fast, or faster.
+    """Return whether this is an AMD processor with AVX-512, which ``torch.mm``'s MKL uses only on Intel's.
 
-    Timing the two would choose differently from run to run where they are close, and they round differently.
+    Elsewhere MKL is about as fast as oneDNN, or faster. The choice is a rule, because timing the two would choose
+    differently from run to run, and they round differently.
     """
     processors = Path("/proc/cpuinfo")
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()

@@ -1,4 +1,4 @@
-"""The samples' own classes: their cosines, what the margin makes of them, and the way back."""
+"""The samples' own classes: their cosines, the margin's logits for them, and their gradients."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from commlayer.nn.partial_fc.centres import Selection, inverse_norms
 
 
 class Targets:
-    """The margin gets an entry for every sample, so one that draws random numbers draws as many on all ranks.
+    """Applies the margin to the samples whose class is in this shard.
 
-    What counts for a sample is the result of the rank that has its class. ``learned`` are the margin's parameters, or
-    None if no backward pass follows.
+    The margin gets an entry for every global sample, so a margin that draws random numbers draws equally many on all
+    ranks. Only the result on the rank that holds a sample's class is used. ``learned`` holds the margin's parameters,
+    or is None if no backward pass follows.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class Targets:
         self._cosines, self._nearest = (directions * self._units[:, None]).sum(2).max(1)
         chosen = torch.arange(shape[0], device=units.device), self._nearest
         self._directions, self._inverses = directions[chosen], inverses.view(shape)[chosen]
-        #: These two have 0 where another rank has the class.
+        #: `cosines` and `logits` are 0 where another rank holds the class.
         self.cosines = units.new_zeros(len(units)).index_copy_(0, selection.owners, self._cosines)
         self.logits: Tensor
 
@@ -47,7 +48,7 @@ class Targets:
                 batch.comm.all_reduce(self._seen)
             if margin.training:
                 margin.update(self._seen, norms)
-        # These stand in for the parameters, whose hooks are to run once, on the whole gradient.
+        # Differentiate detached aliases of the parameters, so that their hooks run only once, on the whole gradient.
         stand_ins = {name: p.detach().requires_grad_() for name, p in (learned or {}).items()}
         inputs = self._seen.clone().requires_grad_(), norms.requires_grad_()
         self._leaves = *inputs, *stand_ins.values()
@@ -62,7 +63,7 @@ class Targets:
         self.logits = self._logits.detach().to(units.dtype)
 
     def change_of_others(self, threshold: float | None) -> Callable[[Tensor], Tensor] | None:
-        """Give what happens to the other classes' cosines, if anything."""
+        """Return the function to apply to the other classes' cosines, or None."""
         change = self._margin.others(self._seen) if isinstance(self._margin, AdaptiveMargin) else None
         if change is not None:
             with torch.enable_grad():
@@ -77,23 +78,26 @@ class Targets:
         return filtered
 
     def add_gradients(
-        self, for_logits: Tensor, for_units: Tensor | None, for_rows: Tensor | None
+        self, grad_logits: Tensor, grad_units: Tensor | None, grad_rows: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        """Add to the two that are wanted. Give this rank's part of the norms' gradient, and of the parameters'."""
-        found = torch.autograd.grad(self._logits, self._leaves, for_logits, retain_graph=True, allow_unused=True)
-        for_cosines, for_norms, *for_learned = (
+        """Add to ``grad_units`` and ``grad_rows``, if given.
+
+        Return this rank's gradients of the norms and parameters.
+        """
+        found = torch.autograd.grad(self._logits, self._leaves, grad_logits, retain_graph=True, allow_unused=True)
+        grad_cosines, grad_norms, *grad_learned = (
             torch.zeros_like(leaf) if grad is None else grad.contiguous()
             for leaf, grad in zip(self._leaves, found, strict=True)
         )
         selection = self._selection
-        slopes = for_cosines.index_select(0, selection.owners)[:, None]
-        if for_units is not None:
-            for_units.index_add_(0, selection.owners, slopes * self._directions)
-        if for_rows is not None:
-            across = (self._units - self._cosines[:, None] * self._directions) * (slopes * self._inverses[:, None])
+        grad_scores = grad_cosines.index_select(0, selection.owners)[:, None]
+        if grad_units is not None:
+            grad_units.index_add_(0, selection.owners, grad_scores * self._directions)
+        if grad_rows is not None:
+            across = (self._units - self._cosines[:, None] * self._directions) * (grad_scores * self._inverses[:, None])
             rows = selection.positions.index_select(0, selection.owners) * selection.sub_centers + self._nearest
-            for_rows.index_add_(0, rows, across.to(for_rows.dtype))
-        return for_norms, for_learned
+            grad_rows.index_add_(0, rows, across.to(grad_rows.dtype))
+        return grad_norms, grad_learned
 
     def _refuse_other_leaves(self, result: Tensor, leaves: Sequence[Tensor]) -> None:
         nodes: list[Any] = [result.grad_fn]

@@ -1,4 +1,4 @@
-"""The mistakes that ``commlayer port --check`` finds. Where a check cannot tell, it says nothing."""
+"""The mistakes that ``commlayer port --check`` finds. A check reports nothing where it is unsure."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from commlayer.port.finding import Finding
 from commlayer.port.script import Script
 from commlayer.port.values import Values
 
-__all__ = ["MENDED_BY_PORT", "findings"]
+__all__ = ["FIXED_BY_PORT", "findings"]
 
-MENDED_BY_PORT = frozenset({"CL101", "CL105"})
+FIXED_BY_PORT = frozenset({"CL101", "CL105"})
 
 
 def findings(values: Values) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""torch's habits that Bagua accepts and gets wrong, or that its wrappers no longer bear out."""
+"""Checks for torch idioms that Bagua accepts but gets wrong, or that break under its wrappers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from commlayer.port.kinds import Kind
 from commlayer.port.script import Script
 from commlayer.port.syntax import Node
 
-#: With any other value of these, by keyword and position, Bagua's DistributedDataParallel returns torch's.
+#: The defaults of these arguments, by keyword and position. With any other value, Bagua's DDP returns torch's.
 _DDP_DEFAULTS = {
     ("device_ids", 1): "None",
     ("output_device", 2): "None",
@@ -53,7 +53,7 @@ def _names_wrapper(test: Node) -> bool:
 
 
 def _may_ask_for_wrapper(script: Script, test: Node) -> bool:
-    """Any test may, apart from one of the rank or of how far training has come."""
+    """Return whether a test might check for a wrapper. Any test might, except one of the rank or of a step count."""
     if isinstance(test, cst.BooleanOperation):
         return _may_ask_for_wrapper(script, test.left) or _may_ask_for_wrapper(script, test.right)
     if script.kind(test) & Kind.RANK_TEST:
@@ -62,7 +62,7 @@ def _may_ask_for_wrapper(script: Script, test: Node) -> bool:
 
 
 def _is_bare_model(script: Script, node: Node) -> bool:
-    """Whether a variable only ever holds one of torch's layers, or an object of a plain class of the project's."""
+    """Whether a variable only ever holds one of torch's layers, or a plain module defined in the project."""
     variable = script.source.variable.get(node)
     values = [script.source.assigned(binding) for binding in variable.bindings] if variable else []
     made = False

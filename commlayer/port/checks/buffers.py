@@ -1,4 +1,4 @@
-"""Reductions whose result goes unused, and lists where one tensor belongs."""
+"""Checks for reductions whose result is unused, and for lists passed in place of one tensor."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Place = tuple[str, int]
 _SEND_THEN_RECV = ("send_tensor", 0), ("recv_tensor", 1)
 _OUTPUT_THEN_INPUT = ("input", 1), ("output", 0)
 _TAKE_ONE_TENSOR = tuple(f"{names.DIST}{name}" for name in ("reduce_scatter_tensor", "reduce_scatter_single"))
-#: The reductions that leave their input as it is, with the places of the input and of the result.
+#: The reductions that leave their input unchanged, with the keyword and position of the input and of the result.
 _INTO_BUFFER: dict[str, tuple[Place, Place]] = {
     **{f"{names.BAGUA}{name}": _SEND_THEN_RECV for name in ("allreduce", "reduce", "reduce_scatter")},
     **dict.fromkeys(_TAKE_ONE_TENSOR, _OUTPUT_THEN_INPUT),
@@ -49,7 +49,7 @@ def check(scripts: Sequence[Script]) -> Iterator[Finding]:
 
 
 def _reductions(script: Script) -> Iterator[tuple[cst.Call, Node, Node | None]]:
-    """Give each call with its input, and the buffer for its result if the caller provides one."""
+    """Yield each call with its input, and the buffer for its result if the caller provides one."""
     for call in script.source.all(cst.Call):
         name, places = script.name(call.func), _INTO_BUFFER.get(script.name(call.func))
         if script.kind(syntax.receiver(call, "Allreduce", "Reduce")) & Kind.MPI_COMMUNICATOR:
@@ -71,7 +71,7 @@ def _without_data(node: Node | None) -> Node | None:
 
 
 def _span(script: Script, name: Node, call: Node) -> tuple[Node | None, list[cst.Name]]:
-    """Give the binding of a variable that holds at a call, and the reads that can see the same value."""
+    """Return the binding of a variable that is in effect at a call, and the reads that can see the same value."""
     source, variable = script.source, script.source.variable[name]
     place = source.order.__getitem__
     after = bisect.bisect(variable.bindings, place(call), key=place)
@@ -123,7 +123,10 @@ def _is_no_use(script: Script, read: Node) -> bool:
 
 
 def _is_used_after(script: Script, call: cst.Call, given: Node) -> bool:
-    """A benchmark reads neither buffer, and makes no mistake. An attribute or an argument may be read anywhere."""
+    """Return whether the input is read after the call.
+
+    A benchmark reads neither buffer, which is no mistake. An attribute or an argument may be read anywhere.
+    """
     source = script.source
     while isinstance(given, cst.Call) and isinstance(given.func, cst.Attribute):
         given = given.func.value

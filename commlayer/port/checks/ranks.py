@@ -1,4 +1,4 @@
-"""Ranks, local ranks and GPUs that are taken for one another."""
+"""Checks for a rank, local rank or GPU index that is used in place of another."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from commlayer.port.syntax import Node
 
 
 def check(scripts: Sequence[Script]) -> Iterator[Finding]:
-    # Programs in which spawn's index is only the local rank, since they work out another rank to join with.
+    # Programs that compute a global rank to join with. In these, spawn's index is only the local rank.
     several_hosts = {
         script.project.program[script.source][0]
         for script in scripts
@@ -59,7 +59,7 @@ def _local_rank_flag(script: Script) -> Iterator[Finding]:
 
 
 def _asks_launcher(script: Script, source: Source, value: Node) -> bool:
-    """Whether a value comes from anywhere but the flag, over a few assignments."""
+    """Return whether a value comes from the launcher, and not only from the flag, following assignments."""
     seen, stack = set(), [(source, value)]
     while stack:
         source, value = stack.pop()
@@ -81,7 +81,7 @@ def _is_launchers(script: Script, source: Source, node: Node) -> bool:
 
 
 def _is_fallback(script: Script, source: Source, node: Node) -> bool:
-    """As in ``os.environ.get("LOCAL_RANK", args.local_rank)``, or under ``if "LOCAL_RANK" not in os.environ``."""
+    """Return whether the flag is only a fallback, as in ``os.environ.get("LOCAL_RANK", args.local_rank)``."""
     environ = script.values.environ[source]
     tested = any(environ.asks_for(test, present=not outcome) for test, outcome in source.conditions(node))
     return tested or any(outer in environ.reads for outer in source.ancestors(node))
@@ -105,7 +105,8 @@ def _gpu_as_sampler_rank(script: Script, several_hosts: set[Source]) -> Iterator
     local |= Kind.INDEX * (script.project.program[script.source][0] in several_hosts)
     for call in script.source.all(cst.Call):
         if not _makes_sampler(script, call) or script.kind(syntax.argument(call, "num_replicas", 1)) == Kind.GPU_COUNT:
-            continue  # The second kind divides a host's own data.
+            # A sampler with one replica for each local GPU divides a host's own data, so the local rank is right.
+            continue
         rank = syntax.argument(call, "rank", 2)
         if rank is not None and script.kind(rank) & local and not script.kind(rank) & (Kind.RANK | Kind.JOINED_AS):
             yield found(

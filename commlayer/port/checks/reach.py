@@ -1,4 +1,4 @@
-"""Collectives that only some ranks reach."""
+"""Checks for collectives that only some ranks reach."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ _OF_A_LIBRARY = re.compile(
 )
 _OF_A_COMMUNICATOR = re.compile(_COLLECTIVE, re.IGNORECASE)
 _ASKS_IF_DISTRIBUTED = re.compile(r"is_initialized|is_available|is_dist|world_size|distributed\b(?!\.)|ddp|-1")
-#: Where each of torch's calls takes its group by position.
+#: The position of the ``group`` argument in each of torch's calls.
 _GROUP_AT = {"barrier": 0, "all_reduce": 2, "broadcast": 2, "all_gather": 2, "reduce": 3, "all_gather_object": 2}
 
 
 class _Guard(NamedTuple):
     test: Node
-    #: Which ranks get through. For a test of a gradient, ON_FIRST stands for those that have one.
+    #: Which ranks pass the test. For a test of a gradient, ON_FIRST stands for the ranks that have one.
     ranks: Kind
 
 
 class Reach:
     def __init__(self, scripts: Sequence[Script]) -> None:
         self._scripts = scripts
-        #: The collective that each call makes: itself, or in a function of the project's.
+        #: The collective that each call makes, directly or within one of the project's functions.
         self._made: dict[cst.Call, str] = {}
         self._exits: dict[Node, list[cst.If]] = {}
         callers: dict[Node, list[tuple[Script, cst.Call]]] = collections.defaultdict(list)
@@ -65,7 +65,8 @@ class Reach:
                 for call in source.all(cst.Call)
                 if call in self._made and (guard := next(self._guards(script, call), None))
             ]
-            # The others may make the same call elsewhere in the function, as around a barrier that rank 0 passes first.
+            # The other ranks may make the same call elsewhere in the function, as in the "rank 0 goes first" barrier
+            # idiom.
             reached: dict[tuple[Node, str], Kind] = collections.defaultdict(lambda: Kind.NONE)
             for call, guard in guarded:
                 reached[_unit(script, call), self._made[call]] |= guard.ranks
@@ -86,13 +87,13 @@ class Reach:
                 yield _Guard(test, ranks)
 
     def _conditions(self, script: Script, node: Node) -> Iterator[tuple[Node, bool]]:
-        """Give the tests around a node, and those before it that skip it with a return or a continue."""
+        """Yield the tests around a node, and the earlier tests that skip it with a return or a continue."""
         source = script.source
         yield from source.conditions(node)
         for block in source.ancestors(node):
             if block is source.scope[node]:
                 return
-            if isinstance(block, cst.For):  # Over the gradients that there are.
+            if isinstance(block, cst.For):  # The loop may iterate only over the parameters that have a gradient.
                 lists = [block.iter, *(value for _, value in script.values.assigned(script.key(block.iter)))]
                 filters = (each.test for made in lists if isinstance(made, cst.ListComp) for each in made.for_in.ifs)
                 yield from ((test, True) for test in filters if _of_gradient(test))
@@ -112,7 +113,7 @@ class Reach:
         return self._exits[block]
 
     def _always_runs(self, script: Script, call: cst.Call) -> bool:
-        """Whether a function makes this call whatever it is passed. A test for a distributed run counts as true."""
+        """Whether a function makes this call whatever its arguments. A test for a distributed run counts as true."""
         if next(self._guards(script, call), None):
             return False
         tests = [test for test, _ in self._conditions(script, call)]
@@ -123,14 +124,14 @@ class Reach:
 
 
 def _unit(script: Script, call: cst.Call) -> Node:
-    """Give the function that a call is in. ``__enter__`` and ``__exit__`` count as one."""
+    """Return the function that a call is in. ``__enter__`` and ``__exit__`` count as one."""
     scope = script.source.scope[call]
     is_half = isinstance(scope, cst.FunctionDef) and scope.name.value in ("__enter__", "__exit__")
     return script.source.scope[scope] if is_half else scope
 
 
 def _collective(script: Script, call: cst.Call) -> str | None:
-    """Name a collective of all ranks. One of a subgroup may well be for some only."""
+    """Return the name of a collective over all ranks. A subgroup's collective is rightly made by only some."""
     if match := _OF_A_LIBRARY.fullmatch(script.name(call.func)):
         name = match["name"]
         position = _GROUP_AT.get(name) if match[1] == "torch.distributed" else None
@@ -149,13 +150,13 @@ def _collective(script: Script, call: cst.Call) -> str | None:
 
 
 def _is_certain(script: Script, call: cst.Call) -> bool:
-    """A method is found by its name alone, which is only safe on ``self``."""
+    """Return whether the callee is certain. A method is found by name only, which is safe only on ``self``."""
     on_self = isinstance(call.func, cst.Attribute) and syntax.is_name(call.func.value, "self")
     return on_self or script.project.meaning(script.source, call.func) is not None
 
 
 def _passing(script: Script, test: Node, outcome: bool) -> Kind:
-    """Give the ranks on which a test has this outcome, or nothing if that may be all of them."""
+    """Return the ranks on which a test has this outcome, or `Kind.NONE` if that may be all of them."""
     if (inner := syntax.negated(test)) is not None:
         return _passing(script, inner, not outcome)
     if not isinstance(test, cst.BooleanOperation):

@@ -1,4 +1,4 @@
-"""The rewrites. They may put a getter of the rank or device anywhere, since those work before ``init()`` too."""
+"""The rewrite rules. They may put a getter of the rank or device anywhere, since those work before ``init()`` too."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ __all__ = ["Survey", "edits_for"]
 
 
 def edits_for(survey: Survey) -> dict[Source, Edits]:
-    """A rule sees what the earlier ones have removed, in every file."""
+    """Run all rules, and return each file's edits. A rule sees what earlier rules have removed, in every file."""
     everything = list(survey.targets.values())
     ported = [target for target in everything if target.source in survey.ported]
     for rule in (horovod.port_set_up, startup.port, ranks.port, flags.port):

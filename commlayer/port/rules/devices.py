@@ -15,7 +15,7 @@ from commlayer.port.syntax import Node
 
 DEVICE = "commlayer.get_device()"
 ON_GPU = f'{DEVICE}.type == "cuda"'
-#: Calls that put nothing on a GPU.
+#: Calls that put nothing on a GPU, and so may come before the set-up.
 _BEFORE_SET_UP = re.compile(
     r"print|format|info|int|str|os\..*|datetime\..*|torch\.(device|cuda\.(is_available|device_count))"
 )
@@ -23,7 +23,7 @@ _DEVICE_VARIABLE = re.compile(r"(\w+_)?(device|dev)", re.IGNORECASE)
 
 
 class _Form(enum.Enum):
-    """How an expression names the rank's GPU, with the code that names its device in the same way."""
+    """The ways in which an expression names the rank's GPU. Each value is the code that replaces it."""
 
     OBJECT = DEVICE
     NAME = f"str({DEVICE})"
@@ -36,7 +36,7 @@ def port(target: Target) -> None:
 
 
 def runs_on_gpu_only(target: Target, node: Node) -> bool:
-    """Whether the script tests for a GPU before it gets here, or the port has added that test."""
+    """Whether a test for a GPU guards this node, either in the script or added by the port."""
     return any(target.edits.changes.get(outer) is _only_on_gpu for outer in target.source.ancestors(node)) or any(
         target.kind(test) & Kind.HAS_GPU or re.search("cuda|gpu", syntax.code(test), re.IGNORECASE)
         for test, _ in target.source.conditions(node)
@@ -46,12 +46,12 @@ def runs_on_gpu_only(target: Target, node: Node) -> bool:
 class _Placements:
     def __init__(self, target: Target) -> None:
         self._target, self._source, self._edits = target, target.source, target.edits
-        #: If so, a bare "cuda" is not always the rank's GPU, and only the type of device may change.
+        #: If the program switches GPUs, a bare "cuda" is not always the rank's GPU, so only the device type may change.
         self._switches_gpu = target.survey.origins.switches_gpu(self._source) or target.program.numbers_itself
         self._arguments = [
             arm for node in placements.device_arguments(target.project, self._source) for arm in self._arms(node)
         ]
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
         self._ported: set[Node] = set()
 
     def port(self) -> None:
@@ -60,12 +60,13 @@ class _Placements:
             self._port_set_device(call)
         for node in self._arguments:
             if isinstance(node, cst.Lambda) and isinstance(node.body, cst.Call) and syntax.method(node.body) == "cuda":
-                self._ported.add(node.body)  # A map_location, whose storages have no such .to().
+                self._ported.add(node.body)  # This is a map_location, whose storages have no matching .to().
                 if target.is_own(syntax.argument(node.body, "device", 0)) or not (node.body.args or self._switches_gpu):
                     self._edits.replace(node, DEVICE)
         for call in target.calls("torch.cuda.device"):
             if isinstance(source.parent[call], cst.WithItem) and call.args and self._form(call.args[0].value):
-                self._edits.replace(call, f"torch.cuda.device({DEVICE}.index)")  # With None it does nothing.
+                # On the CPU the index is None, and the context does nothing.
+                self._edits.replace(call, f"torch.cuda.device({DEVICE}.index)")
         for call in source.all(cst.Call):
             is_move = syntax.method(call) == "cuda" and not target.name(call.func).startswith("torch.")
             if is_move and call not in self._ported and not target.program.defines_cuda:
@@ -111,9 +112,8 @@ class _Placements:
             form, index = self._form(first), syntax.argument(node, "index", 1)
             if index is not None:
                 return _Form.OBJECT if form is _Form.TYPE and self._form(index) is _Form.INDEX else None
-            return (
-                None if form in (None, _Form.TYPE) else _Form.OBJECT
-            )  # Without an index, it may be passed to any rank.
+            # A device without an index may be passed to any rank, so it stays.
+            return None if form in (None, _Form.TYPE) else _Form.OBJECT
         kind = target.kind(node)
         is_index = kind & Kind.OWN_GPU and not kind & Kind.CPU and syntax.last_name(node) != "index"
         return _Form.INDEX if is_index and target.is_own(node) else None
@@ -124,21 +124,21 @@ class _Placements:
             return
         self._report_offset(node)
         self._ported.add(node)
-        self._edits.undo(node)  # It may have become the local rank.
+        self._edits.undo(node)  # An earlier rule may have replaced the node with the local rank.
         self._edits.replace(node, form.value if code is None or (form is _Form.TYPE and self._switches_gpu) else code)
 
     def _report_offset(self, node: Node) -> None:
-        """Say once for each of the script's own sums that a setting replaces it."""
+        """Tell the user, once for each GPU offset that the script computes, that the devices setting replaces it."""
         target, code = self._target, syntax.code(node)
         is_offset = any(target.kind(part) & Kind.GPU for part in syntax.walk(node) if syntax.last_name(part) != "index")
-        if is_offset and code not in self._told and not target.program.devices_is_flag:
-            self._told.add(code)
+        if is_offset and code not in self._reported and not target.program.devices_is_flag:
+            self._reported.add(code)
             line = next(each for each in self._source.ancestors(node) if isinstance(each, cst.BaseStatement))
             advice = "the GPU index that the script works out is no longer used. Choose GPUs as in devices = [2, 3]."
             self._edits.note(line, advice)
 
     def _port_set_device(self, call: cst.Call) -> None:
-        """The current GPU belongs to a thread. ``init()`` sets it for its own, so only a call beside that can go."""
+        """Remove a ``set_device`` next to the set-up, and guard any other: ``init()`` sets only its thread's GPU."""
         given, statement = syntax.argument(call, "device", 0), self._target.statement(call)
         if given is None or statement is None or not self._target.is_own(given):
             return
@@ -149,7 +149,9 @@ class _Placements:
             self._guard(call)
 
     def _is_beside_set_up(self, call: cst.Call) -> bool:
-        """Whether the set-up runs before a call in its function, or so soon after it that no tensor comes between."""
+        """Whether the set-up runs before this call in its function, or so soon after it that no tensor is placed
+        between.
+        """
         source, may_place = self._source, False
         for other in syntax.walk(source.scope[call]):
             if isinstance(other, cst.Call) and source.scope[other] is source.scope[call]:
@@ -181,7 +183,7 @@ class _Placements:
         self._edits.change(call, rebuild, [] if given is None or stays else [self._source.parent[given]])
 
     def _named_cuda(self) -> Iterator[Node]:
-        """Give the values of variables and flags whose name says that they are the device, and of ``torch.device``."""
+        """Yield the strings given to ``torch.device``, or to a variable or flag that is named like a device."""
         values: list[Node | None] = [flag.option("default") for flag in self._target.flags if flag.dest == "device"]
         values += [call.args[0].value for call in self._target.calls("torch.device") if len(call.args) == 1]
         for assignment in self._source.all(cst.Assign):
@@ -190,7 +192,7 @@ class _Placements:
         yield from (arm for value in values if value for arm in syntax.arms(value) if syntax.text(arm))
 
     def _guard(self, call: cst.Call) -> None:
-        """Let CPU ranks skip a call that has a line to itself."""
+        """Wrap a call that has its own line in a test for a GPU, so that CPU ranks skip it."""
         line = self._source.parent[self._source.parent[call]]
         is_alone = isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1
         if is_alone and self._target.statement(call) and not runs_on_gpu_only(self._target, call):

@@ -1,4 +1,4 @@
-"""A script's flags. Each stays, so that old command lines keep working."""
+"""Ports a script's argparse flags. Every flag stays, so that old command lines keep working."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def port(target: Target) -> None:
 
 
 def _port_backend_test(target: Target, node: cst.Comparison) -> None:
-    """In a script for torch alone, nccl means "on the GPU", gloo means "on the CPU", and one of the two always runs."""
+    """Port a test of the backend flag. In a torch script, nccl means "on the GPU" and gloo means "on the CPU"."""
     parts = syntax.comparison(node)
     if parts is None or not target.kind(parts[0]) & Kind.BACKEND_FLAG:
         return
@@ -46,7 +46,7 @@ def _port_backend_test(target: Target, node: cst.Comparison) -> None:
 
 
 def _port_local_rank(target: Target, flag: Flag) -> None:
-    """Only torch.distributed.launch passes the flag, so its default has to be right. It spells it with a dash."""
+    """Fix the flag's default, since only torch.distributed.launch passes it, and add the spelling ``--local-rank``."""
     default, required, added = flag.option("default"), flag.option("required"), []
     is_read = target.live_reads(target.values.attribute(target.source, flag.dest))
     if (is_read or required) and not target.kind(default) & Kind.LOCAL_RANK:

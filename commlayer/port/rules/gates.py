@@ -1,4 +1,4 @@
-"""Reports the tests that could keep launched ranks from training together, though the script runs without an error."""
+"""Reports tests that could keep launched ranks from training together, while the script runs without an error."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from commlayer.port.rules.survey import Survey, Target
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node
 
-#: The steps that every rank has to reach, each with what happens otherwise.
+#: The steps that every rank has to reach, each with the consequence of a test that skips it.
 _STEPS = {
     (names.INIT, names.OUR_INIT): "whether the ranks connect, so CPU ranks may each train alone",
     (*names.SPAWN, names.RUN_RANKS): "whether ranks are started, so on the CPU one process may train alone",
@@ -69,7 +69,7 @@ class _Gates:
                 self._exits[source.scope[node]].append(node)
 
     def of(self, source: Source, call: Node) -> Iterator[tuple[Node, bool]]:
-        """Give the tests around a call, and those that leave before it, with the outcome that leads to the call."""
+        """Yield the tests around a call, and those that exit before it, with the outcomes that lead to the call."""
         target, around = self._survey.targets[source], dict(source.conditions(call))
         if _needs_no_launcher(target, around):
             return
@@ -82,7 +82,7 @@ class _Gates:
                 yield from ((test, not outcome) for test, outcome in tests.items() if test not in around)
 
     def counts_gpus(self, source: Source, node: Node, depth: int) -> bool:
-        """Whether a value depends on how many GPUs there are, after the port too."""
+        """Whether a value depends on the number of GPUs, even after the port."""
         target = self._survey.targets[source]
         if target.edits.is_gone(node):
             return False
@@ -97,7 +97,7 @@ class _Gates:
         return any(self.counts_gpus(source, child, depth) for child in syntax.children(node))
 
     def _follow(self, key: Hashable, depth: int) -> bool:
-        """A value also depends on the tests under which it is assigned."""
+        """Whether a variable depends on the GPUs, through its values or the tests under which they are assigned."""
         return any(
             self.counts_gpus(source, node, depth)
             for source, value in self._values.assigned(key)

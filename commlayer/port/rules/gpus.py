@@ -1,4 +1,7 @@
-"""Reports each use of a GPU that stays. The rest of the program follows the rank's device, which may be another."""
+"""Reports each use of a GPU that the port leaves.
+
+The rest of the program moves to the rank's device, which may differ.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _GPU_NAME = re.compile(r"cuda(:.*)?|torch\.cuda\.\w+Tensor")
 
 
 def report(target: Target) -> None:
-    #: One piece of advice for each line. The first is the most exact.
+    #: Keep one piece of advice for each line: the first, which is the most specific.
     advice: dict[int, tuple[Node, str]] = {}
     for find in (_indices, _bare_uses, _cuda_calls):
         for node, text in find(target):
@@ -39,7 +42,7 @@ def report(target: Target) -> None:
 
 
 def _indices(target: Target) -> list[tuple[Node, str]]:
-    """Judge each index that stays, where it is seen to be one."""
+    """Return advice for each remaining expression that is recognised as a GPU index."""
     project, source = target.project, target.source
     certain = [syntax.argument(call, "device", 0) for call in target.calls(*names.SET_DEVICE, "torch.cuda.device")]
     certain += [syntax.argument(call, "device", 0) for call in source.all(cst.Call) if syntax.method(call) == "cuda"]
@@ -75,7 +78,7 @@ def _indices(target: Target) -> list[tuple[Node, str]]:
 
 
 def _bare_uses(target: Target) -> list[tuple[Node, str]]:
-    """Give each ``.cuda()`` and each name of a GPU."""
+    """Return advice for each remaining ``.cuda()`` and each string that names a GPU."""
     source, found = target.source, list[tuple[Node, str]]()
     for attribute in source.all(cst.Attribute):
         call, name = source.parent[attribute], target.name(attribute)
@@ -105,7 +108,7 @@ def _may_place(target: Target, node: Node) -> bool:
 
 
 def _cuda_calls(target: Target) -> list[tuple[Node, str]]:
-    """Name each of torch.cuda's functions once in a file."""
+    """Return advice for the first use of each torch.cuda function that needs a GPU."""
     first: dict[str, Node] = {}
     for node in target.source.all(cst.Attribute):
         owner, _, name = target.name(node).rpartition(".")

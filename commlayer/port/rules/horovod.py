@@ -1,4 +1,4 @@
-"""Horovod's import, which becomes ``commlayer.horovod``. The script's calls stay, and what that lacks is reported."""
+"""Ports Horovod's import to ``commlayer.horovod``. The script's calls stay, and unsupported ones are reported."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def port_imports(target: Target) -> None:
 
 
 def _takes_names(statement: cst.ImportFrom) -> bool:
-    """Whether an import takes names from ``horovod.torch``, and none of its modules."""
+    """Whether an import takes only functions and classes from ``horovod.torch``, and none of its modules."""
     taken = () if isinstance(statement.names, cst.ImportStar) else [alias.evaluated_name for alias in statement.names]
     return (
         not statement.relative and module_name(statement) in _MODULES and set(taken).isdisjoint(names.HOROVOD_MODULES)
@@ -60,7 +60,7 @@ def _takes_names(statement: cst.ImportFrom) -> bool:
 
 
 def _port_alias(target: Target, alias: cst.ImportAlias, name: str) -> bool:
-    """Port an import of the package or one of its modules, and give whether the name no longer needs Horovod."""
+    """Port an import of the package or one of its modules. Return whether the name no longer needs Horovod."""
     statement = target.source.parent[alias]
     if name not in _MODULES:
         return isinstance(statement, cst.ImportFrom) and _takes_names(statement)
@@ -78,7 +78,7 @@ def _port_alias(target: Target, alias: cst.ImportAlias, name: str) -> bool:
 
 
 def _port_full_names(target: Target, alias: cst.ImportAlias) -> bool:
-    """After a bare ``import horovod.torch``, each use spells the package out."""
+    """Port a bare ``import horovod.torch``, after which every use spells out the package's name."""
     uses = [target.source.parent[read] for read in target.source.variable[alias].reads]
     if any(target.name(use) != _PACKAGE for use in uses):
         return False
@@ -88,7 +88,7 @@ def _port_full_names(target: Target, alias: cst.ImportAlias) -> bool:
 
 
 def port_set_up(target: Target) -> None:
-    """Port a file that asks Horovod for its ranks only to start torch.distributed. Both would start commlayer."""
+    """Port a file that uses Horovod only to get ranks for torch.distributed. Otherwise both would start commlayer."""
     source, edits = target.source, target.edits
     for call in target.calls(names.HOROVOD_INIT):
         scope, tests = source.scope[call], set(source.conditions(call))

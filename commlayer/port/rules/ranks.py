@@ -1,4 +1,4 @@
-"""Reads of a launcher's variables, which become calls that give the same under every launcher."""
+"""Ports reads of a launcher's variables to calls that work under every launcher."""
 
 from __future__ import annotations
 
@@ -35,9 +35,10 @@ def port(target: Target) -> None:
 
 
 def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -> str:
-    """Give code for a value that is ``default`` without a launcher. Scripts use -1 and None to mean just that."""
+    """Return code for a getter that yields ``default`` without a launcher. Scripts use -1 and None to detect that."""
     call = f"str(commlayer.{getter}())" if as_text else f"commlayer.{getter}()"
-    is_same_type = not as_text or syntax.text(default) is not None  # os.getenv("RANK", 0) == 0 holds with no launcher.
+    # An int default must stay: scripts rely on os.getenv("RANK", 0) == 0 without a launcher.
+    is_same_type = not as_text or syntax.text(default) is not None
     if default is None or (is_same_type and syntax.literal(default) == getter.endswith("size")):
         return call
     fallback = syntax.code(default) if as_text or syntax.literal(default) is None else syntax.literal(default)
@@ -45,7 +46,7 @@ def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -
 
 
 def _port_only_launcher(target: Target) -> None:
-    """The first branch that reads ranks in each function now serves all launchers."""
+    """In each function, make the first branch that reads one launcher's ranks serve all launchers."""
     source, served = target.source, set()
     reads = (node for node, read in target.environ.reads.items() if read.variable in names.GETTER_FOR)
     for node in filter(target.edits.is_kept, reads):

@@ -1,4 +1,4 @@
-"""Process-group set-up and tear-down, and ``spawn``."""
+"""Ports a process group's set-up and tear-down, and ``spawn``."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _arguments(call: cst.Call) -> dict[str, cst.BaseExpression]:
 
 
 def _is_configured(target: Target, backend: cst.BaseExpression) -> bool:
-    """Whether a backend's name comes from where the port cannot turn it into the setting, such as a file."""
+    """Whether a backend's name comes from a source that the port cannot turn into the setting, such as a file."""
     values = [value for _, value in target.values.assigned(target.key(backend))] or [backend]
     is_literal = all(syntax.text(arm) for value in values for arm in syntax.arms(value))
     return not (is_literal or target.kind(backend) & Kind.BACKEND_FLAG)
@@ -66,7 +66,7 @@ def _port_init(target: Target, call: cst.Call) -> None:
 
 
 def _follow_launcher(target: Target, call: cst.Call, given: dict[str, cst.BaseExpression]) -> None:
-    """A rank or size that the script worked out from its flags may not be the launcher's, so it is set anew."""
+    """Reassign a rank or size that the script computed from its flags, since the launcher's may differ."""
     source, statement = target.source, target.statement(call)
     for name in ("rank", "world_size"):
         value = given.get(name)
@@ -83,7 +83,7 @@ def _follow_launcher(target: Target, call: cst.Call, given: dict[str, cst.BaseEx
         if target.kind(value) & Kind.OWN:
             target.edits.add_after(statement, update)
         elif name == "world_size" and isinstance(value, cst.Attribute) and not target.kind(value):
-            # Its origin does not show, and it may be read-only.
+            # The attribute's origin is unknown and it may be read-only, so only give advice.
             target.edits.note(call, f"the launcher now decides the number of ranks. If that may differ, add {update}.")
     if target.kind(given.get("rank")) & Kind.OWN:
         target.edits.note(

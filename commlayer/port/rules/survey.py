@@ -1,4 +1,4 @@
-"""What has to be known about a whole program before any of its files is changed."""
+"""Facts about a whole program that the rules need before any of its files is changed."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Target(Script):
         return self.survey.programs[self.project.program[self.source][0]]
 
     def is_own(self, node: Node | None) -> bool:
-        """Whether ``get_device()`` can stand for an index. Without a launcher it knows no rank until ``init()``."""
+        """Whether ``get_device()`` can replace an index. It cannot in a program that numbers its own ranks."""
         return not self.program.numbers_itself and self.survey.origins.is_own(self.source, node)
 
     def live(self, calls: list[cst.Call]) -> list[cst.Call]:
@@ -57,15 +57,15 @@ class Target(Script):
 
 @dataclasses.dataclass
 class Program:
-    """Files that imports connect."""
+    """A set of files that imports connect."""
 
     targets: list[Target]
 
     def __post_init__(self) -> None:
         self.inits = [(target, call) for target in self.targets for call in target.calls(names.INIT)]
-        #: Why its ``spawn`` calls have to stay, if they do.
+        #: The reason why the program's ``spawn`` calls have to stay, if they do.
         self.spawn_obstacle = next(filter(None, map(_spawn_obstacle, self.targets)), None)
-        #: Whether it starts or numbers its processes in a way that no launcher takes over.
+        #: Whether the program starts or numbers its processes in a way that no launcher can take over.
         self.numbers_itself = bool(self.spawn_obstacle) or any(map(_numbers_itself, self.targets))
         if self.numbers_itself and not self.spawn_obstacle:
             self.spawn_obstacle = "its index is not seen to be the rank"
@@ -73,7 +73,7 @@ class Program:
         sizes += [
             each.kind(syntax.argument(call, "nprocs", 2)) for each in self.targets for call in each.calls(*names.SPAWN)
         ]
-        #: Whether it takes the number of GPUs for the number of ranks.
+        #: Whether the program uses the number of GPUs as the number of ranks.
         self.counts_gpus = not self.numbers_itself and any(size & Kind.GPU_COUNT for size in sizes)
         self.backend_is_flag = any(
             target.kind(syntax.argument(call, "backend", 0)) & Kind.BACKEND_FLAG for target, call in self.inits
@@ -82,10 +82,10 @@ class Program:
         self.devices_is_flag = not masks and any(map(_takes_gpus_from_flag, self.targets))
         variables = {read.variable for target in self.targets for read in target.environ.reads.values()}
         passes_rank = all(syntax.argument(call, "rank", 4) for _, call in self.inits)
-        #: Whether it has never run under torchrun, but only under another launcher.
+        #: Whether the program was written only for a launcher other than torchrun.
         self.lacks_torchrun = passes_rank and variables.isdisjoint(names.TORCHRUN)
         self.needs_torchs_ddp = any(map(_uses_ddp_internals, self.targets))
-        #: Whether a class of its own has a ``cuda`` method that ``to`` would not reach.
+        #: Whether one of the program's classes has a ``cuda`` method that ``to`` would bypass.
         self.defines_cuda = any(
             name == "cuda" and isinstance(scope, cst.ClassDef) and (scope, "to") not in target.source.variables
             for target in self.targets
@@ -111,7 +111,7 @@ class Survey:
             for call in project.calls(source, *names.SPAWN, names.RUN_RANKS):
                 for worker, _ in values.workers(source, call):
                     self.callers[worker].append((source, call))
-        #: The calls that start torch.distributed, themselves or in a function that they run.
+        #: The calls that start torch.distributed, directly or through a function.
         self.starts = self.leading_to(names.INIT, names.OUR_INIT)
         starters = {source for source, _ in self.starts}
         running = reachable(starters, project.imports)
@@ -123,21 +123,22 @@ class Survey:
             for target, call in program.inits
             if (obstacle := _init_obstacle(target, call, first in other_hardware))
         }
-        #: The files that run with Horovod's set-up. Only their imports change.
+        #: The files that run under Horovod's set-up. Only their imports change.
         self.on_horovod = reachable((source for source, _ in self.leading_to(names.HOROVOD_INIT)), project.imports)
         on_bagua = (source for source in project.sources if project.calls(source, names.BAGUA_INIT))
-        #: These run with a set-up that stays. They stay too, since half a port would break them.
+        #: The files that run under a set-up that cannot be ported. They stay unchanged, since half a port would break
+        #: them.
         self.held = self._running_with({*(source for source, _ in self.obstacles), *on_bagua})
-        #: These run with a set-up that is ported.
+        #: The files that run under a set-up that is ported.
         self.started = self._running_with(starters) - self.held
         users = {source for source in self.started if source in starters or _is_distributed(self.targets[source])}
-        #: In these, "the GPU" means the rank's.
+        #: The files in which "the GPU" means the rank's GPU.
         self.distributed = reachable(users, project.imports)
         #: The files that may change. The others have nothing distributed in them.
         self.ported = users | {each for each in self.distributed - self.held if _serves_ranks(self.targets[each])}
 
     def leading_to(self, *wanted: str) -> set[Site]:
-        """Give the calls of these library functions, and every call that runs one of them."""
+        """Return the calls of these library functions, and every call that runs one of them."""
         project = self.values.project
         stack: list[Site] = [(source, call) for source in project.sources for call in project.calls(source, *wanted)]
         found, scopes = set(), set()
@@ -161,7 +162,7 @@ def _is_distributed(target: Target) -> bool:
 
 
 def _serves_ranks(target: Target) -> bool:
-    """Whether a file that makes no distributed call has a flag, a layer or a device for the ranks of another."""
+    """Whether a file with no distributed call holds a flag, a layer or a device that another file's ranks use."""
     devices = [*placements.device_arguments(target.project, target.source)]
     devices += [index for _, index in placements.device_constructions(target.project, target.source)]
     return (
@@ -236,7 +237,7 @@ def _takes_gpus_from_flag(target: Target) -> bool:
 
 
 def _uses_ddp_internals(target: Target) -> bool:
-    """A backend's own engine has no comm hooks and no join()."""
+    """Whether the file uses comm hooks or join(), which a backend's own engine does not have."""
     for call in target.source.all(cst.Call):
         joins = syntax.method(call) == "join" and isinstance(target.source.parent[call], cst.WithItem)
         if joins or syntax.method(call).endswith("comm_hook") or target.name(call.func).endswith(".Join"):

@@ -58,7 +58,7 @@ def report(target: Target) -> None:
 
 
 def _report_other_libraries(target: Target) -> None:
-    """Name each of their functions once in a file."""
+    """Report the first call of each of Bagua's, Apex's or a framework's functions in a file."""
     for name, calls in target.project.library_calls(target.source).items():
         library, function = name.partition(".")[0], syntax.code(calls[0].func)
         if _FRAMEWORK.fullmatch(name):

@@ -1,4 +1,4 @@
-"""DistributedDataParallel and SyncBatchNorm. A class stays torch's where a test of a type would notice the change."""
+"""Ports DistributedDataParallel and SyncBatchNorm. A class stays torch's if a type test would notice the change."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BEFORE_GROUP = 5
 
 
 def port(targets: Sequence[Target], project: Sequence[Target]) -> None:
-    """Tests are looked for in the whole ``project``, since models are often loaded by name and not imported."""
+    """Port the wrappers. Type tests are sought in the whole ``project``, since models are often loaded by name."""
     norm_test = _first(project, names.SYNC_BATCH_NORM, _may_be_tested)
     ddp_test = _first(project, names.DDP, _is_compared)
     for target in project:
@@ -37,27 +37,27 @@ def port(targets: Sequence[Target], project: Sequence[Target]) -> None:
 
 
 def _first(project: Sequence[Target], name: str, wanted: Callable[[Target, Node], bool]) -> str | None:
-    """Give the file of the first such use of a class."""
+    """Return the file of the first use of a class that ``wanted`` accepts."""
     return next(
         (str(each.source.path) for each in project for node in each.references(name) if wanted(each, node)), None
     )
 
 
 def _is_alias(target: Target, node: Node) -> bool:
-    """The uses of an alias are references themselves."""
+    """Whether a reference only defines an alias. The alias's uses count as references themselves."""
     parent = target.source.parent[node]
     return isinstance(parent, cst.Assign) and bool(target.name(parent.targets[0].target))
 
 
 def _may_be_tested(target: Target, node: Node) -> bool:
-    """Our SyncBatchNorm is no subclass of torch's, so any use but making layers may tell the two apart."""
+    """Whether a use may be a type test, which would fail: commlayer's SyncBatchNorm is not a subclass of torch's."""
     return not (
         isinstance(target.source.parent[node], cst.Call | cst.Attribute | cst.Annotation) or _is_alias(target, node)
     )
 
 
 def _is_compared(target: Target, node: Node) -> bool:
-    """Our DDP is a subclass of torch's, which ``isinstance`` accepts and ``type(model) in (DDP, DP)`` does not."""
+    """Whether a use compares exact types, as in ``type(model) in (DDP, DP)``, which commlayer's subclass would fail."""
     parent = target.source.parent[node]
     if isinstance(parent, cst.Element):
         return not any(_is_instance_test(target, outer) for outer in target.source.ancestors(parent))
@@ -116,7 +116,7 @@ def _port_call(target: Target, call: cst.Call, tested_in: str | None) -> None:
 
 
 def _port_listed_devices(target: Target, *, is_ours: bool) -> None:
-    """Port ``device_ids`` on its way to DDP, as in a dict of options. Any other class may be torch's."""
+    """Port ``device_ids`` that reach DDP indirectly, as in a dict of options. An unknown callee may be torch's DDP."""
     for item in target.source.all(cst.DictElement):
         if syntax.text(item.key) == "device_ids":
             _port_devices(target, item.value, is_ours=is_ours)
@@ -127,7 +127,7 @@ def _port_listed_devices(target: Target, *, is_ours: bool) -> None:
 
 
 def _port_devices(target: Target, ids: Node, *, is_ours: bool) -> None:
-    """Our DDP ignores ``device_ids`` on the CPU, where torch's refuses them."""
+    """Port a ``device_ids`` list. commlayer's DDP ignores it on the CPU, but torch's refuses it and needs None."""
     for arm in syntax.arms(ids):
         devices = syntax.elements(arm) or []
         if len(devices) == 1 and target.is_own(devices[0]) and target.kind(devices[0]) & Kind.OWN_GPU:

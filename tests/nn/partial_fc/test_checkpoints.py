@@ -27,7 +27,7 @@ CLASSES = 11
 
 
 def train(comm, steps, kind="SGD", load=None, save=None, classes=CLASSES):
-    """Give the losses, all centres, and all of the optimizer's state."""
+    """Return the losses, all centres, and all of the optimizer's state."""
     weight, embeddings, labels = problem(classes, 24)
     head = head_with(weight if load is None else -weight, sparse=kind != "torch's AdamW")
     optimizer, losses = OPTIMIZERS[kind](head.parameters()), []
@@ -117,7 +117,7 @@ def test_a_rank_opens_only_the_shards_with_its_rows(saved):
 
 
 def refusal(comm, folder, kind="SGD", classes=CLASSES):
-    """Give the message, after checking that the head and its optimizer are as they were."""
+    """Return the message, after checking that the head and its optimizer are as they were."""
     head = nn.PartialFC(4, classes)
     optimizer = OPTIMIZERS[kind](head.parameters())
     head(torch.ones(1, 4), torch.tensor([0])).backward()

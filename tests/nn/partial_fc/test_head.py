@@ -47,7 +47,7 @@ def in_tiles_of(classes):
 
 
 def step(comm, weight, embeddings, labels, options=None, training=True, tile=3):
-    """Give the loss, and the gradients of all centres and all embeddings."""
+    """Return the loss, and the gradients of all centres and all embeddings."""
     head = head_with(weight, **options or {}).train(training)
     local = mine(comm, embeddings).clone().requires_grad_()
     with in_tiles_of(tile):

@@ -16,7 +16,7 @@ WEIGHT = torch.arange(CLASSES * 4.0).view(CLASSES, 4)
 
 
 def current_layout(folder, ranks, optimizer_class=torch.optim.SGD, **options):
-    """Give all ranks' weights and optimizer state, joined."""
+    """Return all ranks' weights and optimizer state, joined."""
     results = []
     for rank, rows in enumerate(WEIGHT.tensor_split(ranks)):
         backbone, head = torch.nn.Linear(4, len(rows)), torch.nn.ParameterDict({"weight": rows.clone()})

@@ -1,4 +1,4 @@
-"""Saving a head on some ranks and loading it on others. docs/checkpoints.md has the format."""
+"""Saves a head, and loads it on any number of ranks. docs/checkpoints.md has the format."""
 
 from commlayer.nn.partial_fc.checkpoint.loading import load
 from commlayer.nn.partial_fc.checkpoint.saving import save

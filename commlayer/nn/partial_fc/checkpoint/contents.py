@@ -9,7 +9,7 @@ WEIGHT = "weight"
 
 @dataclass(frozen=True)
 class Part:
-    """The file with the classes from ``start`` up to ``stop``."""
+    """One file, which holds the classes from ``start`` up to ``stop``."""
 
     file: str
     start: int
@@ -20,7 +20,7 @@ class Part:
 
 @dataclass(frozen=True)
 class MarginState:
-    """The file with the state dict of a margin of the class ``kind``."""
+    """The file that holds the margin's state dict. ``kind`` is the margin's class name."""
 
     kind: str
     file: str
@@ -37,7 +37,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class OptimizerState:
-    #: The class in ``torch.optim`` whose state this is, else the optimizer's own. None if there is no state yet.
+    #: The name of the ``torch.optim`` base class, or else of the optimizer's own class. None if there is no state yet.
     kind: str | None
     #: The keys of the state that has a row for each class.
     rows: list[str] = field(default_factory=list)

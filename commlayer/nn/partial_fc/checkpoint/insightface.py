@@ -22,7 +22,7 @@ _LAYOUTS = (_WHOLE_RUN, _STATE_DICT, "rank_{}_softmax_weight.pt", "rank:{}_softm
 class _Saved(NamedTuple):
     weight: Tensor
     state: dict[str, Any]
-    #: When in the training it was saved, as far as the file says.
+    #: The epoch and step at which the file was saved, if it records them.
     moment: tuple[object, ...]
 
 
@@ -30,8 +30,8 @@ def layout_in(folder: Path) -> str | None:
     return next((layout for layout in _LAYOUTS if _ranks(folder, layout)), None)
 
 
-def survey(folder: Path, layout: str, num_classes: int, *, with_state: bool, extend: bool) -> Contents:
-    """The files are mapped, so this reads their headers only. With ``extend``, they may hold fewer classes."""
+def inspect(folder: Path, layout: str, num_classes: int, *, with_state: bool, extend: bool) -> Contents:
+    """Describe a checkpoint from its files' headers. With ``extend``, it may hold fewer classes than the head."""
     with_state = with_state and layout != _STATE_DICT
     first = _read(folder / layout.format(0), layout, with_state=with_state)
     parts: list[Part] = []

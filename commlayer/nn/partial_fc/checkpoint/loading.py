@@ -1,4 +1,4 @@
-"""A load, as the ranks carry it out together. Nothing is overwritten until every rank has opened all that it needs."""
+"""Loads a head's checkpoint on all ranks. Nothing is overwritten until every rank has opened all that it needs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def load(
     shard: Shard, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None, *, extend: bool
 ) -> None:
     path, together = shard.begin("load", folder, optimizer), Together(shard.comm, "PartialFC.load")
-    contents, open_part = together.on_first(lambda: _survey(shard, path, optimizer, extend))
+    contents, open_part = together.on_first(lambda: _inspect(shard, path, optimizer, extend))
     classes = shard.head.class_range
     mine = shard.rows_of(classes.start, classes.stop)
     sources: dict[Part, dict[str, Any]] = {}
@@ -38,7 +38,8 @@ def load(
         for part in contents.shards:
             if rows.overlap(classes, range(part.start, part.stop)):
                 sources[part] = open_part(path, contents, part, stack)
-            if part.crc32 is not None and part.start in classes:  # So one rank reads each file whole.
+            # Only the rank with the file's first class reads all of it for the checksum.
+            if part.crc32 is not None and part.start in classes:
                 storage.verify(path / part.file, part.crc32)
         if optimizer is not None and contents.optimizer is not None:
             state.update(_new_state(shard, optimizer, contents.optimizer))
@@ -66,17 +67,17 @@ def load(
         optimizer.state[shard.weight] = state
 
 
-def _survey(
+def _inspect(
     shard: Shard, folder: Path, optimizer: torch.optim.Optimizer | None, extend: bool
 ) -> tuple[Contents, _Opener]:
     classes, size, sub_centers = shard.head.num_classes, shard.outline.embedding_size, shard.head.sub_centers
     storage.require_folder(folder)
     open_part: _Opener
     if not (folder / storage.MANIFEST).exists() and (layout := insightface.layout_in(folder)):
-        contents = insightface.survey(folder, layout, classes, with_state=optimizer is not None, extend=extend)
+        contents = insightface.inspect(folder, layout, classes, with_state=optimizer is not None, extend=extend)
         open_part = insightface.open_part
     else:
-        contents, open_part = native.survey(folder), native.open_part
+        contents, open_part = native.inspect(folder), native.open_part
     can_extend = contents.num_classes < classes and contents.embedding_size == size
     if (contents.num_classes, contents.embedding_size) != (classes, size) and not (extend and can_extend):
         raise CheckpointError(
@@ -94,7 +95,7 @@ def _survey(
 
 
 def _new_state(shard: Shard, optimizer: torch.optim.Optimizer, saved: OptimizerState) -> dict[str, Any]:
-    """Give the state with its scalars, and room for its rows. That is the present state's memory where it fits."""
+    """Return new optimizer state with the saved scalars and unfilled rows. Existing tensors are reused if they fit."""
     weight, present, state = shard.weight, optimizer.state.get(shard.weight, {}), {}
     for key in saved.rows:
         old = present.get(key)
@@ -105,7 +106,8 @@ def _new_state(shard: Shard, optimizer: torch.optim.Optimizer, saved: OptimizerS
     group = shard.group_in(optimizer) or {}
     if group.get("amsgrad") and saved.rows and "max_exp_avg_sq" not in saved.rows:
         raise CheckpointError("The optimizer's state was saved without amsgrad. Turn that off, or load without it.")
-    device = weight.device if group.get("fused") or group.get("capturable") else "cpu"  # As torch places them.
+    # torch keeps scalars on the CPU, except for these two options.
+    device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
     for key, scalar in saved.scalars.items():
         dtype = scalar.dtype and getattr(torch, scalar.dtype)
         state[key] = torch.tensor(scalar.value, dtype=dtype, device=device) if dtype else scalar.value

@@ -17,7 +17,7 @@ from commlayer.storage import folder as storage
 FORMAT = storage.Format("commlayer.PartialFC", 2, "a head's checkpoint", checked_from=2)
 
 
-def survey(folder: Path) -> Contents:
+def inspect(folder: Path) -> Contents:
     with storage.manifest_in(folder, FORMAT) as manifest:
         optimizer, margin = manifest["optimizer"], manifest.get("margin") and MarginState(**manifest["margin"])
         if optimizer is not None:
@@ -34,7 +34,7 @@ def survey(folder: Path) -> Contents:
 
 
 def open_part(folder: Path, contents: Contents, part: Part, stack: contextlib.ExitStack) -> dict[str, Any]:
-    """Give the weight and the optimizer's rows, of which only the slices that are taken get read."""
+    """Open a file's weight and optimizer rows lazily, so that only the slices in use are read."""
     file = storage.open_tensors(path := folder / part.file, stack)
     with storage.reading(path):
         if not _label(contents.id, part.start, part.stop).items() <= (file.metadata() or {}).items():

@@ -1,4 +1,4 @@
-"""A save, as the ranks carry it out together."""
+"""Saves a head's checkpoint from all ranks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def save(shard: Shard, folder: str | os.PathLike[str], optimizer: torch.optim.Op
         part = native.write_part(path, identity, shard.comm.rank, head.class_range, {WEIGHT: shard.weight, **rows})
         return part, state, margin
 
-    identity = together.on_first(lambda: storage.prepare(path, lambda: native.survey(path).id))
+    identity = together.on_first(lambda: storage.prepare(path, lambda: native.inspect(path).id))
     with storage.abandoned_on_failure(path, identity):
         parts, states, margins = zip(*filter(None, together.on_all(write)), strict=True)
         for rank, state in enumerate(states):

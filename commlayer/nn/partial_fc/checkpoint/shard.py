@@ -1,4 +1,4 @@
-"""One rank's side of a checkpoint."""
+"""One rank's view of the head, for saving and loading."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class Shard:
         return self.head.comm
 
     def rows_of(self, start: int, stop: int) -> range:
-        """Give the rows of some classes."""
+        """Return the rows of some classes."""
         return range(start * self.head.sub_centers, stop * self.head.sub_centers)
 
     def margin_state(self) -> dict[str, Any]:
         return self.margin.state_dict() if isinstance(self.margin, torch.nn.Module) else {}
 
     def begin(self, call: str, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None) -> Path:
-        """Check the arguments, here and against the other ranks', and give the folder."""
+        """Check the arguments, compare them with the other ranks', and return the folder."""
         path = Path(folder).expanduser()
         if optimizer is not None and self.group_in(optimizer) is None:
             raise ValueError(
@@ -58,7 +58,7 @@ class Shard:
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> str:
-    """Name what an optimizer's state is for. A subclass has its base's, and AdamW has Adam's."""
+    """Name the kind of an optimizer's state. A subclass has the state of its torch base, and AdamW has Adam's."""
     bases = (base for base in type(optimizer).__mro__ if base is not torch.optim.Optimizer)
     name = next((base for base in bases if base.__module__.startswith("torch.optim.")), type(optimizer)).__name__
     return "Adam" if name == "AdamW" else name
