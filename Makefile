@@ -15,10 +15,14 @@ over_stand_in = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	PYTHONPATH="$(CURDIR)/tests/support/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
 	$(1)/bin/python -m pytest -m bagua $(ARGS)
 
-.PHONY: demo test test-slow test-newest test-oldest test-oldest-slow test-bagua test-bagua-current test-bagua-oldest test-gpu gpu-report test-install test-large lint cupy horovod frameworks bagua openmpi
+.PHONY: demo docs test test-slow test-newest test-oldest test-oldest-slow test-bagua test-bagua-current test-bagua-oldest test-gpu gpu-report test-install test-large lint cupy horovod frameworks bagua openmpi
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
+
+docs: $(VENV)/.ready
+	$(PIP) --editable ".[docs]"
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -m "not ($(SPECIAL) or $(SLOW))" $(ARGS)

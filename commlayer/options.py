@@ -44,6 +44,8 @@ def word(value: object) -> str:
 
 
 def one_of(*words: str) -> Callable[[object], str]:
+    """Return a parser that accepts one of these words."""
+
     def parse(value: object) -> str:
         chosen = word(value)
         if chosen not in words:
@@ -55,6 +57,8 @@ def one_of(*words: str) -> Callable[[object], str]:
 
 
 def whole_number(least: int) -> Callable[[object], int]:
+    """Return a parser of integers from ``least`` up."""
+
     def parse(value: object) -> int:
         if not word(value).isdecimal() or int(word(value)) < least:
             raise ValueError(f"expected a whole number, {least} or more")
@@ -64,6 +68,7 @@ def whole_number(least: int) -> Callable[[object], int]:
 
 
 def boolean(value: object) -> bool:
+    """Parse true, yes, on or 1, and false, no, off or 0."""
     if word(value) not in _TRUTH:
         raise ValueError("expected true or false")
     return _TRUTH[word(value)]

@@ -14,7 +14,7 @@ from commlayer import nn
 from commlayer.core.settings import load_settings
 from tests.support import clusters
 from tests.support.backends import pool
-from tests.support.pages import ACTIVATED, PAGES, blocks, commands
+from tests.support.pages import ACTIVATED, PAGES, blocks, commands, write_the_readmes_scripts
 from tests.support.programs import COMMLAYER, ROOT, finished, launcher, run, started, succeeds
 
 
@@ -47,12 +47,16 @@ def run_snippets(comm, page, folder):
     names = {"commlayer": commlayer, "nn": nn, "comm": comm, "t": torch.ones(2), "folder": folder, "head": head}
     names |= {"backbone": backbone, "model": backbone, "images": images, "labels": labels, "optimizer": optimizer}
     names |= {"saved_by_rank_0": optimizer.state_dict(), "torch": torch, "dataset": range(8)}
+    names |= {"loader": [(images, labels)]}
     for block in blocks(page, "python"):
         exec(block.replace("2_000_000", "2_000"), names)
     return {"t": names["t"].tolist(), "trained": backbone.weight.grad is not None, "model": type(names["model"])}
 
 
-@pytest.mark.parametrize(("page", "expected"), [("contract", {"t": [2, 2]}), ("partial-fc", {"trained": True})])
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [("contract", {"t": [2, 2]}), ("partial-fc", {"trained": True}), ("choosing", {"trained": True})],
+)
 def test_snippets(page, expected, tmp_path):
     for outcome in pool(2, "shm").run(run_snippets, page, tmp_path):
         assert outcome.items() >= expected.items()
@@ -84,20 +88,46 @@ def test_the_bagua_snippet(tmp_path):
         assert issubclass(outcome["model"], nn.DistributedDataParallel)
 
 
-def test_the_settings_file(tmp_path):
-    (tmp_path / "commlayer.toml").write_text(*blocks("settings", "toml"))
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("settings", {"backend": "mpi", "timeout": 600, "mpi.cuda_aware": False}),
+        ("choosing", {"backend": "shm+gloo", "algorithm": "bytegrad"}),
+    ],
+)
+def test_the_settings_files(page, expected, tmp_path):
+    (tmp_path / "commlayer.toml").write_text(*blocks(page, "toml"))
     settings = load_settings({}, tmp_path / "commlayer.toml")
-    assert (settings["backend"], settings["timeout"], settings["mpi.cuda_aware"]) == ("mpi", 600, False)
+    assert {key: settings[key] for key in expected} == expected
+
+
+def test_the_handwritten_loss_is_shown_as_it_is():
+    assert blocks("distributed-loss", "python")[1] in (ROOT / "examples" / "handwritten_loss.py").read_text()
+
+
+@pytest.mark.slow
+def test_the_contrastive_loss(script):
+    program = script(blocks("distributed-loss", "python")[0] + "print(encoder.module.weight.grad.norm())")
+    lines = sorted(succeeds(*launcher("run"), "--backend", "shm", program).stdout.splitlines())
+    assert lines[0] == lines[1] != lines[2] == lines[3]
+
+
+@pytest.mark.slow
+def test_the_hang_gives_the_report_that_is_shown(tmp_path):
+    (tmp_path / "hang.py").write_text(*blocks("hangs", "python"))
+    report = run(*launcher("run"), "hang.py", cwd=tmp_path).stderr.replace(f"{tmp_path}/", "")
+    report = re.sub(r"\(pid \d+ on .*\)", "(pid 4242 on alpha)", report)
+    assert all(line in report for line in blocks("hangs", "text")[0].splitlines()), report
 
 
 @pytest.mark.slow
 def test_the_readmes_program_runs_on_the_backend_that_the_file_names(script, tmp_path):
-    given = "backbone, loader = torch.nn.Linear(8, 512), [(torch.randn(4, 8), torch.arange(4))] * 2\n"
-    program = "".join([given, "import commlayer\n", *blocks("launching", "python"), *blocks("README", "python")])
+    program = script("".join([*blocks("launching", "python"), *blocks("README", "python")]))
     (tmp_path / "commlayer.toml").write_text('backend = "shm"')
-    done = succeeds(*launcher("run"), script(program + "print(comm.backend, backbone.weight.sum())"), cwd=tmp_path)
-    first, second = done.stdout.splitlines()
-    assert (first, first.split()[0], done.stderr) == (second, "shm", "")
+    done = succeeds(*launcher("run"), program, cwd=tmp_path)
+    first, second = sorted(done.stdout.splitlines())
+    assert (first.replace("rank 0", "rank 1"), done.stderr) == (second, "")
+    assert first.startswith("rank 0 on shm: loss ")
 
 
 @pytest.mark.slow
@@ -127,7 +157,7 @@ def test_the_adapter_installs_as_a_package_of_its_own_and_passes_the_suite(tmp_p
 def test_no_page_has_code_that_nothing_runs():
     """`test_ported_scripts` runs the porting page's."""
     covered = {"README", "adapters", "backends", "checkpoints", "contract", "launching", "partial-fc", "porting"}
-    covered |= {"torch-distributed", "compile", "existing-programs", "cluster"}
+    covered |= {"torch-distributed", "compile", "existing-programs", "cluster", "choosing", "distributed-loss", "hangs"}
     assert {page for page in PAGES if blocks(page, "python")} == covered
 
 
@@ -136,7 +166,7 @@ def test_no_page_has_code_that_nothing_runs():
 #: What is added to a command to make it short. A later flag overrides an earlier one.
 SHORTER = {
     "commlayer bench -n": "-b 1K -e 1K --seconds 0.001",
-    "commlayer bench ddp": "--size 4M --steps 1",
+    "commlayer bench ddp": "--size 4M --steps 1 --algorithms local_sgd",
     "benchmarks/slow_link.py": "--size 4M --steps 1 --algorithms half",
     "benchmarks/hosts.py": "--mebibytes 0.25 --seconds 0.001 --rounds 1",
     "examples/partial_fc.py": "--epochs 1",
@@ -170,8 +200,7 @@ def folder(tmp_path):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "docs").mkdir()
     (tmp_path / "project").mkdir()
-    (tmp_path / "train.py").write_text(blocks("porting", "python")[0])
-    (tmp_path / "ddp.py").write_text('import torch.distributed as d; d.init_process_group("nccl"); print(d.get_rank())')
+    write_the_readmes_scripts(tmp_path)
     shutil.copy(tmp_path / "train.py", tmp_path / "project")
     row = {"backend": "gloo", "collective": "all_reduce", "dtype": "float32", "op": "sum", "world_size": 2, "wrong": 0}
     for name, time in (("monday", 1), ("friday", 2)):

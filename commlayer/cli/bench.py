@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from commlayer.cli.bench_ddp import ddp
+from commlayer.cli.flags import Backends, BenchRanks, Config, Csv, Device, Devices
 from commlayer.cli.help import Command, Group
 from commlayer.errors import ConfigError
 
@@ -18,23 +19,14 @@ if TYPE_CHECKING:
 app = typer.Typer(cls=Group, rich_markup_mode=None, subcommand_metavar="[compare FILE... | ddp]")
 app.command(cls=Command)(ddp)
 
-Csv = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the rows as CSV.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw latency and bandwidth, as .png or .svg.")]
 
 
 @app.callback(invoke_without_command=True)
 def bench(
     context: typer.Context,
-    nprocs: Annotated[
-        int | None,
-        typer.Option("-n", "--nprocs", min=1, metavar="N", help="Ranks to start; by default one for each GPU, or 2."),
-    ] = None,
-    backends: Annotated[
-        str | None,
-        typer.Option(
-            "--backends", "--backend", metavar="LIST", help="Such as gloo,mpi; by default all that can start here."
-        ),
-    ] = None,
+    nprocs: BenchRanks = None,
+    backends: Backends = None,
     collectives: Annotated[str, typer.Option(metavar="LIST", help="Such as all_reduce,all_gather.")] = "all",
     dtypes: Annotated[str, typer.Option(metavar="LIST", help="Such as float16,int64, or all.")] = "float32",
     ops: Annotated[str, typer.Option(metavar="LIST", help="Of sum, avg, max, min and prod, or all.")] = "sum",
@@ -49,12 +41,12 @@ def bench(
     ] = 4,
     seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to spend on a case.")] = 0.1,
     bare: Annotated[bool, typer.Option("--bare", help="Also time the library's own call.")] = False,
-    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Where the tensors are.")] = None,
-    devices: Annotated[str | None, typer.Option(metavar="2,3", help="A GPU index for each rank.")] = None,
+    device: Device = None,
+    devices: Devices = None,
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="The limit for a call; by default the setting, or 60s.")
     ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML, YAML or JSON.")] = None,
+    config: Config = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results, for compare.")] = None,
     csv: Csv = None,
     plot: Plot = None,

@@ -6,30 +6,23 @@ from typing import Annotated
 
 import typer
 
+from commlayer.cli.flags import Backends, BenchRanks, Config, Csv, Device, Devices
 from commlayer.errors import CommError
 
 
 def ddp(
-    nprocs: Annotated[
-        int | None,
-        typer.Option("-n", "--nprocs", min=1, metavar="N", help="Ranks to start; by default one for each GPU, or 2."),
-    ] = None,
-    backends: Annotated[
-        str | None,
-        typer.Option(
-            "--backends", "--backend", metavar="LIST", help="Such as gloo,mpi; by default all that can start here."
-        ),
-    ] = None,
+    nprocs: BenchRanks = None,
+    backends: Backends = None,
     algorithms: Annotated[str, typer.Option(metavar="LIST", help="Such as bytegrad,local_sgd.")] = "all",
     size: Annotated[str, typer.Option(metavar="BYTES", help="That of the model's float32 weights.")] = "32M",
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples for each rank.")] = 16,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Steps to time; a multiple of any interval.")] = 16,
-    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Where the ranks compute.")] = None,
-    devices: Annotated[str | None, typer.Option(metavar="2,3", help="A GPU index for each rank.")] = None,
+    device: Device = None,
+    devices: Devices = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="The limit for a call.")] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML, YAML or JSON.")] = None,
+    config: Config = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results.")] = None,
-    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the rows as CSV.")] = None,
+    csv: Csv = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw time and bytes, as .png or .svg.")] = None,
 ) -> None:
     """Time a training step under each backend and algorithm, beside torch's DDP.

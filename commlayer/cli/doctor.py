@@ -8,12 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from commlayer import __version__
+from commlayer.cli.flags import Config
 from commlayer.errors import BackendUnavailableError, CommError, LaunchError
 
 
 def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML, YAML or JSON.")] = None,
+    config: Config = None,
 ) -> None:
     """Show which backends can start here, and the settings in force.
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from commlayer.cli.flags import Config, Device, Devices
 from commlayer.errors import LaunchError
 
 
@@ -18,9 +19,9 @@ def run(
         ),
     ] = 1,
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="A backend that doctor lists.")] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML, YAML or JSON.")] = None,
-    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Where the ranks compute.")] = None,
-    devices: Annotated[str | None, typer.Option(metavar="2,3", help="A GPU index for each rank.")] = None,
+    config: Config = None,
+    device: Device = None,
+    devices: Devices = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="The limit for a call, such as 10m.")] = None,
     redirect: Annotated[
         bool, typer.Option("--redirect", help="Have SCRIPT's own init_process_group or Horovod use the backend.")

@@ -90,11 +90,13 @@ class TrainSampler(Sampler[int]):
             yield index
 
     def state_dict(self) -> dict[str, int]:
+        """Return the seed, the epoch and the position within it."""
         taken = self._yielded if self._delivered is None else min(self._yielded, self._delivered())
         position = min(self._start + taken * self.world_size, len(self.dataset))
         return {"seed": self.seed, "epoch": self.epoch, "position": position, "length": len(self.dataset)}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Resume from a saved position, which any number of ranks may have reached."""
         if state["length"] != len(self.dataset):
             raise ValueError(
                 f"TrainSampler: the state is that of a dataset of {state['length']} samples, but this one has "

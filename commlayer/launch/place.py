@@ -21,10 +21,12 @@ def is_launched() -> bool:
 
 
 def get_rank() -> int:
+    """Return this process's rank in the whole job. Like the other getters, it also works before `init`."""
     return dist.get_rank() if dist.is_initialized() else (world.latest() or detect()).rank
 
 
 def get_world_size() -> int:
+    """Return the number of ranks in the whole job, which is 1 without a launcher."""
     return dist.get_world_size() if dist.is_initialized() else (world.latest() or detect()).world_size
 
 
@@ -34,6 +36,7 @@ def get_local_rank() -> int:
 
 
 def get_local_world_size() -> int:
+    """Return the number of the job's ranks on this host."""
     return _local("local_world_size", get_world_size())
 
 

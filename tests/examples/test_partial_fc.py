@@ -112,8 +112,3 @@ def test_a_folder_in_another_shape_gets_one_message(tmp_path, files, message):
     done = run(sys.executable, EXAMPLE, "--data", tmp_path)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert message in done.stderr
-
-
-def test_the_readme_shows_the_handwritten_loss_as_it_is():
-    shown = re.search(r"(?s)```python\n(def sharded_softmax.*?)```", (ROOT / "README.md").read_text())[1]
-    assert shown in EXAMPLE.with_name("handwritten_loss.py").read_text()

@@ -19,3 +19,9 @@ def blocks(page, language):
 
 def commands(page):
     return [shlex.join(shlex.split(line, comments=True)) for block in blocks(page, "sh") for line in block.splitlines()]
+
+
+def write_the_readmes_scripts(folder):
+    (folder / "step.py").write_text(*blocks("README", "python"))
+    (folder / "train.py").write_text(blocks("porting", "python")[0])
+    (folder / "ddp.py").write_text('import torch.distributed as d; d.init_process_group("nccl"); print(d.get_rank())')
