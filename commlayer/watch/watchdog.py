@@ -81,7 +81,7 @@ class Watchdog:
         """Publish a communicator's last state, and compare it with those of the ranks that closed before."""
         request, records = self._store_thread.submit(monitor.publish), {}
         with contextlib.suppress(RuntimeError, futures.TimeoutError):  # The store's host may be gone or stopped.
-            records = request.result(2 * _STORE_SECONDS)
+            records = request.result(self._store_thread.time_left(2 * _STORE_SECONDS))
         request.cancel()
         self._monitors.pop(monitor.group.name, None)
         healthy = {rank: state for rank, state in records.items() if state["closed"] and not state["failed"]}
@@ -179,7 +179,7 @@ class Watchdog:
         answers = await self._peers.ask(ranks, monitor.group.name)
         request, records = asyncio.wrap_future(self._store_thread.submit(monitor.records)), {}
         try:
-            records = await asyncio.wait_for(request, _STORE_SECONDS)
+            records = await asyncio.wait_for(request, self._store_thread.time_left(_STORE_SECONDS))
         # Without the records, a rank that is gone may have closed normally, so do not report it as dead.
         except asyncio.TimeoutError:
             answers = {rank: Absence.SILENT if each is Absence.GONE else each for rank, each in answers.items()}

@@ -121,9 +121,11 @@ def test_a_fault_is_reported_with_global_ranks(hosts, script, backend, fault, re
         go_wrong() if comm.rank == 3 else comm.all_reduce(torch.ones(3))
     """)
     with hosts.ranks(LAYOUTS["2+2"], backend, program) as processes:
-        for done in map(finished, processes[:3]):
+        for rank, done in enumerate(map(finished, processes[:3])):
             assert done.returncode != 0
-            assert re.search(report, done.stderr), done.stderr
+            # Rank 2 waits in shared memory, and may find that the others have already reported a mismatch and exited.
+            is_last = rank == 2 and "all_reduce" in fault and "ranks 0, 1, 3 died" in done.stderr
+            assert is_last or re.search(report, done.stderr), done.stderr
 
 
 def test_on_one_host_it_is_the_inner_backend():

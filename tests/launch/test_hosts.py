@@ -59,7 +59,8 @@ def test_a_cut_link_ends_every_rank_with_a_report(hosts, backend, script, tmp_pa
         assert launchers[0].stdout.readline() == "ready\n"
         hosts.cut()
         start = time.time()
-        assert all(finished(each, 40).returncode == 1 for each in launchers)
+        statuses = {finished(each, 40).returncode for each in launchers}
+        assert 0 not in statuses if backend.endswith("mpi") else statuses == {1}  # mpiexec may add its own kills.
         assert eventually(lambda: not hosts.processes(), 10), hosts.processes()
     for host in range(2):
         logs = [tmp_path / f"{host * ranks_on_each + index}.log" for index in range(ranks_on_each)]

@@ -200,7 +200,9 @@ def bytes_sent(comm, call):
     comm.barrier()
     call()
     comm.barrier()
-    return psutil.net_io_counters(pernic=True)["wire"].bytes_sent - before
+    after = psutil.net_io_counters(pernic=True)["wire"].bytes_sent
+    comm.barrier()  # Or they may already be sending a later call's.
+    return after - before
 
 
 class PoolOnHosts(RankPool):
