@@ -23,7 +23,7 @@ from tests.support import clusters
 from tests.support.programs import finished
 
 MIB = 2**20
-LINK_BYTES_PER_SECOND = 125e6
+LINK_BYTES_PER_SECOND = 125e6 * 1448 / 1514  # What is left of 1 Gbit/s after the Ethernet, IP and TCP headers.
 
 
 def link_bytes(comm, gloo):
@@ -53,7 +53,8 @@ def modelled(size, hosts, ranks_on_each, step_seconds, local_seconds_per_byte):
     def ring(members):
         return 2 * (members - 1) * (step_seconds + size / members / LINK_BYTES_PER_SECOND)
 
-    return ring(hosts * ranks_on_each), ring(hosts) + size * local_seconds_per_byte
+    # The host's steps overlap the network's, apart from one piece of 1 MiB a rank.
+    return ring(hosts * ranks_on_each), ring(hosts) + min(size, ranks_on_each * MIB) * local_seconds_per_byte
 
 
 def times(comm, gloo, args):
@@ -84,7 +85,8 @@ def times(comm, gloo, args):
 
 def run_rank(args):
     with commlayer.init() as comm:
-        gloo = dist.new_group(backend="gloo")
+        with comm.context.group.using_interface("GLOO_SOCKET_IFNAME"):
+            gloo = dist.new_group(backend="gloo")
         for line in (*link_bytes(comm, gloo), *times(comm, gloo, args)):
             if comm.rank == 0:
                 print(line)

@@ -71,7 +71,10 @@ class Shm(Backend):
         self._channel.all_gather(self.signature, out.data_ptr(), t.data_ptr(), _in_bytes(counts, t))
 
     def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
-        self._channel.reduce_scatter(self.signature, *_codes(t, op), out.nbytes, out.data_ptr(), t.data_ptr())
+        self.reduce_scatter_uneven(out, t, [len(out)] * self.group.world_size, op)
+
+    def reduce_scatter_uneven(self, out: Tensor, t: Tensor, counts: list[int], op: ReduceOp) -> None:
+        self._channel.reduce_scatter(self.signature, *_codes(t, op), out.data_ptr(), t.data_ptr(), _in_bytes(counts, t))
 
     def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
         received, sent = _in_bytes(recv_counts, t), _in_bytes(send_counts, t)
@@ -113,7 +116,8 @@ class Shm(Backend):
         (dtype, op), everyone = _codes(arguments[0], arguments[-1]), self._every_rank
         if primitive == "all_reduce":
             return lambda t: channel.reduce(signature, dtype, op, size, everyone, t.data_ptr())
-        return lambda out, t: channel.reduce_scatter(signature, dtype, op, size, out.data_ptr(), t.data_ptr())
+        sizes = [size] * self.group.world_size
+        return lambda out, t: channel.reduce_scatter(signature, dtype, op, out.data_ptr(), t.data_ptr(), sizes)
 
     def send(self, t: Tensor, dst: int) -> None:
         envelope, channel = _envelope(t), self._channel

@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +25,7 @@ from commlayer.errors import BackendUnavailableError, CommError, MismatchError
 
 #: An all-reduce or a broadcast uses one rail for each this many bytes, since a small tensor is faster as one message.
 _BYTES_PER_RAIL = 64 * 1024
+_PIECE_BYTES_PER_RAIL = 2**20
 
 
 @functools.cache
@@ -150,13 +151,28 @@ class Hierarchy(Backend):
             self._within_host(*_with_counts("all_gather", t, share, counts))
 
     def all_reduce(self, t: Tensor, op: ReduceOp) -> None:
+        """Pipeline the tensor in pieces, so that the host's steps overlap the network's."""
         self._set_signature("all_reduce", t, op)
+        finish_previous = None
+        for piece in t.split(self._rails * _PIECE_BYTES_PER_RAIL // t.element_size()):
+            finish = self._start_all_reduce(piece, op)
+            if finish_previous is not None:
+                finish_previous()
+            finish_previous = finish
+        finish()
+
+    def _start_all_reduce(self, t: Tensor, op: ReduceOp) -> Callable[[], None]:
         counts = self._share_lengths(t)
         share = t.new_empty(counts[self._index])
         self._within_host(*_with_counts("reduce_scatter", share, t, counts), op)
-        if self._rail is not None:
-            self._rail.run("all_reduce", (share,), (), op)
-        self._within_host(*_with_counts("all_gather", t, share, counts))
+        pending = None if self._rail is None else self._rail.start("all_reduce", (share,), (), op)
+
+        def finish() -> None:
+            if pending is not None:
+                pending.wait()
+            self._within_host(*_with_counts("all_gather", t, share, counts))
+
+        return finish
 
     def all_gather(self, out: Tensor, t: Tensor) -> None:
         self.all_gather_uneven(out, t, [len(t)] * self.group.world_size)

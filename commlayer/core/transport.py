@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from commlayer.backend import Backend
+from commlayer.backend import Backend, Pending
 from commlayer.core.arguments import Op
 from commlayer.core.call import Route
 from commlayer.core.operands import Operand, operand, overlap, plain_alias
 from commlayer.core.routes import Function, Request, Routes
+
+T = TypeVar("T")
 
 _CPU = torch.device("cpu")
 _CACHED_ROUTES = 256
@@ -36,7 +38,7 @@ class Transport:
         #: The device for commlayer's own buffers, and for staging tensors that the library cannot reach.
         self.device = _CPU if backend.reaches(_CPU) else backend.group.device
         self._routes = Routes(backend)
-        self._route_cache: dict[object, Function] = {}
+        self._route_cache: dict[object, Any] = {}
 
     def binder(self, primitive: str, arguments: tuple[Any, ...] = (), op: Op | None = None) -> Callable[..., Route]:
         """Return a `Call.bind`: it takes a call's first tensors, and returns a route for all tensors like them."""
@@ -46,12 +48,17 @@ class Transport:
         self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...] = (), op: Op | None = None
     ) -> None:
         """Run a primitive as one step of any call. ``out`` must not overlap ``t``."""
-        key: tuple[Any, ...] = (primitive, arguments, op)
-        for x in tensors:
-            key += (x.dtype, x.nbytes, x.device, isinstance(x, Operand) and (x.flat is None,))
-        if (run := self._route_cache.get(key)) is None:
-            run = self._cache(key, self._bind(primitive, tensors, arguments, op, is_repeated=False).run)
-        run(*tensors)
+        self._route(primitive, tensors, arguments, op).run(*tensors)
+
+    def start(
+        self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...] = (), op: Op | None = None
+    ) -> Pending | None:
+        """Like `run`, but return a `Pending` at once if the library can run the primitive by itself."""
+        route = self._route(primitive, tensors, arguments, op)
+        if route.launch is not None:
+            return route.launch(*tensors)
+        route.run(*tensors)
+        return None
 
     def access(self, primitive: str, arguments: tuple[Any, ...]) -> tuple[bool, bool]:
         """Return whether a primitive reads, and whether it writes, on this rank. Staging uses this to skip a copy."""
@@ -70,7 +77,7 @@ class Transport:
         """
         key, size = (primitive, length, self.backend.signature), self.world_size
         if (known := self._route_cache.get(key)) is not None:
-            return known
+            return known  # type: ignore[no-any-return]
         sent = np.empty(length if primitive == "all_gather" else length * size, np.int64)
         arrived = np.empty((size, length), np.int64)
         with torch.inference_mode(False):
@@ -89,11 +96,18 @@ class Transport:
         self._route_cache.clear()
         self.backend.abort() if abort else self.backend.close()
 
-    def _cache(self, key: object, function: Function) -> Function:
+    def _route(self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...], op: Op | None) -> Route:
+        key: tuple[Any, ...] = (primitive, arguments, op)
+        for x in tensors:
+            key += (x.dtype, x.nbytes, x.device, isinstance(x, Operand) and (x.flat is None,))
+        route: Route | None = self._route_cache.get(key)
+        return route or self._cache(key, self._bind(primitive, tensors, arguments, op, is_repeated=False))
+
+    def _cache(self, key: object, value: T) -> T:
         if len(self._route_cache) >= _CACHED_ROUTES:
             self._route_cache.clear()
-        self._route_cache[key] = function
-        return function
+        self._route_cache[key] = value
+        return value
 
     def _bind(
         self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...], op: Op | None, *, is_repeated: bool

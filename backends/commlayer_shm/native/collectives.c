@@ -88,13 +88,19 @@ Outcome broadcast(Call call, char *t, size_t bytes, int src) {
     return DONE;
 }
 
-Outcome all_gather(Call call, char *out, const char *t, const size_t *bytes) {
-    const Team *team = call.team;
+/* The header of a call in which every rank knows all ranks' counts. */
+static Header header_for(Call call, const size_t *bytes) {
     Header header = {.signature = call.signature};
-    for (int rank = 0; rank < team->size; rank++) {
+    for (int rank = 0; rank < call.team->size; rank++) {
         header.signature = mixed(header.signature, bytes[rank]);
         if (bytes[rank] > header.longest) header.longest = bytes[rank];
     }
+    return header;
+}
+
+Outcome all_gather(Call call, char *out, const char *t, const size_t *bytes) {
+    const Team *team = call.team;
+    Header header = header_for(call, bytes);
     size_t at = 0, width = team->slot_bytes;
     do {
         put(outbox(team), t, at, within(bytes[team->rank], at, width));
@@ -182,16 +188,20 @@ Outcome reduce(Call call, Reduction how, char *t, size_t bytes, int dst) {
     return (is_divided ? reduce_together : reduce_alone)(call, header, how, t, bytes, dst);
 }
 
-Outcome reduce_scatter(Call call, Reduction how, char *out, const char *t, size_t out_bytes) {
+Outcome reduce_scatter(Call call, Reduction how, char *out, const char *t, const size_t *bytes) {
     const Team *team = call.team;
-    Header header = {.signature = mixed(call.signature, out_bytes)};
+    Header header = header_for(call, bytes);
     size_t me = (size_t)team->rank, at = 0, width = piece_bytes(team);
     do {
-        size_t length = within(out_bytes, at, width);
-        for (size_t rank = 0; rank < (size_t)team->size; rank++)
-            if (rank != me) put(outbox(team) + rank * width, t, rank * out_bytes + at, length);
+        size_t own = 0, length = within(bytes[me], at, width);
+        for (size_t rank = 0, start = 0; rank < (size_t)team->size; start += bytes[rank++]) {
+            if (rank == me)
+                own = start;
+            else
+                put(outbox(team) + rank * width, t, start + at, within(bytes[rank], at, width));
+        }
         MEET(call, at, header);
-        if (length) fold_inboxes(team, how, out + at, t + me * out_bytes + at, me * width, length);
-    } while ((at += width) < out_bytes);
+        if (length) fold_inboxes(team, how, out + at, t + own + at, me * width, length);
+    } while ((at += width) < header.longest);
     return DONE;
 }

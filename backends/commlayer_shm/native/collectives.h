@@ -4,7 +4,7 @@
  * is free again once the ranks have met one more time. Slots are small enough to stay in cache.
  *
  * A call's first step also carries its signature. Every rank reads all of them before it writes to its tensors, so
- * either all go on, or all give DIFFERENT and are still in step.
+ * either all go on, or all return DIFFERENT and are still in step.
  */
 #pragma once
 
@@ -35,9 +35,9 @@ typedef struct {
 size_t team_bytes(int size, size_t slot_bytes);
 
 Outcome broadcast(Call call, char *t, size_t bytes, int src);
-/* These two have a number of bytes for each rank. Counts of all_to_all that do not fit together give UNBALANCED. */
-Outcome all_gather(Call call, char *out, const char *t, const size_t *bytes);
-Outcome all_to_all(Call call, char *out, const char *t, const size_t *received, const size_t *sent);
 /* `dst` may be EVERY_RANK. */
 Outcome reduce(Call call, Reduction how, char *t, size_t bytes, int dst);
-Outcome reduce_scatter(Call call, Reduction how, char *out, const char *t, size_t out_bytes);
+/* These take a number of bytes for each rank. all_to_all returns UNBALANCED if the ranks' counts do not match. */
+Outcome all_gather(Call call, char *out, const char *t, const size_t *bytes);
+Outcome reduce_scatter(Call call, Reduction how, char *out, const char *t, const size_t *bytes);
+Outcome all_to_all(Call call, char *out, const char *t, const size_t *received, const size_t *sent);

@@ -146,10 +146,11 @@ static PyObject *channel_reduce(Channel *self, PyObject *const *args, Py_ssize_t
 }
 
 static PyObject *channel_reduce_scatter(Channel *self, PyObject *const *args, Py_ssize_t given) {
-    uint64_t n[6]; /* signature, dtype, op, out_bytes, out, t */
-    if (!parse(self, args, given, 6, 0, n, NULL) || !is_reduction(n[1], n[2])) return NULL;
+    uint64_t n[5]; /* signature, dtype, op, out, t */
+    size_t bytes[1][MAX_RANKS];
+    if (!parse(self, args, given, 5, 1, n, bytes) || !is_reduction(n[1], n[2])) return NULL;
     Reduction how = {self->kernels, (Dtype)n[1], (Op)n[2]};
-    RETURN_COLLECTIVE(n[0], reduce_scatter(call, how, ADDRESS(n[4]), ADDRESS(n[5]), n[3]));
+    RETURN_COLLECTIVE(n[0], reduce_scatter(call, how, ADDRESS(n[3]), ADDRESS(n[4]), bytes[0]));
 }
 
 static PyObject *through_pipe(Channel *self, PyObject *const *args, Py_ssize_t given, bool writes) {

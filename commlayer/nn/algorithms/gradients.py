@@ -59,9 +59,9 @@ class _Quantised(_Compressed):
         chunks = (torch.nn.functional.pad(whole, (0, -len(t) % size)) if len(t) % size else whole).view(size, -1)
         sent = self._packed(chunks)
         self.count(sent.nbytes)
-        mean = chunks[:1]
+        mean, ones = chunks[:1], chunks.new_ones(size)
         for span, block in self._unpacked(self.exchange(sent, [1] * size), chunks):
-            torch.sum(block, 0, keepdim=True, out=mean[:, span]).div_(size)
+            torch.mv(block.T, ones, out=mean[0, span]).div_(size)  # On the CPU, sum(0) is slower.
         for span, block in self._unpacked(self.exchange(sent.copy_(self._packed(mean)), [1] * size), chunks):
             chunks[:, span] = block
         if chunks.data_ptr() != t.data_ptr():
@@ -74,11 +74,13 @@ class _Quantised(_Compressed):
         packed = chunks.new_empty(len(chunks), _HEADER_BYTES + chunks.shape[1] * self.dtype.itemsize, dtype=torch.uint8)
         packed[:, :_HEADER_BYTES] = torch.cat([step, lowest], 1).float().view(torch.uint8)
         values = packed[:, _HEADER_BYTES:].view(self.dtype)
+        shorts = None
         for span, block in _blocks(chunks):
             torch.div(chunks[:, span], step, out=block)
             # Convert through int16, since torch's float-to-byte conversion is not vectorised.
             if self.dtype is torch.uint8:
-                block = block.round_().sub_(lowest).clamp_(0, 255).short()
+                shorts = torch.empty_like(block, dtype=torch.int16) if shorts is None else shorts
+                block = shorts[:, : block.shape[1]].copy_(block.round_().sub_(lowest).clamp_(0, 255))
             values[:, span] = block
         return packed
 
