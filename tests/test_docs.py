@@ -39,7 +39,7 @@ def test_the_readme_lists_every_page():
 
 
 def run_snippets(comm, page, folder):
-    """Return them the names that they take for granted. Say whether the backbone got gradients."""
+    """Run a page's blocks with the names that they take for granted, and return what they did."""
     torch.manual_seed(0)
     backbone = torch.nn.Linear(8, 512).to(comm.device)
     head, images, labels = nn.PartialFC(512, 10), torch.randn(4, 8, device=comm.device), torch.arange(4)

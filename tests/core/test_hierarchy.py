@@ -83,6 +83,7 @@ def test_each_byte_crosses_the_link_once(hosts, backend):
 def in_subgroups(comm):
     """Check each call on groups of several shapes, and name the adapters that they get."""
     cases = [Case(call, torch.float32, (60_000, 2), root=1) for call in (*MOVEMENTS, *REDUCTIONS)]
+    cases.append(Case("all_reduce", torch.int32, (1_200_001,)))  # It is pipelined in three pieces or more.
     adapters = []
     for members in ((0, 1, 2, 3, 4), (4, 3, 1), (1, 2), (0, 4)):
         part = comm.split(0 if comm.rank in members else None, members.index(comm.rank) if comm.rank in members else 0)

@@ -222,6 +222,20 @@ def test_tiny_huge_zero_and_constant_gradients_survive(name, size):
     pool(2, "shm").run(extreme_gradients, name, size)
 
 
+def averages_several_segments(comm, name):
+    with comm.split(0) as apart:
+        apart.context.group = dataclasses.replace(apart.context.group, one_host=False)
+        model = wrapped(apart, torch.nn.Linear(2**22 + 3, 1, bias=False), name)
+        ramp = torch.linspace(-1, 1, 2**22 + 3)
+        model(ramp * (1 + 2 * comm.rank)).backward()
+        torch.testing.assert_close(model.module.weight.grad[0], 2 * ramp, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["half", "bytegrad"])
+def test_a_bucket_of_several_segments(name):
+    pool(2, "gloo").run(averages_several_segments, name)
+
+
 class Awkward(torch.nn.Module):
     """A sparse embedding, a half-precision layer, a checkpointed one, batch norm and a head."""
 

@@ -1,6 +1,11 @@
-"""pytest's ``--turn=N``: a slow test that has a case for each backend runs one, and the next turn runs the next."""
+"""pytest's ``--turn=N``: a slow test that has a case for each backend runs one, and the next turn runs the next.
 
+With ``--since=REVISION``, the cases of every adapter that has changed since that revision run as well.
+"""
+
+import subprocess
 from collections import defaultdict
+from importlib.metadata import entry_points
 
 import pytest
 
@@ -9,6 +14,15 @@ SLOW = ("slow", "matrix", "root")
 
 def pytest_addoption(parser):
     parser.addoption("--turn", type=int, metavar="N", help="run a slow test on one of its backends, which N chooses")
+    parser.addoption("--since", metavar="REVISION", help="with --turn, also run it on the adapters changed since then")
+
+
+def changed_backends(root, revision):
+    """Name the backends whose package differs from ``revision``, in commits or in the working tree."""
+    commands = (("diff", "--name-only", revision), ("ls-files", "--others", "--exclude-standard"))
+    listed = (subprocess.check_output(["git", *words, "--", "backends"], cwd=root, text=True) for words in commands)
+    packages = {path.split("/")[1] for text in listed for path in text.splitlines()}
+    return {each.name for each in entry_points(group="commlayer.backends") if each.module.split(".")[0] in packages}
 
 
 def differ_only_in_backend(items):
@@ -23,10 +37,12 @@ def differ_only_in_backend(items):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m, so that the turn is the same in Bagua's environment.
 def pytest_collection_modifyitems(config, items):
-    if (turn := config.getoption("--turn")) is None:
+    turn, since = config.getoption("--turn"), config.getoption("--since")
+    if turn is None:
         return
-    waiting = set()
+    changed, waiting = changed_backends(config.rootpath, since) if since else set(), set()
     for place, cases in enumerate(differ_only_in_backend(items)):
-        waiting |= set(cases) - {cases[(turn + place) % len(cases)]}
+        chosen = [case for case in cases if changed.intersection(str(case.callspec.params["backend"]).split("+"))]
+        waiting |= set(cases) - set(chosen or [cases[(turn + place) % len(cases)]])
     config.hook.pytest_deselected(items=list(waiting))
     items[:] = [item for item in items if item not in waiting]

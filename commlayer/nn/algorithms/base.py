@@ -23,12 +23,10 @@ class Algorithm(ABC):
         # Use a duplicate communicator. DDP hands over a bucket as soon as this rank has it, so the algorithm's calls
         # and the program's interleave differently on each rank.
         if comm not in _duplicates:
-            names = [
-                "algorithms",
-                *["algorithms-downward"] * (comm.device.type == "cpu" and not comm.context.group.one_host),
-            ]
+            crosses_hosts = comm.device.type == "cpu" and not comm.context.group.one_host
+            names = ["algorithms", *["algorithms-upward", "algorithms-downward"] * crosses_hosts]
             _duplicates[comm] = [Communicator.over(comm.context.duplicate(name)) for name in names]
-        self.comm, *self._downward = _duplicates[comm]
+        self.comm, *self._directions = _duplicates[comm]
         #: The bytes that this rank has sent so far, assuming a ring all-reduce.
         self.bytes_sent = 0.0
 
@@ -56,28 +54,32 @@ class Algorithm(ABC):
             return Finished(function())
         return self.comm.context.executor.submit("DistributedDataParallel", function, (), ())
 
-    def exchange(self, t: Tensor, splits: list[int]) -> Tensor:
-        """Swap ``splits[r]`` rows with rank ``r``.
+    def start_exchange(self, t: Tensor, splits: list[int]) -> Callable[[], Tensor]:
+        """Start swapping ``splits[r]`` rows with rank ``r``, and return a function that waits for the result.
 
         Between hosts, each direction uses its own communicator. On a shared connection, the library's "ready to
         receive" message queues behind the data being sent, so the directions take turns and half the link is idle.
         """
         rank, size, out = self.comm.rank, self.comm.world_size, torch.empty_like(t)
-        if not self._downward:
-            return self.comm.all_to_all(t, splits, recv_splits=splits, out=out)
 
-        def part(comm: Communicator, to: range, coming: range) -> Work[Tensor]:
+        def start(comm: Communicator, to: range, coming: range) -> Work[Tensor]:
             sent, arriving = ([splits[peer] * (peer in peers) for peer in range(size)] for peers in (to, coming))
-            source, target = (
-                t[sum(splits[: to.start]) :][: sum(sent)],
-                out[sum(splits[: coming.start]) :][: sum(arriving)],
-            )
-            return comm.all_to_all(source, sent, recv_splits=arriving, out=target, async_op=True)
+            source, target = t[sum(splits[: to.start]) :][: sum(sent)], out[sum(splits[: coming.start]) :]
+            return comm.all_to_all(source, sent, recv_splits=arriving, out=target[: sum(arriving)], async_op=True)
 
-        down = part(self._downward[0], range(rank), range(rank + 1, size))
-        part(self.comm, range(rank, size), range(rank + 1)).wait()
-        down.wait()
-        return out
+        works = []
+        if self._directions:
+            works.append(start(self._directions[0], range(rank, size), range(rank + 1)))
+            works.append(start(self._directions[1], range(rank), range(rank + 1, size)))
+        else:
+            self.comm.all_to_all(t, splits, recv_splits=splits, out=out)
+
+        def wait() -> Tensor:
+            for work in works:
+                work.wait()
+            return out
+
+        return wait
 
     def future(self, t: Tensor, work: Work[Any] | None = None) -> Any:
         """Return a future that yields ``t`` once ``work`` has ended."""

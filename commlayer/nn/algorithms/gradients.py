@@ -17,6 +17,7 @@ from commlayer.core.communicator import Communicator
 from commlayer.nn.algorithms.base import Algorithm
 
 _HEADER_BYTES, _CPU_BLOCK = 8, 2**17
+_SEGMENT_ELEMENTS = 2**21
 
 
 class _Compressed(Algorithm):
@@ -38,9 +39,9 @@ class _Compressed(Algorithm):
 class _Quantised(_Compressed):
     """Averages a bucket in a narrow dtype.
 
-    The bucket is cut into one chunk for each rank. That rank averages the chunk in float32, and sends the result to
-    all. A chunk travels as bytes or halves that stand for ``(value + lowest) * step``, after a header with those two
-    numbers.
+    The bucket is cut into segments, and each segment into one chunk for each rank. That rank averages the chunk in
+    float32, and sends the result to all. A chunk travels as bytes or halves that stand for ``(value + lowest) * step``,
+    after a header with those two numbers.
     """
 
     dtype: ClassVar[torch.dtype]
@@ -54,15 +55,26 @@ class _Quantised(_Compressed):
         return self.future(t, self.start(functools.partial(self._average, t), t) if t.numel() else None)
 
     def _average(self, t: Tensor) -> None:
+        """Take the segments through each stage in turn, so that one is encoded while another is on the network."""
+        for _ in zip(*map(self._stages, t.split(_SEGMENT_ELEMENTS)), strict=True):
+            pass
+
+    def _stages(self, t: Tensor) -> Iterator[None]:
         size = self.comm.world_size
         whole = t.to(torch.promote_types(t.dtype, torch.float32))
         chunks = (torch.nn.functional.pad(whole, (0, -len(t) % size)) if len(t) % size else whole).view(size, -1)
         sent = self._packed(chunks)
         self.count(sent.nbytes)
+        wait = self.start_exchange(sent, [1] * size)
+        yield
+
         mean, ones = chunks[:1], chunks.new_ones(size)
-        for span, block in self._unpacked(self.exchange(sent, [1] * size), chunks):
+        for span, block in self._unpacked(wait(), chunks):
             torch.mv(block.T, ones, out=mean[0, span]).div_(size)  # On the CPU, sum(0) is slower.
-        for span, block in self._unpacked(self.exchange(sent.copy_(self._packed(mean)), [1] * size), chunks):
+        wait = self.start_exchange(sent.copy_(self._packed(mean)), [1] * size)
+        yield
+
+        for span, block in self._unpacked(wait(), chunks):
             chunks[:, span] = block
         if chunks.data_ptr() != t.data_ptr():
             t.copy_(chunks.flatten()[: len(t)])

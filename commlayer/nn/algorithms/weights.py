@@ -86,7 +86,7 @@ class Decentralized(_OnWeights):
             flat = torch.cat([p.detach().flatten() for p in parameters])
             splits = [len(flat) * (rank == peer) for rank in range(self.comm.world_size)]
             self.bytes_sent += flat.nbytes * (peer != self.comm.rank)
-            swap = self.start(lambda: self.exchange(flat, splits), flat)
+            swap = self.start(lambda: self.start_exchange(flat, splits)(), flat)
             self._swaps.append((parameters, swap))
         return super().on_bucket(bucket)
 
