@@ -13,11 +13,18 @@ pytest_plugins = ["tests.support.turns"]
 
 PLUGINS = Path(__file__).parent / "support" / "plugin"
 
+#: Freezing the objects of torch's import saves each program a second of garbage collection.
+IMPORTS = """import gc, os, signal, subprocess, sys, time; gc.disable()
+import torch; gc.freeze(); gc.enable()
+import commlayer
+"""
+
 # Puts the test plug-ins' entry points in sight of this process and of the ranks that it spawns.
 sys.path.append(str(PLUGINS))
 for variable in [name for name in os.environ if name.startswith("COMMLAYER_")]:
     del os.environ[variable]
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of a thousand processes compiles commlayer again.
 # torch looks up a name for each connection to its store, and the resolver waits 5 s for an answer that gets lost.
 os.environ.setdefault("RES_OPTIONS", "timeout:1")
 # A shell's background job ignores Ctrl-C, and the programs that the tests interrupt would inherit that.
@@ -95,9 +102,7 @@ def script(tmp_path):
 
     def write(body):
         path = tmp_path / "program.py"
-        path.write_text(
-            "import os, signal, subprocess, sys, time\nimport torch\nimport commlayer\n" + textwrap.dedent(body)
-        )
+        path.write_text(IMPORTS + textwrap.dedent(body))
         return path
 
     return write

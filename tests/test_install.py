@@ -24,8 +24,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_it_installs_and_does_the_readmes_three_jobs(tmp_path, monkeypatch, source):
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Only what is imported is compiled, and only once.
+def test_it_installs_and_does_the_readmes_three_jobs(tmp_path, source):
     programs = tmp_path / "venv" / "bin"
     write_the_readmes_scripts(tmp_path)
     succeeds(sys.executable, "-m", "venv", programs.parent)

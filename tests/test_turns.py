@@ -24,6 +24,10 @@ def repository(tmp_path):
         (tmp_path / "backends" / package / "adapter.py").touch()
     succeeds("git", "init", cwd=tmp_path)
     commit(tmp_path)
+    (tmp_path / ".ci").mkdir()
+    (tmp_path / ".ci" / "tested-adapters").write_text(
+        succeeds("git", "ls-tree", "HEAD", "backends/", cwd=tmp_path).stdout
+    )
     return tmp_path
 
 
@@ -41,12 +45,14 @@ def chosen(folder, *flags):
 
 
 def test_backends_take_turns_while_no_adapter_changes(repository):
-    assert [chosen(repository, f"--turn={turn}", "--since=HEAD") for turn in (0, 1)] == [["gloo"], ["mpi"]]
+    assert [chosen(repository, f"--turn={turn}") for turn in (0, 1)] == [["gloo"], ["mpi"]]
 
 
 def test_an_adapter_that_has_changed_runs_out_of_turn(repository):
     (repository / "backends" / "commlayer_mpi" / "adapter.py").write_text("changed = True")
     commit(repository)
-    assert chosen(repository, "--turn=2", "--since=HEAD~") == ["mpi", "shm+mpi"]
+    (repository / "unrelated.txt").touch()
+    commit(repository)
+    assert chosen(repository, "--turn=2") == ["mpi", "shm+mpi"]
     (repository / "backends" / "commlayer_torch" / "new.py").touch()
-    assert chosen(repository, "--turn=2", "--since=HEAD") == ["gloo"]
+    assert chosen(repository, "--turn=2") == ["gloo", "mpi", "shm+mpi"]

@@ -1,5 +1,6 @@
 """``commlayer run``."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -52,12 +53,16 @@ def run(
     if (node_rank or 0) >= nnodes:
         raise LaunchError(f"--node-rank is {node_rank}, but counts from 0 and must be below --nnodes, {nnodes}.")
 
+    gc.disable()  # Collecting garbage while torch is imported would delay every job by half a second.
     from commlayer.core.settings import load_settings
     from commlayer.launch.agent import Agent
     from commlayer.launch.hostfile import HostfileJob
     from commlayer.launch.job import Job, Nodes
     from commlayer.launch.redirect import variables as redirect_variables
     from commlayer.launch.startup import choose_backend
+
+    gc.freeze()
+    gc.enable()
 
     given = {"backend": backend, "device": device, "devices": devices, "timeout": timeout}
     flags = {key: value for key, value in given.items() if value is not None}

@@ -22,6 +22,9 @@ from commlayer.launch.startup import init
 
 T = TypeVar("T")
 
+# Freezing the objects of torch's import keeps the garbage collector from scanning them, which takes about a second.
+_RANK = f"import gc; gc.disable(); import {__name__} as rank; gc.freeze(); gc.enable(); rank.serve()"
+
 _loading_task = False
 
 
@@ -100,7 +103,7 @@ def start(fn: Callable[..., object], nprocs: int, args: Iterable[Any], settings:
     job = Job(nprocs, load_settings(arguments, config))
     try:
         (job.folder / "task").write_bytes(pickle.dumps((preparation, task)))
-        job.start(["-c", f"import {__name__} as rank; rank.serve()", str(job.folder)])
+        job.start(["-c", _RANK, str(job.folder)])
     except BaseException:
         job.close()
         raise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import gc
 import pickle
 import socket
 import tempfile
@@ -118,4 +117,3 @@ def _serve(comm: Communicator, address: str) -> None:
             except BaseException:  # pytest's failures are not Exceptions.
                 answer = pickle.dumps((traceback.format_exc(), None))
             pool.send_bytes(answer)
-    gc.freeze()  # Or the rank spends a second, as it exits, looking for garbage among torch's modules.

@@ -1,6 +1,7 @@
 """pytest's ``--turn=N``: a slow test that has a case for each backend runs one, and the next turn runs the next.
 
-With ``--since=REVISION``, the cases of every adapter that has changed since that revision run as well.
+An adapter that has changed never waits for its turn. ``.ci/tested-adapters`` has git's hash of each adapter's package
+as it was when all its slow tests last passed, so this holds however many commits arrive at once.
 """
 
 import subprocess
@@ -14,14 +15,17 @@ SLOW = ("slow", "matrix", "root")
 
 def pytest_addoption(parser):
     parser.addoption("--turn", type=int, metavar="N", help="run a slow test on one of its backends, which N chooses")
-    parser.addoption("--since", metavar="REVISION", help="with --turn, also run it on the adapters changed since then")
 
 
-def changed_backends(root, revision):
-    """Name the backends whose package differs from ``revision``, in commits or in the working tree."""
-    commands = (("diff", "--name-only", revision), ("ls-files", "--others", "--exclude-standard"))
-    listed = (subprocess.check_output(["git", *words, "--", "backends"], cwd=root, text=True) for words in commands)
-    packages = {path.split("/")[1] for text in listed for path in text.splitlines()}
+def changed_backends(root):
+    """Name the backends whose package differs from the tested one, in a commit or in the working tree."""
+
+    def git(*words):
+        return subprocess.check_output(["git", *words, "backends/"], cwd=root, text=True).splitlines()
+
+    tested = (root / ".ci" / "tested-adapters").read_text().splitlines()
+    lines = [*set(git("ls-tree", "HEAD")).difference(tested), *git("status", "--porcelain")]
+    packages = {line.split("/")[1] for line in lines}
     return {each.name for each in entry_points(group="commlayer.backends") if each.module.split(".")[0] in packages}
 
 
@@ -37,10 +41,9 @@ def differ_only_in_backend(items):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m, so that the turn is the same in Bagua's environment.
 def pytest_collection_modifyitems(config, items):
-    turn, since = config.getoption("--turn"), config.getoption("--since")
-    if turn is None:
+    if (turn := config.getoption("--turn")) is None:
         return
-    changed, waiting = changed_backends(config.rootpath, since) if since else set(), set()
+    changed, waiting = changed_backends(config.rootpath), set()
     for place, cases in enumerate(differ_only_in_backend(items)):
         chosen = [case for case in cases if changed.intersection(str(case.callspec.params["backend"]).split("+"))]
         waiting |= set(cases) - set(chosen or [cases[(turn + place) % len(cases)]])
