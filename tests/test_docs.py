@@ -49,7 +49,7 @@ def run_snippets(comm, page, folder):
     names |= {"saved_by_rank_0": optimizer.state_dict(), "torch": torch, "dataset": range(8)}
     names |= {"loader": [(images, labels)]}
     for block in blocks(page, "python"):
-        exec(block.replace("2_000_000", "2_000"), names)
+        exec(block.replace("2_000_000", "2_000").replace("commlayer.init()", "commlayer.current()"), names)
     return {"t": names["t"].tolist(), "trained": backbone.weight.grad is not None, "model": type(names["model"])}
 
 
@@ -92,7 +92,7 @@ def test_the_bagua_snippet(tmp_path):
     ("page", "expected"),
     [
         ("settings", {"backend": "mpi", "timeout": 600, "mpi.cuda_aware": False}),
-        ("choosing", {"backend": "shm+gloo", "algorithm": "bytegrad"}),
+        ("choosing", {"backend": "shm"}),
     ],
 )
 def test_the_settings_files(page, expected, tmp_path):
@@ -230,7 +230,9 @@ def test_the_commands_for_slurm(folder):
             done = succeeds(
                 *line.replace("--backends mpi", "-e 1K --backends mpi").split(), cwd=folder, env=ACTIVATED | env
             )
-    assert re.search("size +gloo +mpi", done.stdout)
+        assert re.search("size +gloo +mpi", done.stdout)
+        line = commands("choosing")[-1].replace("srun", "srun -n 2") + " " + SHORTER["commlayer bench ddp"]
+        assert "local_sgd" in succeeds(*line.split(), cwd=folder, env=ACTIVATED | env).stdout
 
 
 @pytest.mark.matrix

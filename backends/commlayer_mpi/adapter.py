@@ -97,6 +97,8 @@ class Mpi(Backend):
         memory, datatype = self._buffer(t)
         return memory, counts, _offsets(counts), datatype
 
+    # A user's collective on CPU tensors runs through `bind`. These methods serve GPU tensors, buckets and messages.
+
     def broadcast(self, t: Tensor, src: int) -> None:
         self._comm.Bcast(self._buffer(t), src)
 

@@ -66,7 +66,7 @@ def _backend_for(comm: Communicator, over_bridge: bool = False) -> Iterator[str]
     _registering.append(comm)
     try:
         # With check, use the bridge on every backend: only the bridge compares calls and accepts every layout.
-        yield NAME if over_bridge or comm.context.check else comm.context.adapter.torch_backend or NAME
+        yield NAME if over_bridge or comm.context.compares_ranks else comm.context.adapter.torch_backend or NAME
     finally:
         _registering.pop()
 

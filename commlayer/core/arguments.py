@@ -56,7 +56,7 @@ def even_splits(rows: int, parts: int) -> list[int]:
     return [size + 1] * remainder + [size] * (parts - remainder)
 
 
-class Arguments:
+class ArgumentChecker:
     """Checks the arguments of one of the Communicator's methods. Its errors name that method and the rank."""
 
     __slots__ = ("_where", "rank", "world_size")
@@ -185,13 +185,13 @@ class Arguments:
         return splits
 
 
-class Checks(dict[str, Arguments]):
-    """One rank's `Arguments`, by the name of the call."""
+class Checks(dict[str, ArgumentChecker]):
+    """One rank's `ArgumentChecker`, by the name of the call."""
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._place = rank, world_size
         # Create these entries now. torch.compile traces their lookup, and would recompile if one appeared later.
         self.update({call: self[call] for call in ("reduce", "all_gather", "reduce_scatter", "all_to_all")})
 
-    def __missing__(self, call: str) -> Arguments:
-        return self.setdefault(call, Arguments(call, *self._place))
+    def __missing__(self, call: str) -> ArgumentChecker:
+        return self.setdefault(call, ArgumentChecker(call, *self._place))

@@ -13,7 +13,10 @@ from commlayer.watch.stats import Totals
 
 
 class Route(NamedTuple):
-    """The library calls that carry out one `Call`. Both functions take its tensors, as ``(t)`` or ``(out, t)``."""
+    """The way through the library for one `Call`: a `routes.Step`, with any staging that the call's tensors need.
+
+    Both functions take the call's tensors, as ``(t)`` or ``(out, t)``.
+    """
 
     #: Runs the call, and returns once the result is ready.
     run: Callable[..., Any]
@@ -32,20 +35,21 @@ class Call:
     signature: Signature
     #: The size of the input in bytes, for ``comm.stats()``.
     nbytes: int
-    #: Chooses the route. The executor calls this at the first run, with that run's tensors. It cannot happen earlier,
-    #: because `Backend.bind` reads the signature of the call that is running.
-    bind: Callable[..., Route]
-    #: The shape to allocate if the caller passes no ``out``. None if the call is in place, or if it `has_result`.
+    #: The executor calls this at the first run, with that run's tensors. It cannot happen earlier, because an adapter
+    #: that `compares_calls` builds the running call's digest into the function that it returns from `Backend.bind`.
+    choose_route: Callable[..., Route]
+    #: The shape to allocate if the caller passes no ``out``. None if the call is in place, or if it `returns_value`.
     out_shape: tuple[int, ...] | None = None
     #: Whether `run` returns the result. Otherwise the result is ``out``, or ``t`` if there is none.
-    has_result: bool = False
+    returns_value: bool = False
+    #: The signature's hash, as bytes for the flight recorder and as an integer for `Backend.signature`.
     entry: Entry = field(init=False)
     digest: int = field(init=False)
 
-    # `run` and `launching` are set at the first run. The context sets `totals` and `out_nbytes`.
+    # `run` and `async_variant` are set at the first run. The context sets `totals` and `out_nbytes`.
     run: Callable[..., Any] | None = None
     #: A copy of this call whose `run` is `Route.launch`, for async calls that the library runs by itself.
-    launching: Call | None = None
+    async_variant: Call | None = None
     totals: Totals = field(default_factory=Totals)
     out_nbytes: int = 0
 

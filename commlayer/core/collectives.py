@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from commlayer.core import rows
-from commlayer.core.arguments import Arguments, WithSplits
+from commlayer.core.arguments import ArgumentChecker, WithSplits
 from commlayer.core.call import Call, Route
 from commlayer.core.context import Context
 from commlayer.core.transport import Transport
@@ -21,15 +21,15 @@ from commlayer.watch.signatures import Listed
 Counts = Sequence[int] | None
 
 
-def broadcast(transport: Transport, check: Arguments, t: Any, _out: None, src: Any) -> Call:
+def broadcast(transport: Transport, check: ArgumentChecker, t: Any, _out: None, src: Any) -> Call:
     x, src = check.tensor(t, written=True), check.root(src, "src")
-    return Call(("broadcast", x.dtype, x.shape, src), x.nbytes, transport.binder("broadcast", (src,)))
+    return Call(("broadcast", x.dtype, x.shape, src), x.nbytes, transport.route_chooser("broadcast", (src,)))
 
 
-def all_reduce(transport: Transport, check: Arguments, t: Any, _out: None, op: Any) -> Call:
+def all_reduce(transport: Transport, check: ArgumentChecker, t: Any, _out: None, op: Any) -> Call:
     x = check.tensor(t, written=True)
     op = check.op(op, x.dtype)
-    return Call(("all_reduce", x.dtype, x.shape, op), x.nbytes, transport.binder("all_reduce", (), op))
+    return Call(("all_reduce", x.dtype, x.shape, op), x.nbytes, transport.route_chooser("all_reduce", (), op))
 
 
 def all_reduce_sparse(context: Context, t: Tensor) -> None:
@@ -38,29 +38,29 @@ def all_reduce_sparse(context: Context, t: Tensor) -> None:
     context.collective(signature, lambda t: rows.all_reduce_sparse(context.transport, t), t)
 
 
-def reduce(transport: Transport, check: Arguments, t: Any, _out: None, arguments: tuple[int, Any]) -> Call:
+def reduce(transport: Transport, check: ArgumentChecker, t: Any, _out: None, arguments: tuple[int, Any]) -> Call:
     x, dst = check.tensor(t, written=True), arguments[0]
     op = check.op(arguments[1], x.dtype)
-    return Call(("reduce", x.dtype, x.shape, dst, op), x.nbytes, transport.binder("reduce", (dst,), op))
+    return Call(("reduce", x.dtype, x.shape, dst, op), x.nbytes, transport.route_chooser("reduce", (dst,), op))
 
 
-def all_gather(transport: Transport, check: Arguments, t: Any, out: Any, splits: Counts | bool) -> Call:
+def all_gather(transport: Transport, check: ArgumentChecker, t: Any, out: Any, splits: Counts | bool) -> Call:
     """``splits`` is the ranks' row counts, None if they are equal, or True if the ranks must first exchange them."""
     x = check.tensor(t)
     mine, *row = x.shape or (1,)
     if splits is True:
         check.out(out, x, (None, *row))
-        return Call(("all_gather", x.dtype, ("*", *row)), x.nbytes, rows.all_gather(transport, x), has_result=True)
+        return Call(("all_gather", x.dtype, ("*", *row)), x.nbytes, rows.all_gather(transport, x), returns_value=True)
     counts = [mine] * check.world_size if splits is None else check.counts(splits, "splits")
     if counts[check.rank] != mine:
         raise check.wrong_value(f"splits {counts} give this rank {counts[check.rank]} rows, but t has {mine}.")
     shape = check.out(out, x, (sum(counts), *row))
     primitive, arguments = rows.primitive_for("all_gather", counts, x.shape)
     details = (("*", *row), Listed(counts)) if arguments else ((mine, *row),)
-    return Call(("all_gather", x.dtype, *details), x.nbytes, transport.binder(primitive, arguments), shape)
+    return Call(("all_gather", x.dtype, *details), x.nbytes, transport.route_chooser(primitive, arguments), shape)
 
 
-def reduce_scatter(transport: Transport, check: Arguments, t: Any, out: Any, argument: Any) -> Call:
+def reduce_scatter(transport: Transport, check: ArgumentChecker, t: Any, out: Any, argument: Any) -> Call:
     """``argument`` is the op, or the op and the splits."""
     op, splits = argument if type(argument) is WithSplits else (argument, None)
     x = check.tensor(t)
@@ -68,50 +68,59 @@ def reduce_scatter(transport: Transport, check: Arguments, t: Any, out: Any, arg
     shape = check.out(out, x, (counts[check.rank], *x.shape[1:]))
     primitive, arguments = rows.primitive_for("reduce_scatter", counts, x.shape)
     signature = ("reduce_scatter", x.dtype, x.shape, op, *([Listed(counts)] if arguments else []))
-    return Call(signature, x.nbytes, transport.binder(primitive, arguments, op), shape)
+    return Call(signature, x.nbytes, transport.route_chooser(primitive, arguments, op), shape)
 
 
-def all_to_all(transport: Transport, check: Arguments, t: Any, out: Any, counts: tuple[Counts, Counts, bool]) -> Call:
+def all_to_all(
+    transport: Transport, check: ArgumentChecker, t: Any, out: Any, counts: tuple[Counts, Counts, bool]
+) -> Call:
     """``counts`` is the rows to send, the rows to receive, and whether the peers must confirm the rows to receive."""
     x = check.tensor(t)
     sent, row, confirm = check.splits(counts[0], x), x.shape[1:], counts[2]
     signature = ("all_to_all", x.dtype, ("*", *row), *([] if counts[1] is None else ["recv_splits"]))
     if counts[1] is None:
         check.out(out, x, (None, *row))
-        return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent), has_result=True)
+        return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent), returns_value=True)
     expected = check.counts(counts[1], "recv_splits")
     if expected[check.rank] != sent[check.rank]:
         raise check.wrong_value(f"splits {sent} and recv_splits {expected} disagree on what this rank keeps.")
     shape = check.out(out, x, (sum(expected), *row))
     if confirm:
-        return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent, expected), has_result=True)
-    bind = transport.binder("all_to_all", (rows.elements(expected, x.shape), rows.elements(sent, x.shape)))
-    return Call(signature, x.nbytes, bind, shape)
+        return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent, expected), returns_value=True)
+    choose_route = transport.route_chooser(
+        "all_to_all", (rows.elements(expected, x.shape), rows.elements(sent, x.shape))
+    )
+    return Call(signature, x.nbytes, choose_route, shape)
 
 
-def gather(transport: Transport, check: Arguments, t: Any, out: Any, dst: Any) -> Call:
+def gather(transport: Transport, check: ArgumentChecker, t: Any, out: Any, dst: Any) -> Call:
     x, dst = check.tensor(t), check.root(dst, "dst")
     check.out(out, x, (None, *x.shape[1:]))
     signature = ("gather", x.dtype, ("*", *x.shape[1:]), dst)
-    return Call(signature, x.nbytes, rows.gather(transport, x, dst), has_result=True)
+    return Call(signature, x.nbytes, rows.gather(transport, x, dst), returns_value=True)
 
 
-def scatter(transport: Transport, check: Arguments, t: Any, out: Any, src: Any) -> Call:
+def scatter(transport: Transport, check: ArgumentChecker, t: Any, out: Any, src: Any) -> Call:
     x, src = check.tensor(t), check.root(src, "src")
     counts = check.splits(None, x)
     shape = check.out(out, x, (counts[check.rank], *x.shape[1:]))
     elements = rows.elements(counts, x.shape)
     sent = elements if src == check.rank else (0,) * check.world_size
-    bind = transport.binder("all_to_all", (rows.counts_for_peer(src, elements[check.rank], check.world_size), sent))
+    choose_route = transport.route_chooser(
+        "all_to_all", (rows.counts_for_peer(src, elements[check.rank], check.world_size), sent)
+    )
     return Call(
-        ("scatter", x.dtype, x.shape, src), x.nbytes, bind if src == check.rank else _sending_nothing(bind), shape
+        ("scatter", x.dtype, x.shape, src),
+        x.nbytes,
+        choose_route if src == check.rank else _sending_nothing(choose_route),
+        shape,
     )
 
 
-def _sending_nothing(bind: Callable[..., Route]) -> Callable[..., Route]:
-    def bind_without_input(out: Any, _t: Any) -> Route:
+def _sending_nothing(choose_route: Callable[..., Route]) -> Callable[..., Route]:
+    def choose_without_input(out: Any, _t: Any) -> Route:
         nothing = out.new_empty((0,))
-        run, launch = bind(out, nothing)
+        run, launch = choose_route(out, nothing)
         return Route(lambda out, _t: run(out, nothing), launch and (lambda out, _t: launch(out, nothing)))
 
-    return bind_without_input
+    return choose_without_input

@@ -100,6 +100,7 @@ class Communicator:
     @dynamo.inlined
     def all_reduce(self, t: Any, op: Op = "sum", *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with the reduction over all ranks, and return it."""
+        # collectives.all_reduce only prepares the call, which the context caches and runs. None is for out.
         return self.context.call(collectives.all_reduce, t, None, op, async_op)
 
     allreduce = all_reduce
@@ -166,7 +167,7 @@ class Communicator:
         ``splits`` defaults to those of ``torch.tensor_split``. ``recv_splits`` saves exchanging the counts.
         """
         check = self._checks["all_to_all"]
-        counts = check.key(splits, "splits"), check.key(recv_splits, "recv_splits"), self.context.check
+        counts = check.key(splits, "splits"), check.key(recv_splits, "recv_splits"), self.context.compares_ranks
         return self.context.call(collectives.all_to_all, t, out, counts, async_op)
 
     @overload

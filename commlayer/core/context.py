@@ -23,7 +23,7 @@ from torch import Tensor
 from commlayer import compat, dynamo
 from commlayer.backend import Backend
 from commlayer.core import subgroups, traced
-from commlayer.core.arguments import Arguments, Checks
+from commlayer.core.arguments import ArgumentChecker, Checks
 from commlayer.core.call import Call, Route
 from commlayer.core.executor import Executor
 from commlayer.core.operands import Operand, overlap, unwrap_result
@@ -37,7 +37,7 @@ from commlayer.watch.watchdog import Watchdog
 
 T = TypeVar("T")
 #: A function of `collectives`: ``prepare(transport, check, t, out, argument)``. It is named after its collective.
-Prepare = Callable[[Transport, Arguments, Any, Any, Any], Call]
+Prepare = Callable[[Transport, ArgumentChecker, Any, Any, Any], Call]
 
 _CACHED_CALLS = 4096
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -60,7 +60,9 @@ class Context:
         self, adapter: Backend, backend: str, check: bool, watchdog: Watchdog | None, counters: Counters | None = None
     ) -> None:
         group = self.group = adapter.group
-        self.adapter, self.backend, self.check = adapter, backend, check
+        self.adapter, self.backend = adapter, backend
+        #: The ``check`` setting: whether the ranks compare each call before they make it.
+        self.compares_ranks = check
         self.counters = Counters() if counters is None else counters
         #: The argument checkers, by the name of the call.
         self.checks = Checks(group.rank, group.world_size)
@@ -91,42 +93,52 @@ class Context:
     def call(self, prepare: Prepare, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
         """Make a tensor collective: find or prepare its `Call`, and hand that to the executor.
 
-        ``argument`` holds all of the collective's arguments but the tensors. Small calls take about a microsecond here,
-        so the common case, a blocking call on contiguous CPU tensors, avoids every function call that it can.
+        ``argument`` holds all of the collective's arguments but the tensors. This method is the fast path, for a
+        blocking call on contiguous CPU tensors, and avoids every function call that it can. "The path of a call" in
+        docs/architecture.md shows what follows.
         """
         key: Any = None
         try:
+            # is_neg() is torch's lazy negation, under which the memory does not hold the tensor's values.
             if not async_op and type(t) in _PLAIN and t.is_cpu and t.is_contiguous() and not t.is_neg():
                 if out is None:
                     key = (prepare, argument, type(argument), t.dtype, t.shape)
                 elif type(out) in _PLAIN and out.is_cpu and out.is_contiguous() and not out.is_neg():
                     key = (prepare, argument, type(argument), t.dtype, t.shape, out.dtype, out.shape)
             call = self._calls.get(key)
-        # A sparse tensor or an unhashable argument, for example. The argument checks below report it.
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError):  # A sparse tensor or an unhashable argument, which the checks will report.
             key = call = None
-        # Complex tensors are left out, because the key does not show lazy conjugation.
-        if call is None and key is not None and not t.is_complex():
+        if call is None:
+            if key is None or t.is_complex():  # The key does not show a complex tensor's lazy conjugation.
+                return self._call_with_operands(prepare, t, out, argument, async_op)
             call = self._prepared(key, prepare, t, out, argument)
-        if call is None or (out is not None and -call.out_nbytes < out.data_ptr() - t.data_ptr() < call.nbytes):
-            # The general case: GPU tensors, arrays, other layouts, or an ``out`` that overlaps ``t``. The tensors are
-            # wrapped as operands, which can be staged. Async calls use operands too, because an operand keeps its
-            # memory alive even if the caller replaces the tensor's data meanwhile.
-            check = self.checks[prepare.__name__]
-            t, out = check.tensor(t), None if out is None else check.tensor(out, "out")
-            layouts = (t.layout(), out and (out.layout(), overlap(out, t)))
-            key, call = None, self._prepared((prepare, argument, type(argument), layouts), prepare, t, out, argument)
+        if out is None:
+            out = None if call.out_shape is None else t.new_empty(call.out_shape)
+        elif -call.out_nbytes < out.data_ptr() - t.data_ptr() < call.nbytes:  # out overlaps t.
+            return self._call_with_operands(prepare, t, out, argument, async_op)
+        if _PROFILER._is_profiler_enabled:  # noqa: SLF001
+            return self._execute(call, t, out, False, ())
+        return self.executor.run(call, t, out)
+
+    def _call_with_operands(self, prepare: Prepare, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
+        """Make any other call: on GPU tensors, arrays or other layouts, with an overlapping ``out``, or async.
+
+        The tensors are wrapped as operands, which can be staged. An async call needs them too, because an operand
+        keeps its memory alive even if the caller replaces the tensor's data meanwhile.
+        """
+        check = self.checks[prepare.__name__]
+        t, out = check.tensor(t), None if out is None else check.tensor(out, "out")
+        layouts = (t.layout(), None if out is None else (out.layout(), overlap(out, t)))
+        call = self._prepared((prepare, argument, type(argument), layouts), prepare, t, out, argument)
         if out is None and call.out_shape is not None:
             out = t.new_empty(call.out_shape)
-        if key is None or _PROFILER._is_profiler_enabled:  # noqa: SLF001
-            return self._execute(call, t, out, async_op, (t.device,) if out is None else (t.device, out.device))
-        return self.executor.run(call, t, out)
+        return self._execute(call, t, out, async_op, (t.device,) if out is None else (t.device, out.device))
 
     def collective(
         self, signature: Signature, step: Callable[[Any], Any], value: Any, nbytes: int = 0, async_op: bool = False
     ) -> Any:
         """Run ``step(value)`` as one collective, and return its result. It may run any primitives on `transport`."""
-        call = Call(signature, nbytes, lambda _: Route(step), has_result=True, totals=self.counters[signature[0]])
+        call = Call(signature, nbytes, lambda _: Route(step), returns_value=True, totals=self.counters[signature[0]])
         devices = [x.device for x in value] if async_op else ()
         return self._execute(call, value, None, async_op, devices)
 
@@ -220,7 +232,7 @@ class Context:
         counters: Counters | None = None,
     ) -> Context:
         adapter.group = dataclasses.replace(adapter.group, timeout=timeout or adapter.group.timeout)
-        child = Context(adapter, backend, self.check, watchdog, counters)
+        child = Context(adapter, backend, self.compares_ranks, watchdog, counters)
         self._children[child], child.settings = None, self.settings
         child.after_close.callback(self._children.pop, child)
         return child

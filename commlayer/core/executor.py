@@ -43,7 +43,8 @@ _REMEDIES: dict[type[CommError], str] = {
 
 class Executor:
     def __init__(self, transport: Transport, monitor: Monitor, watchdog: Watchdog | None, *, check: bool) -> None:
-        self._transport, self._adapter, self._monitor, self._log = transport, transport.backend, monitor, monitor.log
+        self._transport, self._adapter = transport, transport.adapter
+        self._monitor, self._recorder = monitor, monitor.log
         self._watchdog, self._check = watchdog, check
         self._needs_before_call = check or watchdog is None
         self._own_gpu = [transport.device] if transport.device.type == "cuda" else []
@@ -64,24 +65,24 @@ class Executor:
             if self._monitor.state is OPEN:
                 self.queue.drain()
             self.require_open(call.signature[0])
-        log = self._log
-        log.entries.append(call.entry)
-        log.active = True
+        recorder = self._recorder
+        recorder.entries.append(call.entry)
+        recorder.active = True  # This arms the timeout: the watchdog's thread times the call while this is set.
         start = perf_counter()
         try:
             if self._needs_before_call:
                 self._before_call(call)
             self._adapter.signature = call.digest
-            run = call.run or self._bind(call, t, out)
+            run = call.run or self._choose_route(call, t, out)
             value = run(t) if out is None else run(out, t)
         except BaseException as error:
             self._raise_call_error(call.signature, error)
-        log.active = False
+        recorder.active = False
         totals = call.totals
         totals.seconds += perf_counter() - start
         totals.calls += 1
         totals.bytes += call.nbytes
-        return value if call.has_result else t if out is None else out
+        return value if call.returns_value else t if out is None else out
 
     def start(self, call: Call, t: Any, out: Any, devices: Sequence[torch.device]) -> Work[Any]:
         """Start a collective and return its handle: in the library if that can run it alone, or else on the queue."""
@@ -89,7 +90,7 @@ class Executor:
         if pending is None:
             work = self.submit(call.signature[0], self.run, (call, t, out), devices)
         else:
-            wait = functools.partial(self._wait_for_library, call, self._log.count, pending)
+            wait = functools.partial(self._wait_for_library, call, self._recorder.count, pending)
             self.queue.last = work = Launched(pending, t if out is None else out, wait)
         work.name = call.signature[0]
         return work
@@ -142,11 +143,11 @@ class Executor:
 
     def compare_digests(self, _: object) -> None:
         """Implement ``barrier``: exchange the digests of the ranks' calls so far, and raise if they differ."""
-        everyone = self._transport.all_gather_integers(list(self._log.summary()[:2]))
+        everyone = self._transport.all_gather_integers(list(self._recorder.summary()[:2]))
         if everyone.count(everyone[0]) < len(everyone):
-            logs = all_gather_bytes(self._transport, bytearray(json.dumps(self._log.snapshot()), "utf-8"))
+            logs = all_gather_bytes(self._transport, bytearray(json.dumps(self._recorder.snapshot()), "utf-8"))
             by_rank = dict(zip(self._monitor.group.ranks, (json.loads(bytes(log)) for log in logs), strict=True))
-            self._log.forget(max(count for count, _ in everyone))
+            self._recorder.forget(max(count for count, _ in everyone))
             raise MismatchError(f"barrier on rank {self._monitor.rank}: {reports.difference(by_rank, final=True)}")
 
     def note_failure(self, work: Work[Any]) -> None:
@@ -191,27 +192,33 @@ class Executor:
     def _launch(self, call: Call, t: Any, out: Any, devices: Sequence[torch.device]) -> Pending | None:
         """Start a call in a library that orders async calls by itself. Return None if the call needs the queue."""
         earlier = self.queue.last.pending if isinstance(self.queue.last, Launched) else None
-        if self._check or call.has_result or self.queue.runner is not None or not (earlier or self.queue.is_idle()):
+        must_follow_queue = self.queue.runner is not None or (earlier is None and not self.queue.is_idle())
+        # Comparing the ranks, or exchanging row counts to size the result, would block the caller.
+        if must_follow_queue or self._check or call.returns_value:
             return None
         self.require_open(call.signature[0])
         if call.run is None:
-            self._bind(call, t, out)
-        if call.launching is not None and not isinstance(earlier, OnSideStream):
-            self.queue.last = None
-            pending: Pending = self.run(call.launching, t, out)
+            self._choose_route(call, t, out)
+        if call.async_variant is not None and not isinstance(earlier, OnSideStream):
+            self.queue.last = None  # The library keeps the order, so `run` need not wait for the earlier call.
+            pending: Pending = self.run(call.async_variant, t, out)
             return pending
-        if not devices or set(devices) != set(self._own_gpu):
-            return None
-        # NCCL needs the calls on all of a GPU's communicators launched in the same order on every rank. If the queue's
-        # thread ran this route, its calls would interleave with the program's next ones at random. So the caller's
-        # thread enqueues the route, on a side stream.
-        stream = self._side_stream = self._side_stream or torch.cuda.Stream(devices[0])
-        stream.wait_event(torch.cuda.current_stream(devices[0]).record_event())
+        is_on_own_gpu = bool(devices) and set(devices) == set(self._own_gpu)
+        return self._launch_on_side_stream(call, t, out, devices[0]) if is_on_own_gpu else None
+
+    def _launch_on_side_stream(self, call: Call, t: Any, out: Any, gpu: torch.device) -> Pending:
+        """Enqueue a route of several steps from the caller's thread.
+
+        NCCL needs the calls on all of a GPU's communicators launched in the same order on every rank. If the queue's
+        thread ran the route, its calls would interleave with the program's next ones at random.
+        """
+        stream = self._side_stream = self._side_stream or torch.cuda.Stream(gpu)
+        stream.wait_event(torch.cuda.current_stream(gpu).record_event())
         with torch.cuda.stream(stream):
             self.run(call, t, out)
             for x in filter(None, (t, out)):
                 x.tensor.record_stream(stream)
-        return OnSideStream(devices[0], stream.record_event())
+        return OnSideStream(gpu, stream.record_event())
 
     def _wait_for_library(self, call: Call, number: int, pending: Pending, work: Work[Any]) -> None:
         start = perf_counter()
@@ -220,11 +227,11 @@ class Executor:
         if self.queue.last is work and self.queue.runner != threading.get_ident():
             self.queue.last = None
 
-    def _bind(self, call: Call, t: Any, out: Any) -> Callable[..., Any]:
+    def _choose_route(self, call: Call, t: Any, out: Any) -> Callable[..., Any]:
         self._adapter.signature = call.digest
-        call.run, launch = call.bind(t) if out is None else call.bind(out, t)
+        call.run, launch = call.choose_route(t) if out is None else call.choose_route(out, t)
         if launch is not None:
-            call.launching = dataclasses.replace(call, run=launch, has_result=True)
+            call.async_variant = dataclasses.replace(call, run=launch, returns_value=True)
         return call.run
 
     def _run_after(
@@ -239,14 +246,14 @@ class Executor:
         if self._check:
             self._compare(call.signature)
         # Without a watchdog, nothing else trims the flight recorder.
-        if self._watchdog is None and len(self._log.entries) > 1024:
-            self._log.fold()
+        if self._watchdog is None and len(self._recorder.entries) > 1024:
+            self._recorder.fold()
 
     def _compare(self, signature: Signature) -> None:
         line = self._line if self.queue.runner == threading.get_ident() else signatures.source_line()
         self._adapter.signature = 0  # The exchange below must match on all ranks, even if their calls differ.
         everyone = all_gather_bytes(self._transport, bytearray(f"{signatures.describe(signature)}\n{line}", "utf-8"))
-        signatures.compare(self._log.count, [bytes(call).decode().split("\n", 1) for call in everyone])
+        signatures.compare(self._recorder.count, [bytes(call).decode().split("\n", 1) for call in everyone])
 
     def _raise_call_error(self, signature: Signature, error: BaseException) -> NoReturn:
         """Raise the running collective's error. If all ranks raise the same mismatch, the communicator stays usable."""
@@ -259,11 +266,11 @@ class Executor:
                 self._compare(signature)
             except BaseException as found:
                 error = found
-        self._log.active = False
+        self._recorder.active = False
         if is_shared():
-            self._log.forget(self._log.count)
+            self._recorder.forget(self._recorder.count)
         elif not isinstance(error, OutDoesNotFit):
-            self._fail(signature, error, self._log.count)
+            self._fail(signature, error, self._recorder.count)
         raise error from None
 
     def _fail(

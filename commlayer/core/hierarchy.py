@@ -93,7 +93,7 @@ class Hierarchy(Backend):
             self._rail: Transport | None = None
             if self._index < self._rails:
                 members = [ranks[self._index] for ranks in self._hosts]
-                self._rail = self._add(self._network.backend.subgroup(members, f"rail-{self._index}"))
+                self._rail = self._add(self._network.adapter.subgroup(members, f"rail-{self._index}"))
             self._local = self._add(
                 self.inner(self._for_inner(group.subgroup(self._local_ranks, f"host-{self._host}")))
             )
@@ -115,8 +115,8 @@ class Hierarchy(Backend):
         """Pass an interruption or a new timeout on to the parts, which do the waiting."""
         super().__setattr__(name, value)
         for part in self._parts if name in ("interruption", "group") else ():
-            changed = dataclasses.replace(part.backend.group, timeout=value.timeout) if name == "group" else value
-            setattr(part.backend, name, changed)
+            changed = dataclasses.replace(part.adapter.group, timeout=value.timeout) if name == "group" else value
+            setattr(part.adapter, name, changed)
 
     @classmethod
     def probe(cls) -> str:
@@ -219,7 +219,7 @@ class Hierarchy(Backend):
 
     def subgroup(self, ranks: Sequence[int], name: str) -> Backend:
         group = self.group.subgroup(ranks, name)
-        network = None if len(group.hosts()) == 1 else self._network.backend.subgroup(ranks, name)
+        network = None if len(group.hosts()) == 1 else self._network.adapter.subgroup(ranks, name)
         return type(self)(group, network)
 
     def close(self) -> None:
@@ -257,7 +257,7 @@ class Hierarchy(Backend):
 
     def _set_signature(self, primitive: str, t: Tensor, *arguments: object) -> None:
         """Set the inner adapter's signature, so that it refuses sizes that differ before it overruns a buffer."""
-        self._local.backend.signature = zlib.crc32(repr((primitive, t.dtype, len(t), arguments)).encode())
+        self._local.adapter.signature = zlib.crc32(repr((primitive, t.dtype, len(t), arguments)).encode())
 
     def _within_host(
         self, primitive: str, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...], op: ReduceOp | None = None

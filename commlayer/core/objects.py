@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from commlayer.core.arguments import Arguments
+from commlayer.core.arguments import ArgumentChecker
 from commlayer.core.transport import Transport
 
 Payload = bytearray | memoryview
 
 
-def pickled(obj: Any, check: Arguments) -> memoryview:
+def pickled(obj: Any, check: ArgumentChecker) -> memoryview:
     try:
         pickle.dump(obj, file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     except Exception as error:

@@ -1,7 +1,7 @@
 """Chooses the library calls for each primitive, dtype and op, and builds what the adapter lacks from what it has.
 
-A route depends only on sizes, dtype and op. Device and layout may differ between ranks, and all ranks must still make
-the same library calls. `Routes.choose` decides once, and returns a function of flat tensors.
+`Routes.choose` returns a `Step`, which depends only on sizes, dtype and op. Device and layout may differ between ranks,
+and all ranks must still make the same library calls. `Transport` then adds each rank's own staging, to make a `Route`.
 """
 
 from __future__ import annotations
@@ -49,10 +49,12 @@ class Request(NamedTuple):
     arguments: tuple[Any, ...]
     op: Op | None
     #: Whether to use `Backend.bind`, which pays off for a repeated call on CPU tensors.
-    binds: bool
+    use_bind: bool
 
 
 class Step(NamedTuple):
+    """The library calls, and any local arithmetic, that carry out one primitive on flat tensors."""
+
     #: Takes the flat tensors. It returns a `Pending` only if the step is ``native`` and the adapter is asynchronous.
     function: Callable[..., Pending | None]
     #: Whether it is a single library call.
@@ -62,46 +64,58 @@ class Step(NamedTuple):
 
 
 class Routes:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._rank, self._size = backend.group.rank, backend.group.world_size
-        self._exchanged_bytes = backend.exchange_bytes // self._size if self._size > 1 else 0
+    def __init__(self, adapter: Backend) -> None:
+        self._adapter = adapter
+        self._rank, self._world_size = adapter.group.rank, adapter.group.world_size
+        #: An all-reduce of up to this many bytes runs as one all_to_all, even if the adapter has its own.
+        self._max_all_to_all_bytes = adapter.exchange_bytes // self._world_size if self._world_size > 1 else 0
         # A communicator runs one collective at a time, so all routes can share one scratch buffer.
         with torch.inference_mode(False):
             self._scratch = torch.empty(_ONE_CALL_BYTES // 2, dtype=torch.uint8, device="cpu")
 
     def choose(self, request: Request) -> Step:
-        backend, (primitive, dtype, lengths, _, op, _) = self._backend, request
-        if op is None:
-            if backend.defines(primitive):
-                return self._native(request) if dtype in backend.dtypes else self._viewed_as(request, torch.uint8)
-        elif isinstance(op, ReduceOp) and backend.defines(primitive) and backend.reduces(primitive, dtype, op):
-            is_faster_exchanged = primitive == "all_reduce" and 0 < lengths[0] * dtype.itemsize <= self._exchanged_bytes
-            if not is_faster_exchanged:
-                return self._native(request)
+        """Prefer the adapter's own primitive, then the same on another dtype, then one that is built from others."""
+        adapter, (primitive, dtype, _, _, op, _) = self._adapter, request
+        if op is None and adapter.defines(primitive):
+            return self._native(request) if dtype in adapter.dtypes else self._viewed_as(request, torch.uint8)
+        if self._reduces_natively(request):
+            return self._native(request)
         if op is not None and dtype is torch.bool:
             return self._viewed_as(request._replace(op=_BOOL_OPS.get(op, op)), torch.uint8)
         # Add the parts as reals: a complex add turns an infinity in one part into NaN in the other.
         if op is not None and dtype.is_complex:
             return self._viewed_as(request, dtype.to_real())
-        if op is ReduceOp.AVG and dtype not in _HALVES:
+        if op is ReduceOp.AVG and dtype not in _HALVES:  # A half type's sum could overflow before the division.
             return Step(self._sum_then_divide(request))
-        return Step(getattr(self, f"_{primitive}")(request))
+        builders = {
+            "all_gather_uneven": self._all_gather_uneven,
+            "all_reduce": self._all_reduce,
+            "reduce": self._reduce,
+            "reduce_scatter": self._reduce_scatter,
+            "reduce_scatter_uneven": self._reduce_scatter_uneven,
+        }
+        return Step(builders[primitive](request))
+
+    def _reduces_natively(self, request: Request) -> bool:
+        adapter, (primitive, dtype, lengths, _, op, _) = self._adapter, request
+        if primitive == "all_reduce" and 0 < lengths[0] * dtype.itemsize <= self._max_all_to_all_bytes:
+            return False
+        return isinstance(op, ReduceOp) and adapter.defines(primitive) and adapter.reduces(primitive, dtype, op)
 
     def blocking(self, step: Step) -> Function:
         function: Function = step.function
-        if not (step.native and self._backend.asynchronous):
+        if not (step.native and self._adapter.asynchronous):
             return function
         return lambda *tensors: (pending := function(*tensors)) and pending.wait()
 
     def _native(self, request: Request) -> Step:
-        backend, primitive = self._backend, request.primitive
+        adapter, primitive = self._adapter, request.primitive
         arguments = [list(each) if isinstance(each, tuple) else each for each in request.arguments]
         arguments += [] if request.op is None else [request.op]
-        if request.binds and primitive in backend.binds and backend.defines("bind") and not backend.asynchronous:
+        if request.use_bind and primitive in adapter.binds and adapter.defines("bind") and not adapter.asynchronous:
             samples = (_SAMPLES[request.dtype].expand(length) for length in request.lengths)
-            return Step(backend.bind(primitive, *samples, *arguments), native=True, by_address=True)
-        function = getattr(backend, primitive)
+            return Step(adapter.bind(primitive, *samples, *arguments), native=True, by_address=True)
+        function = getattr(adapter, primitive)
         return Step(lambda *tensors: function(*tensors, *arguments), native=True)
 
     def _viewed_as(self, request: Request, carrier: torch.dtype) -> Step:
@@ -118,9 +132,9 @@ class Routes:
         self, of: Request, primitive: str, lengths: tuple[int, ...], *arguments: Any, op: Op | None = None
     ) -> Function:
         """Return a blocking function for one primitive within the route for the request ``of``."""
-        return self.blocking(self.choose(Request(primitive, of.dtype, lengths, arguments, op, of.binds)))
+        return self.blocking(self.choose(Request(primitive, of.dtype, lengths, arguments, op, of.use_bind)))
 
-    # Primitives that the adapter lacks. `choose` finds each by name: ``_all_reduce`` for ``all_reduce``, and so on.
+    # Primitives that are built from others.
 
     def _sum_then_divide(self, request: Request) -> Function:
         add = self.blocking(self.choose(request._replace(op=ReduceOp.SUM)))
@@ -129,18 +143,18 @@ class Routes:
 
         def average(result: Tensor, *t: Tensor) -> None:
             add(result, *t)
-            result.div_(self._size)
+            result.div_(self._world_size)
 
         return average
 
     def _all_gather_uneven(self, request: Request) -> Function:
-        (counts,), size = request.arguments, self._size
+        (counts,), world_size = request.arguments, self._world_size
         longest = max(counts)
-        if longest * size <= 2 * sum(counts) or longest * size * request.dtype.itemsize <= _ONE_CALL_BYTES:
-            all_gather = self._substep(request, "all_gather", (longest * size, longest))
+        if longest * world_size <= 2 * sum(counts) or longest * world_size * request.dtype.itemsize <= _ONE_CALL_BYTES:
+            all_gather = self._substep(request, "all_gather", (longest * world_size, longest))
 
             def padded(out: Tensor, t: Tensor) -> None:
-                mine, everyone = t.new_zeros(longest), t.new_empty(size, longest)
+                mine, everyone = t.new_zeros(longest), t.new_empty(world_size, longest)
                 mine[: len(t)] = t
                 all_gather(everyone.view(-1), mine)
                 torch.cat([row[:count] for row, count in zip(everyone, counts, strict=True)], out=out)
@@ -159,29 +173,33 @@ class Routes:
         return broadcast_each
 
     def _all_reduce(self, request: Request) -> Function:
-        (length,), size, op = request.lengths, self._size, request.op
+        (length,), world_size, op = request.lengths, self._world_size, request.op
         nbytes = length * request.dtype.itemsize
-        if size * nbytes <= _ONE_CALL_BYTES and self._is_a_pair(op):
+        # Two ranks swap small tensors.
+        if world_size * nbytes <= _ONE_CALL_BYTES and self._is_a_pair(op):
             swap, combine = self._swap(request, length, length), _COMBINE[op]
-            kept = self._scratch.view(request.dtype)[:length] if request.binds else None
+            kept = self._scratch.view(request.dtype)[:length] if request.use_bind else None
 
             def swap_and_reduce(t: Tensor) -> None:
                 swap(theirs := torch.empty_like(t) if kept is None else kept, t)
                 combine(t, theirs, out=t)
 
             return swap_and_reduce
-        if nbytes <= self._exchanged_bytes:
-            exchange = self._reduce_scatter(request._replace(lengths=(length, length * size)))
-            return lambda t: exchange(t, t.repeat(size))
-        if size * nbytes <= _ONE_CALL_BYTES:
-            all_gather = self._substep(request, "all_gather", (length * size, length))
+        # A reduce-scatter of one copy for each rank gives every rank the whole result, in one all_to_all.
+        if nbytes <= self._max_all_to_all_bytes:
+            exchange = self._reduce_scatter(request._replace(lengths=(length, length * world_size)))
+            return lambda t: exchange(t, t.repeat(world_size))
+        # Every rank gathers all the small tensors, and reduces them itself.
+        if world_size * nbytes <= _ONE_CALL_BYTES:
+            all_gather = self._substep(request, "all_gather", (length * world_size, length))
 
             def gather_and_reduce(t: Tensor) -> None:
-                all_gather(everyone := t.new_empty(size * length), t)
-                _reduce_rows(everyone.view(size, length), op, out=t)
+                all_gather(everyone := t.new_empty(world_size * length), t)
+                _reduce_rows(everyone.view(world_size, length), op, out=t)
 
             return gather_and_reduce
-        counts = tuple(even_splits(length, size))
+        # Each rank reduces one share of a large tensor, which sends the least data.
+        counts = tuple(even_splits(length, world_size))
         mine = counts[self._rank]
         scatter = self._reduce_scatter_uneven(request._replace(lengths=(mine, length), arguments=(counts,)))
         primitive, arguments = ("all_gather", ()) if counts[0] == counts[-1] else ("all_gather_uneven", (counts,))
@@ -198,10 +216,10 @@ class Routes:
         return all_reduce if request.arguments[0] == self._rank else lambda t: all_reduce(t.clone())
 
     def _reduce_scatter(self, request: Request) -> Function:
-        return self._reduce_scatter_uneven(request._replace(arguments=(request.lengths[:1] * self._size,)))
+        return self._reduce_scatter_uneven(request._replace(arguments=(request.lengths[:1] * self._world_size,)))
 
     def _reduce_scatter_uneven(self, request: Request) -> Function:
-        (mine, length), (counts,), size, op = request.lengths, request.arguments, self._size, request.op
+        (mine, length), (counts,), world_size, op = request.lengths, request.arguments, self._world_size, request.op
         if self._is_a_pair(op):
             swap, combine = self._swap(request, mine, length - mine), _COMBINE[op]
 
@@ -211,11 +229,11 @@ class Routes:
                 combine(out, pieces[self._rank], out=out)
 
             return swap_and_reduce
-        all_to_all = self._substep(request, "all_to_all", (mine * size, length), (mine,) * size, counts)
+        all_to_all = self._substep(request, "all_to_all", (mine * world_size, length), (mine,) * world_size, counts)
 
         def exchange_and_reduce(out: Tensor, t: Tensor) -> None:
-            all_to_all(shares := t.new_empty(size * mine), t)
-            _reduce_rows(shares.view(size, mine), op, out=out)
+            all_to_all(shares := t.new_empty(world_size * mine), t)
+            _reduce_rows(shares.view(world_size, mine), op, out=out)
 
         return exchange_and_reduce
 
@@ -224,7 +242,7 @@ class Routes:
 
         That saves copying a rank's own part. A single add rounds alike in either order, so both get the same result.
         """
-        return self._size == 2 and op is not ReduceOp.AVG
+        return self._world_size == 2 and op is not ReduceOp.AVG
 
     def _swap(self, request: Request, received: int, sent: int) -> Function:
         counts = ((0, count) if self._rank == 0 else (count, 0) for count in (received, sent))

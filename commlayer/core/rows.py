@@ -90,7 +90,7 @@ def all_reduce_sparse(transport: Transport, t: Tensor) -> None:
 def _after_counts(
     transport: Transport, name: str, x: Operand, sent: list[int] | None, plan: Plan, *, plan_each_time: bool = False
 ) -> Callable[..., Route]:
-    """Return a binder whose route exchanges the row counts, and then the rows.
+    """Return a `Call.choose_route` whose route exchanges the row counts, and then the rows.
 
     Each peer learns this rank's number of rows, or its own entry of ``sent`` if that is given.
     """
@@ -99,22 +99,26 @@ def _after_counts(
     is_gathered = len(headers) <= _GATHERED_HEADERS
     meant_for_me = slice(start := width * transport.rank if is_gathered and sent else 0, start + width)
 
-    def bind(*_: Any) -> Route:
+    def choose_route(*_: Any) -> Route:
         exchange = transport.exchange_integers(*(("all_gather", len(mine)) if is_gathered else ("all_to_all", width)))
         move: Any
         planned_for = counts = total = shape = move = None
 
         def run(*tensors: Any) -> Any:
             nonlocal planned_for, counts, total, shape, move
-            arrived, t, binder = exchange(mine), tensors[-1], None
+            arrived, t, route_chooser = exchange(mine), tensors[-1], None
             if arrived != planned_for or plan_each_time:
                 counts = rows_in([theirs[meant_for_me] for theirs in arrived], name)
                 total, primitive, arguments = plan(counts)
-                planned_for, shape, binder = arrived, (total or 0, *row), transport.binder(primitive, arguments)
+                planned_for, shape, route_chooser = (
+                    arrived,
+                    (total or 0, *row),
+                    transport.route_chooser(primitive, arguments),
+                )
             fits = len(tensors) == 2 and tensors[0].shape == shape
             # Finish the call even if out does not fit, since the peers are waiting in it.
             out = tensors[0] if fits else t.new_empty(shape)
-            move = move if binder is None else binder(out, t).run
+            move = move if route_chooser is None else route_chooser(out, t).run
             move(out, t)
             if len(tensors) == 2 and not fits:
                 raise OutDoesNotFit(
@@ -125,7 +129,7 @@ def _after_counts(
 
         return Route(run)
 
-    return bind
+    return choose_route
 
 
 def header(x: Operand, rows: int) -> list[int]:

@@ -39,7 +39,7 @@ class Links:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._native = transport.backend.defines("send")
+        self._native = transport.adapter.defines("send")
         self._pairs: dict[int, Transport] = {}
         self._locks = {} if self._native else {peer: threading.Lock() for peer in range(transport.world_size)}
 
@@ -50,7 +50,7 @@ class Links:
         pair = sorted((self._transport.rank, peer))
         with self._locks[peer]:
             if peer not in self._pairs:
-                backend, _ = _on_default_backend(self._transport.backend, pair, f"pair-{pair[0]}-{pair[1]}")
+                backend, _ = _on_default_backend(self._transport.adapter, pair, f"pair-{pair[0]}-{pair[1]}")
                 self._pairs[peer] = Transport(backend)
         self._pairs[peer].run(primitive, (x,), (pair.index(peer),))
 

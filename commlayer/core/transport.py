@@ -5,7 +5,6 @@ To stage a tensor is to copy it into a contiguous buffer on a device that the li
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,17 +31,19 @@ class Transport:
     tensors that are contiguous and do not overlap. ``arguments`` are those between the tensors and the op.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.rank, self.world_size = backend.group.rank, backend.group.world_size
+    def __init__(self, adapter: Backend) -> None:
+        self.adapter = adapter
+        self.rank, self.world_size = adapter.group.rank, adapter.group.world_size
         #: The device for commlayer's own buffers, and for staging tensors that the library cannot reach.
-        self.device = _CPU if backend.reaches(_CPU) else backend.group.device
-        self._routes = Routes(backend)
+        self.device = _CPU if adapter.reaches(_CPU) else adapter.group.device
+        self._routes = Routes(adapter)
         self._route_cache: dict[object, Any] = {}
 
-    def binder(self, primitive: str, arguments: tuple[Any, ...] = (), op: Op | None = None) -> Callable[..., Route]:
-        """Return a `Call.bind`: it takes a call's first tensors, and returns a route for all tensors like them."""
-        return lambda *tensors: self._bind(primitive, tensors, arguments, op, is_repeated=True)
+    def route_chooser(
+        self, primitive: str, arguments: tuple[Any, ...] = (), op: Op | None = None
+    ) -> Callable[..., Route]:
+        """Return a `Call.choose_route`, which takes a call's first tensors and returns a route for all like them."""
+        return lambda *tensors: self._build_route(primitive, tensors, arguments, op, is_repeated=True)
 
     def run(
         self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...] = (), op: Op | None = None
@@ -75,7 +76,7 @@ class Transport:
 
         The function is valid for every call with the same signature as the running one.
         """
-        key, size = (primitive, length, self.backend.signature), self.world_size
+        key, size = (primitive, length, self.adapter.signature), self.world_size
         if (known := self._route_cache.get(key)) is not None:
             return known  # type: ignore[no-any-return]
         sent = np.empty(length if primitive == "all_gather" else length * size, np.int64)
@@ -83,7 +84,7 @@ class Transport:
         with torch.inference_mode(False):
             target, source = torch.from_numpy(arrived), torch.from_numpy(sent)
         counts = () if primitive == "all_gather" else ((length,) * size,) * 2
-        run = self.binder(primitive, counts)(target, source).run
+        run = self.route_chooser(primitive, counts)(target, source).run
 
         def exchange(mine: list[int]) -> Any:
             sent[:] = mine
@@ -94,14 +95,14 @@ class Transport:
 
     def close(self, *, abort: bool = False) -> None:
         self._route_cache.clear()
-        self.backend.abort() if abort else self.backend.close()
+        self.adapter.abort() if abort else self.adapter.close()
 
     def _route(self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...], op: Op | None) -> Route:
         key: tuple[Any, ...] = (primitive, arguments, op)
         for x in tensors:
             key += (x.dtype, x.nbytes, x.device, isinstance(x, Operand) and (x.flat is None,))
         route: Route | None = self._route_cache.get(key)
-        return route or self._cache(key, self._bind(primitive, tensors, arguments, op, is_repeated=False))
+        return route or self._cache(key, self._build_route(primitive, tensors, arguments, op, is_repeated=False))
 
     def _cache(self, key: object, value: T) -> T:
         if len(self._route_cache) >= _CACHED_ROUTES:
@@ -109,31 +110,34 @@ class Transport:
         self._route_cache[key] = value
         return value
 
-    def _bind(
+    def _build_route(
         self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...], op: Op | None, *, is_repeated: bool
     ) -> Route:
-        first, last = tensors[0], tensors[-1]
+        result, source = tensors[0], tensors[-1]  # They are the same tensor in an in-place call.
         # Skip a call on empty tensors. all_to_all cannot be skipped, since the other ranks may have data to exchange.
-        if not (first.nbytes or last.nbytes or primitive == "all_to_all" or self.backend.compares_calls):
+        if not (result.nbytes or source.nbytes or primitive == "all_to_all" or self.adapter.compares_calls):
             return Route(lambda *_: None)
-        device = last.device if self.backend.reaches(last.device) else self.device
-        lengths, binds = tuple([x.shape.numel() for x in tensors]), is_repeated and device.type == "cpu"
-        step = self._routes.choose(Request(primitive, first.dtype, lengths, arguments, op, binds))
-        wrap: Callable[[Function], Function]
-        if isinstance(first, Tensor) and first.device == device == last.device:
-            wrap, copies = (lambda function: function) if step.by_address else _flattening, [False]
+        device = source.device if self.adapter.reaches(source.device) else self.device
+        lengths = tuple([x.shape.numel() for x in tensors])
+        use_bind = is_repeated and device.type == "cpu"
+        step = self._routes.choose(Request(primitive, result.dtype, lengths, arguments, op, use_bind))
+        run = self._routes.blocking(step)
+
+        if isinstance(result, Tensor) and result.device == device == source.device:
+            if step.by_address:
+                return Route(run)
         else:
-            xs = [operand(x) for x in tensors]
-            copies = [x.flat is None or x.device != device for x in xs]
-            copies[-1] |= len(xs) == 2 and overlap(*xs)
-            wrap = _flattening
-            if any(copies):
-                wrap = functools.partial(_staging, device, copies, *self.access(primitive, arguments))
-        may_launch = self.backend.asynchronous and step.native and not any(copies)
-        return Route(wrap(self._routes.blocking(step)), wrap(step.function) if may_launch else None)
+            operands = [operand(x) for x in tensors]
+            needs_copy = [x.flat is None or x.device != device for x in operands]
+            if len(operands) == 2 and overlap(*operands):
+                needs_copy[1] = True  # Copy the input, so that writing the result cannot change it.
+            if any(needs_copy):
+                return Route(_staging(device, needs_copy, *self.access(primitive, arguments), run))
+        can_launch = self.adapter.asynchronous and step.native
+        return Route(_flattening(run), _flattening(step.function) if can_launch else None)
 
 
-def _staging(device: torch.device, copies: list[bool], reads: bool, writes: bool, function: Function) -> Function:
+def _staging(device: torch.device, needs_copy: list[bool], reads: bool, writes: bool, function: Function) -> Function:
     def buffer(x: Operand) -> Tensor:
         # torch's allocator caches pinned memory, so this is cheap.
         is_pinned = bool(x.nbytes) and x.device.type == "cuda" and device == _CPU
@@ -145,11 +149,11 @@ def _staging(device: torch.device, copies: list[bool], reads: bool, writes: bool
                 run(*given)
             return
         operands = [operand(x) for x in given]
-        flat: list[Any] = [buffer(x) if copy else x.flat for x, copy in zip(operands, copies, strict=True)]
-        if reads and copies[-1]:
+        flat: list[Any] = [buffer(x) if copy else x.flat for x, copy in zip(operands, needs_copy, strict=True)]
+        if reads and needs_copy[-1]:
             operands[-1].read_into(flat[-1])
         function(*flat)
-        if writes and copies[0]:
+        if writes and needs_copy[0]:
             operands[0].write_from(flat[0])
 
     return run

@@ -92,7 +92,11 @@ class Work(Generic[T]):
 
 
 class Launched(Work[T]):
-    """The handle of a call that the library runs by itself. ``progress`` waits for the library."""
+    """The handle of a call that the library runs by itself.
+
+    ``progress`` waits for the library, so there is no thread to `join`, and the handle counts as done from the start.
+    It does not support `then`.
+    """
 
     def __init__(self, pending: Pending, result: Any, progress: Callable[[Work[Any]], object]) -> None:
         self.pending, self._value, self.progress, self._is_done = pending, result, progress, True

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from commlayer import dynamo
 from commlayer.backend import ReduceOp
-from commlayer.core.arguments import Arguments, Op
+from commlayer.core.arguments import ArgumentChecker, Op
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.errors import UnsupportedError
@@ -162,7 +162,7 @@ class _Root(int):
 
 
 @dynamo.untraced
-def _checks(kind: str, *tensors: Tensor, written: bool = False) -> Arguments:
+def _checks(kind: str, *tensors: Tensor, written: bool = False) -> ArgumentChecker:
     """Check the arguments on the caller's thread, since a call must run once the ranks have matched it."""
     check = matcher().comm.context.checks[kind]
     for t in tensors:

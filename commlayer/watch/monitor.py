@@ -72,11 +72,11 @@ class Monitor:
     def end(self, key: object) -> None:
         self._waits.pop(key, None)
 
-    def keys(self) -> list[object]:
-        """Return a key for each running wait. The watchdog times a wait for as long as its key appears."""
+    def running_waits(self) -> list[object]:
+        """Return a key for each running wait, which the watchdog times. A collective's key is its number."""
         return [*([self.log.count] if self.log.active else []), *list(self._waits)]
 
-    def wait(self, key: object) -> Wait | None:
+    def describe_wait(self, key: object) -> Wait | None:
         """Describe the wait with this key, or return None if it has ended."""
         if isinstance(key, int):
             number, signature = self.log.latest()
@@ -89,7 +89,7 @@ class Monitor:
 
     def snapshot(self) -> Snapshot:
         state = self.log.snapshot()
-        state["waiting"] = [wait.call for wait in map(self.wait, self.keys()) if wait is not None]
+        state["waiting"] = [wait.call for wait in map(self.describe_wait, self.running_waits()) if wait is not None]
         state["closed"], state["finished"], state["failed"] = self.state is CLOSED, self._finished, self.gave_up
         state["diagnosis"] = None if self.diagnosis is None else [type(self.diagnosis).__name__, str(self.diagnosis)]
         return state

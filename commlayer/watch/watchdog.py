@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import itertools
 import threading
 import time
 from collections.abc import Sequence
@@ -127,9 +126,12 @@ class Watchdog:
         stalls = {}
         for monitor in list(self._monitors.values()):
             monitor.log.fold()
-            for key in monitor.keys():  # noqa: SIM118
-                stall = stalls[monitor, key] = earlier.get((monitor, key)) or _Stall(-passed)
-                stall.seconds += passed
+            for key in monitor.running_waits():
+                if (stall := earlier.get((monitor, key))) is None:
+                    stall = _Stall()
+                else:
+                    stall.seconds += passed
+                stalls[monitor, key] = stall
                 left = monitor.group.timeout.total_seconds() - stall.seconds
                 # Skip a round just before the timeout, which would delay the final one.
                 is_due = left <= 0 or (stall.seconds >= (stall.rounds + 1) * _ASK_EVERY_SECONDS and left > 1.5)
@@ -138,22 +140,20 @@ class Watchdog:
         return stalls
 
     async def _diagnose(self, monitor: Monitor, key: object, stall: _Stall, *, is_last: bool) -> None:
-        if (wait := monitor.wait(key)) is None:
+        if (wait := monitor.describe_wait(key)) is None:
             return
-        following = sorted(wait.peers, key=lambda rank: (rank < monitor.rank, rank))
-        start = stall.rounds * _ASKED_IN_A_ROUND % max(len(following), 1)
-        some = list(itertools.islice(itertools.cycle(following), start, start + min(len(following), _ASKED_IN_A_ROUND)))
+        asked = wait.peers if is_last else _peers_for_round(wait.peers, monitor.rank, stall.rounds)
         stall.rounds += 1
-        answers = await self._ask(monitor, following if is_last else some, wait.peers)
+        answers = await self._ask(monitor, asked, wait.peers)
         diagnosis = monitor.diagnosis or (
             await self._at_timeout(monitor, wait, answers) if is_last else reports.lost(wait, answers)
         )
         deadlock = self._difference(monitor, answers) if reports.all_are_in_a_call(wait, answers) else None
         # Report a deadlock only when it is seen twice: the first time, a call may have been about to end.
-        if diagnosis is None and deadlock and stall.looked_deadlocked and len(some) == len(following):
+        if diagnosis is None and deadlock and stall.looked_deadlocked and len(wait.peers) <= _ASKED_IN_A_ROUND:
             diagnosis = await self._with_stacks(deadlock, _one_for_each_call(monitor, answers))
         stall.looked_deadlocked = deadlock is not None
-        if diagnosis is not None and monitor.wait(key) is not None:
+        if diagnosis is not None and monitor.describe_wait(key) is not None:
             await self._interrupt_or_exit(monitor, key, wait, diagnosis)
 
     async def _at_timeout(self, monitor: Monitor, wait: Wait, answers: Answers) -> CommError:
@@ -194,7 +194,7 @@ class Watchdog:
         if monitor.adapter is not None and monitor.adapter.interruptible:
             monitor.adapter.interruption = diagnosis
             await asyncio.sleep(_GRACE_SECONDS)
-            if monitor.wait(key) is None:
+            if monitor.describe_wait(key) is None:
                 return
         exits.print_report(
             f"commlayer.{type(diagnosis).__name__}: {monitor.report(wait.call, diagnosis)}\n"
@@ -202,6 +202,13 @@ class Watchdog:
         )
         await asyncio.sleep(_GRACE_SECONDS)  # Give the peers time to print their own reports.
         exits.exit_now(1)
+
+
+def _peers_for_round(peers: Sequence[int], rank: int, number: int) -> list[int]:
+    """Return the next few peers to ask. Each rank starts after itself, so that the questions are spread evenly."""
+    ordered = sorted(peers, key=lambda peer: (peer < rank, peer))
+    start = number * _ASKED_IN_A_ROUND
+    return [ordered[(start + step) % len(ordered)] for step in range(min(len(ordered), _ASKED_IN_A_ROUND))]
 
 
 def _one_for_each_call(monitor: Monitor, answers: Answers) -> list[int]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from commlayer import compat, dynamo
-from commlayer.core.arguments import Arguments, even_splits
+from commlayer.core.arguments import ArgumentChecker, even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.nn import torch_hooks
@@ -65,7 +65,7 @@ class PartialFC(Sharded):
         super().__init__()
         torch_hooks.install()
         self.comm = comm or current()
-        self._check = Arguments("PartialFC", self.comm.rank, self.comm.world_size)
+        self._check = ArgumentChecker("PartialFC", self.comm.rank, self.comm.world_size)
         embedding_size = self._check.integer(embedding_size, "embedding_size")
         num_classes = self._check.integer(num_classes, "num_classes")
         if embedding_size < 1 or num_classes < 1:
