@@ -16,13 +16,14 @@ from setuptools.command.build_ext import build_ext
 NATIVE = Path("backends", "commlayer_shm", "native")
 #: Installed in place of a core that does not compile, for ``commlayer doctor``.
 REASON = "why_not_compiled.txt"
-#: Free-threaded Python has none. The core then fails to compile, but setuptools would refuse the whole package.
+#: Free-threaded Python has no stable ABI. The core then fails to compile, which is better than setuptools refusing the
+#: whole package.
 HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class BuildOrExplain(build_ext):
     def run(self) -> None:
-        self.force = True  # Else a changed compiler would leave the old outcome in place.
+        self.force = True  # Always recompile, or a changed compiler would leave the old result in place.
         super().run()
         if self.inplace:
             folder = Path(self.build_lib, "commlayer_shm")
@@ -53,7 +54,7 @@ class BuildOrExplain(build_ext):
 
 @contextlib.contextmanager
 def errors_to(file: IO[str]) -> Iterator[None]:
-    """The compiler writes to this process's standard error, and setuptools reports its exit status alone."""
+    """Capture the compiler's standard error, since setuptools reports only its exit status."""
     original = os.dup(2)
     os.dup2(file.fileno(), 2)
     try:

@@ -27,7 +27,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 @contextlib.contextmanager
 def package_at(revision):
-    """Import that commit's commlayer. The modules that are loaded already keep working, under no name."""
+    """Import that commit's commlayer. The current modules keep working, though they leave ``sys.modules``."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(["git", "-C", ROOT, "archive", revision], stdout=subprocess.PIPE, check=True).stdout
         subprocess.run(["tar", "-xC", folder], input=archive, check=True)

@@ -29,7 +29,7 @@ KEPT_LINES = 150
 class Step(NamedTuple):
     title: str
     arguments: list[str]
-    #: Its share of the time that is left, beside the later steps'.
+    #: The step's weight, when the remaining time is divided among it and the later steps.
     weight: float = 1.0
 
 
@@ -41,7 +41,10 @@ class Outcome(NamedTuple):
 
 
 def run(python, step, seconds, env):
-    """Ctrl-C comes first, so that pytest and bench still print what they have."""
+    """Run a step within its time.
+
+    Send Ctrl-C before killing it, so that pytest and bench print their results so far.
+    """
     start, late = time.monotonic(), False
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, "start_new_session": True}
@@ -122,7 +125,8 @@ def main():
     def take(step, seconds):
         outcomes.append(outcome := run(python, step, max(seconds, 1), env))
         print(f"{step.title}: {outcome.verdict}, {outcome.seconds:.0f} s", flush=True)
-        args.output.write_text(markdown(args.device, outcomes), encoding="utf-8")  # Whole, even if the machine goes.
+        # Rewrite the whole report after each step, in case the machine is taken away.
+        args.output.write_text(markdown(args.device, outcomes), encoding="utf-8")
         return outcome
 
     with tempfile.TemporaryDirectory() as folder:

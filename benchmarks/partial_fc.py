@@ -65,13 +65,13 @@ def insightface(case, folder, device):
     from partial_fc_v2 import PartialFC_V2
 
     if device.type == "cpu":
-        torch.Tensor.cuda = lambda t: t  # Its one tie to a GPU.
+        torch.Tensor.cuda = lambda t: t  # This call is the peer's only use of a GPU.
     head = PartialFC_V2(CombinedMarginLoss(64, 1.0, 0.5, 0.0), case.size, case.classes, case.rate).to(device)
     return head, torch.optim.SGD(head.parameters(), **SGD)
 
 
 def floors(case, comm):
-    """Give, by name, each way to make the three products."""
+    """Return each way to compute the three products, by name."""
     batch, rows = comm.world_size * case.batch, int(case.rate * case.classes / comm.world_size)
     embeddings, centres = (torch.randn(n, case.size, device=comm.device, dtype=case.dtype) for n in (batch, rows))
     logits, for_embeddings, for_centres = embeddings @ centres.T, embeddings.clone(), centres.clone()

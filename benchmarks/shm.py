@@ -48,7 +48,7 @@ class DeepSpeed:
 
         files = [str(source / "csrc/cpu/comm" / name) for name in ("shm_interface.cpp", "shm.cpp")]
         module = cpp_extension.load("deepspeed_shm", files, extra_cflags=["-O2", "-fopenmp"])
-        job = f"benchmark-{world.broadcast_object(os.getpid())}"  # It names its files after the port.
+        job = f"benchmark-{world.broadcast_object(os.getpid())}"  # DeepSpeed names its files after the port.
         with variables({"LOCAL_SIZE": str(world.world_size), "MASTER_PORT": job}):
             module.initialize(world.world_size, world.rank)
         world.barrier()

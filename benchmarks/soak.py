@@ -18,7 +18,7 @@ STAGES = 10
 
 
 def mixed_calls(comm):
-    """More shapes than commlayer remembers, through each kind of route."""
+    """Make calls with more shapes than the call cache holds, through each kind of route."""
     for size in itertools.cycle(range(2, 10_000, 2)):
         t = torch.zeros(size)
         yield from [lambda t=t: comm.all_reduce(t)] * 3

@@ -33,9 +33,9 @@ def main():
         all_inputs, all_labels = comm.all_gather(inputs), comm.all_gather(labels)
 
         for _ in range(100):
-            loss, for_features, for_centres = sharded_softmax(comm, inputs @ backbone, labels, centres)
-            backbone -= 0.2 * comm.all_reduce(inputs.T @ for_features)
-            centres -= 0.2 * for_centres
+            loss, grad_features, grad_centres = sharded_softmax(comm, inputs @ backbone, labels, centres)
+            backbone -= 0.2 * comm.all_reduce(inputs.T @ grad_features)
+            centres -= 0.2 * grad_centres
 
             alone = cross_entropy(all_inputs @ whole[0] @ whole[1].T, all_labels)
             for t, grad in zip(whole, torch.autograd.grad(alone, whole), strict=True):

@@ -187,7 +187,7 @@ def embed(backbone, dataset, rows, comm, args):
 
 def train(comm, args):
     say = tqdm.write if comm.rank == 0 else lambda _: None
-    torch.manual_seed(args.seed)  # Alike on all ranks, so they agree on the split.
+    torch.manual_seed(args.seed)  # The seed is the same on all ranks, so they agree on the split.
     dataset, labels = digits() if args.data is None else image_folder(args.data, args.image_size, comm)
     train_rows, test_rows = hold_out(labels)
     classes, pairs = int(labels.max()) + 1, draw_pairs(labels, test_rows)

@@ -11,10 +11,10 @@ BACKENDS = (
     *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("horovod", "bagua")),
 )
 
-#: Those that torch.distributed reaches over the bridge.
+#: The backends that torch.distributed reaches over the bridge.
 BRIDGED = BACKENDS[1:]
 
-#: Those that let calls through which differ between ranks.
+#: The backends that do not compare calls between ranks by themselves.
 LENIENT = tuple(backend for backend in BACKENDS if backend != "shm")
 
 _pools = {}
