@@ -143,7 +143,8 @@ class WorkQueue:
         self._on_error = on_error
         self._tasks: collections.deque[tuple[Any, ...]] = collections.deque()
         self._run_lock = threading.Lock()
-        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        # Not a SimpleQueue: its `get` blocks for ever if a short timeout has expired before the wait begins.
+        self._wakeups: queue.Queue[bool] = queue.Queue()
         self._thread: threading.Thread | None = None
         self._streams: dict[torch.device, Any] = {}
         self._caller_ran_calls = self._is_polling = False

@@ -5,6 +5,7 @@ import weakref
 
 import torch
 
+from commlayer.core import work as work_module
 from tests.support.backends import pool
 
 
@@ -38,3 +39,14 @@ def waited_for_while_the_thread_runs_it(comm):
 
 def test_a_finished_call_keeps_no_tensor(backend):
     assert pool(2, backend).run(waited_for_while_the_thread_runs_it) == [True] * 2
+
+
+def test_the_queue_keeps_running_when_a_poll_expires_before_it_begins(monkeypatch):
+    """A busy host does that to the real interval, by preempting the queue's thread."""
+    monkeypatch.setattr(work_module, "_POLL_SECONDS", 1e-9)
+    queue = work_module.WorkQueue()
+    for _ in range(5000):
+        queue.submit(int, (), ()).wait()
+        time.sleep(1e-5)
+        assert queue.submit(int, (), ()).join(10)
+    queue.stop()

@@ -23,7 +23,7 @@ def train(rank, wrap):
         wrapped(torch.randn(4, 3)).square().mean().backward()
         optimizer.step()
     world = sys.modules.get("commlayer.core.world")
-    print(json.dumps([world.current().backend if world else None, model.weight.tolist()]))
+    sys.stdout.write(json.dumps([world.current().backend if world else None, model.weight.tolist()]) + "\\n")
 """
 DDP = """
 from torch.distributed import init_process_group
