@@ -6,6 +6,9 @@ BAGUA_TORCH ?= pytorch=2.1.2=cpu*
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 CONSTRAINTS ?= constraints.txt
 DEVICE ?= cuda
+# Test files to run at once. With 0, the tests run in pytest's own process, where a debugger works.
+WORKERS ?= 2
+PYTEST := python -m pytest --numprocesses $(WORKERS) --dist loadfile
 SPECIAL := gpu or install or bagua or large
 SLOW := slow or matrix or root
 CORE := setup.py $(wildcard backends/commlayer_shm/native/*)
@@ -13,9 +16,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 STAND_IN := $(CC) -shared -fPIC -Wl,-soname,libnccl.so.2 tests/support/stand_in/nccl.c
 over_stand_in = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	PYTHONPATH="$(CURDIR)/tests/support/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
-	$(1)/bin/python -m pytest -m bagua $(ARGS)
+	$(1)/bin/$(PYTEST) -m bagua $(ARGS)
 
-.PHONY: demo docs test test-slow test-newest test-oldest test-oldest-slow test-bagua test-bagua-current test-bagua-oldest test-gpu gpu-report test-install test-large lint cupy horovod frameworks bagua openmpi
+.PHONY: demo docs test test-horovod test-slow test-newest test-oldest test-oldest-slow test-bagua test-bagua-current test-bagua-oldest test-gpu gpu-report test-install test-large lint cupy horovod frameworks bagua openmpi
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
@@ -25,21 +28,24 @@ docs: $(VENV)/.ready
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -m "not ($(SPECIAL) or $(SLOW))" $(ARGS)
-	@echo "Also: make test-slow (launchers, faults, examples), make test-bagua, make test-oldest (Python 3.10, torch 2.1)"
+	$(BIN)/$(PYTEST) -m "not ($(SPECIAL) or horovod or $(SLOW))" $(ARGS)
+	@echo "Also: make test-slow (launchers, faults, examples), make test-horovod, make test-bagua, make test-oldest (Python 3.10, torch 2.1)"
+
+test-horovod: horovod
+	$(BIN)/$(PYTEST) -m "horovod and not ($(SPECIAL) or $(SLOW))" $(ARGS)
 
 test-slow: $(VENV)/.ready
-	$(BIN)/python -m pytest -m "not ($(SPECIAL)) and ($(SLOW))" $(ARGS)
+	$(BIN)/$(PYTEST) -m "not ($(SPECIAL)) and ($(SLOW))" $(ARGS)
 
 test-newest:
 	rm -rf .venv-newest
 	$(MAKE) test test-slow VENV=.venv-newest CONSTRAINTS=/dev/null
 
 test-oldest: $(BAGUA_ENV)/.ready
-	$(BAGUA_ENV)/bin/python -m pytest -m "not ($(SPECIAL) or horovod or $(SLOW))" $(ARGS)
+	$(BAGUA_ENV)/bin/$(PYTEST) -m "not ($(SPECIAL) or horovod or $(SLOW))" $(ARGS)
 
 test-oldest-slow: $(BAGUA_ENV)/.ready
-	$(BAGUA_ENV)/bin/python -m pytest -m "slow and not ($(SPECIAL) or horovod or root or matrix)" $(ARGS)
+	$(BAGUA_ENV)/bin/$(PYTEST) -m "slow and not ($(SPECIAL) or horovod or root or matrix)" $(ARGS)
 
 # Over the stand-in for CUDA: on this Python and torch, and then on the oldest.
 test-bagua: test-bagua-current test-bagua-oldest
@@ -102,12 +108,12 @@ $(BAGUA_ENV)/.ready: pyproject.toml constraints-bagua.txt tests/support/stand_in
 	test -x $(BAGUA_ENV)/bin/python || "$(CONDA)" create --quiet --yes --prefix "$(abspath $(BAGUA_ENV))" \
 		--override-channels --channel conda-forge python=3.10 "$(BAGUA_TORCH)" "numpy<2" pip
 	$(BAGUA_ENV)/bin/python -m pip install --quiet --constraint constraints-bagua.txt \
-		--editable ".[bagua,mpi,plot,examples,testing]" mpich pytest-timeout
+		--editable ".[bagua,mpi,plot,examples,testing]" mpich pytest-timeout pytest-xdist
 	$(STAND_IN) -o $(BAGUA_ENV)/lib/nccl_stand_in.so
 	touch $@
 
 $(VENV)/.ready: pyproject.toml $(CONSTRAINTS) $(CORE)
 	@echo "Setting up $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable ".[mpi,plot,examples,testing]" mpich pytest-timeout expecttest build ruff mypy types-PyYAML types-psutil import-linter
+	$(PIP) --editable ".[mpi,plot,examples,testing]" mpich pytest-timeout pytest-xdist expecttest build ruff mypy types-PyYAML types-psutil import-linter
 	touch $@

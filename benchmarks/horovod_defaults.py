@@ -6,6 +6,7 @@ Each round starts Horovod once with each, and times a 4 KiB float32 all-reduce a
 settings the all-reduce is the bare library's call. The figures are rank 0's medians over the rounds.
 """
 
+import argparse
 import contextlib
 import io
 import runpy
@@ -19,7 +20,7 @@ import torch
 import commlayer
 from commlayer.backend import variables
 
-ROUNDS, CALLS = 5, 500
+CALLS = 500
 HOROVODS_OWN = {"HOROVOD_CYCLE_TIME": 1, "HOROVOD_CACHE_CAPACITY": 1024}
 
 
@@ -40,8 +41,12 @@ def measure(example, *, bare):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=5, help="starts of Horovod with each (%(default)s)")
+    args = parser.parse_args()
+
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "partial_fc.py"))
-    rounds = [measure(example, bare=True) + measure(example, bare=False) for _ in range(ROUNDS)]
+    rounds = [measure(example, bare=True) + measure(example, bare=False) for _ in range(args.rounds)]
     their_call, their_demo, our_call, our_demo = map(statistics.median, zip(*rounds, strict=True))
     if commlayer.launch.detect().rank == 0:
         print(f"{'':22}{'Horovod':>10}{'commlayer':>11}{'speed-up':>10}")

@@ -5,6 +5,7 @@
 A quarter of the lines change. The time includes the checks and the diff.
 """
 
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -41,10 +42,14 @@ def port_and_diff(path):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--lines", type=int, nargs="+", default=[1250, 5000, 20000], help="lengths (%(default)s)")
+    args = parser.parse_args()
+
     print(f"{'lines':>7}{'port, s':>9}{'ms a line':>11}{'libcst alone, s':>17}{'ratio':>7}")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "train.py")
-        for lines in (1250, 5000, 20000):
+        for lines in args.lines:
             blocks = (BLOCK.format(n=n, next=n + 1) for n in reversed(range(lines // BLOCK.count("\n"))))
             path.write_text(HEAD + "".join(blocks) + "stage_0(model, batch, int(os.environ['LOCAL_RANK']))\n")
             ours = seconds(port_and_diff, path)

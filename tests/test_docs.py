@@ -175,6 +175,8 @@ SHORTER = {
     "benchmarks/call_paths.py": "--seconds 0.001",
     "benchmarks/ddp_step.py": "--rounds 1",
     "benchmarks/horovod_drop_in.py": "--seconds 0.001",
+    "benchmarks/horovod_defaults.py": "--rounds 1",
+    "benchmarks/port_scaling.py": "--lines 120",
     "benchmarks/soak.py": "--calls 100 --splits 10",
 }
 #: `.ci/run` and `test_install` carry these out.
