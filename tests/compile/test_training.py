@@ -13,6 +13,8 @@ from tests.compile.compiling import HAS_OPS, compiled, values
 from tests.nn.test_functional import CASES
 from tests.support.backends import pool
 
+pytestmark = pytest.mark.slow
+
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.matrix)]
 
 

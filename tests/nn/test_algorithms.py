@@ -154,6 +154,7 @@ def test_between_hosts_each_direction_goes_apart_with_the_same_result(three_rank
     assert_as_simulated(three_ranks.run(trains_as_between_hosts, name), name, 3)
 
 
+@pytest.mark.slow
 def test_four_ranks_pair_as_in_bagua_at_the_interval():
     assert_as_simulated(pool(4, "shm").run(train, "decentralized", 1, 2), "decentralized", 4, interval=2)
 
