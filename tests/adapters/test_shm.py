@@ -124,18 +124,18 @@ def segments():
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if " /dev/shm/" in line]
 
 
-def counts_of_segments(comm):
-    counts = [len(segments())]
+def new_segments(comm):
+    """Leave out those of earlier tests, which the garbage collector may unmap at any time."""
+    before = set(segments())
     with comm.split(0) as part:
         for _ in range(2):
             part.all_reduce(torch.ones(1))
-        counts.append(len(segments()))
-    return [*counts, len(segments())]
+        during = set(segments())
+    return len(during - before), len(set(segments()) - before)
 
 
 def test_closing_unmaps_the_segment():
-    for before, during, after in pool(2, "shm").run(counts_of_segments):
-        assert (during, after) == (before + 1, before)
+    assert pool(2, "shm").run(new_segments) == [(1, 0)] * 2
 
 
 def with_dev_shm_of(size, then='exec "$@"'):

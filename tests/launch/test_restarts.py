@@ -177,22 +177,35 @@ def test_start_up_says_what_it_waits_for(script, rank, missing):
         assert missing in line
 
 
-@pytest.mark.root
-def test_the_sbatch_script_is_preempted_requeued_and_resumed(tmp_path, unbroken):
-    (with_training(tmp_path) / "job.sh").write_text(*blocks("cluster", "bash"))
+def state_after(command, folder):
+    """Submit the page's script, run a command at step 25 of its training, and return the state in which it ends."""
+    (with_training(folder) / "job.sh").write_text(*blocks("cluster", "bash"))
     with clusters.slurm(nodes=2) as variables:
-        options = {"cwd": tmp_path, "env": ACTIVATED | variables | {"AT_STEP_25": WAIT_FOR_A_WARNING}}
+        options = {"cwd": folder, "env": ACTIVATED | variables | {"AT_STEP_25": WAIT_FOR_A_WARNING}}
         job = succeeds("sbatch", "--parsable", "-o", "log", "job.sh", **options).stdout.strip()
 
         def state():
             return re.search(r"JobState=(\w+)", succeeds("scontrol", "show", "job", job, **options).stdout)[1]
 
         try:
-            assert eventually(lambda: len(list(tmp_path.glob("*.training"))) == 4, 120)
-            succeeds("srun", "--partition", "urgent", "--nodes", 2, "--exclusive", "true", **options)
+            assert eventually(lambda: len(list(folder.glob("*.training"))) == 4, 120)
+            succeeds(*command.format(job=job).split(), **options)
             eventually(lambda: state() not in ("PENDING", "RUNNING", "COMPLETING"), 150)
-            assert state() == "COMPLETED", (tmp_path / "log").read_text()
+            return state()
         finally:
             run("scancel", job, **options)
+
+
+@pytest.mark.root
+def test_the_sbatch_script_is_cancelled_with_its_step_saved(tmp_path):
+    assert state_after("scancel {job}", tmp_path) == "CANCELLED", (tmp_path / "log").read_text()
+    assert not (tmp_path / "trained.pt").exists()
+    assert "resumed after step 25\n" in succeeds(*launcher("run"), "train.py", cwd=tmp_path).stdout
+
+
+@pytest.mark.root
+def test_the_sbatch_script_is_preempted_requeued_and_resumed(tmp_path, unbroken):
+    state = state_after("srun --partition urgent --nodes 2 --exclusive true", tmp_path)
+    assert state == "COMPLETED", (tmp_path / "log").read_text()
     assert "resumed after step 25\n" in (tmp_path / "log").read_text()
     torch.testing.assert_close(torch.load(tmp_path / "trained.pt"), unbroken)
