@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import site
@@ -120,12 +121,11 @@ def test_a_forked_child_has_no_segment_and_cannot_disturb_the_ranks():
 
 
 def segments():
-    """Return this process's mappings of files in /dev/shm."""
-    return [line for line in Path("/proc/self/maps").read_text().splitlines() if " /dev/shm/" in line]
+    """Return this process's mappings of our nameless files, without the semaphores and tensors of other tests."""
+    return re.findall(r"(?m)^.* /dev/shm/(?:#|commlayer-).*", Path("/proc/self/maps").read_text())
 
 
 def new_segments(comm):
-    """Leave out those of earlier tests, which the garbage collector may unmap at any time."""
     before = set(segments())
     with comm.split(0) as part:
         for _ in range(2):
