@@ -3,6 +3,8 @@ import torch
 from commlayer import dynamo
 
 HAS_OPS = dynamo.HAS_OPS
+#: A deadline for inductor, which runs the C++ compiler many times while its cache is empty.
+COMPILE_SECONDS = 280
 
 
 def compiled(function, backend="aot_eager", **options):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import commlayer
 from commlayer import ReduceOp
-from tests.compile.compiling import HAS_OPS, compiled, values
+from tests.compile.compiling import COMPILE_SECONDS, HAS_OPS, compiled, values
 from tests.support.backends import pool
 
 
@@ -80,7 +80,7 @@ def meets_eager_ranks(comm, compiler):
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.matrix)])
 def test_no_call_is_dropped_merged_or_moved_so_a_compiled_rank_meets_eager_ones(backend, compiler):
-    pool(2, backend).run(meets_eager_ranks, compiler)
+    pool(2, backend).run(meets_eager_ranks, compiler, deadline=COMPILE_SECONDS)
 
 
 def gathers_in_vain(comm):

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from commlayer import nn
 from commlayer.nn import functional
-from tests.compile.compiling import HAS_OPS, compiled, values
+from tests.compile.compiling import COMPILE_SECONDS, HAS_OPS, compiled, values
 from tests.nn.test_functional import CASES
 from tests.support.backends import pool
 
@@ -104,7 +104,7 @@ def compiles_the_loss(comm, compiler):
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_a_hand_written_partial_fc_loss_is_one_graph(backend, compiler):
-    pool(2, backend).run(compiles_the_loss, compiler)
+    pool(2, backend).run(compiles_the_loss, compiler, deadline=COMPILE_SECONDS)
 
 
 def checkpoints(comm, name):
@@ -171,7 +171,7 @@ def trains(comm, compiled_part, compiler):
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("compiled_part", ["outside", "inside"])
 def test_a_model_with_ddp_sync_batch_norm_and_the_head(backend, compiled_part, compiler):
-    pool(2, backend).run(trains, compiled_part, compiler)
+    pool(2, backend).run(trains, compiled_part, compiler, deadline=COMPILE_SECONDS)
 
 
 def compiles_a_whole_step(comm):
