@@ -11,7 +11,7 @@ import json
 
 import typer
 
-MODULES = ("", ".backend", ".data", ".launch", ".nn", ".nn.functional", ".optim", ".testing")
+MODULES = ("", ".backend", ".checkpoint", ".data", ".horovod", ".launch", ".nn", ".nn.functional", ".optim", ".testing")
 
 
 def is_ours(value):

@@ -1,7 +1,12 @@
-"""What a release stored opens whole. Release 3ed52e9 wrote or read everything under files/, so never change those."""
+"""What a release stored opens whole. Never change anything under files/.
+
+Release 7fbd087 wrote or read head-adaface, training, training.toml and bench-ddp.json, and release 3ed52e9 the rest.
+"""
 
 import csv
+import dataclasses
 import json
+import random
 import sys
 from pathlib import Path
 
@@ -9,7 +14,8 @@ import pytest
 import torch
 
 import commlayer
-from commlayer import cli, nn
+from commlayer import checkpoint, cli, nn
+from commlayer.bench.training import Step
 from commlayer.testing import RankPool
 
 FILES = Path(__file__).with_name("files")
@@ -43,6 +49,45 @@ def test_a_head_checkpoint_of_version_1(pool, folder, kind, state):
     torch.testing.assert_close(results, [(WEIGHT, state)] * pool.nprocs, rtol=0, atol=0)
 
 
+def adaptive_head(comm):
+    head = nn.PartialFC(4, 11, nn.AdaFace())
+    optimizer = commlayer.optim.SGD(head.parameters(), lr=0.1)
+    head.load(FILES / "head-adaface", optimizer)
+    return state_of(comm, head, optimizer)
+
+
+def state_of(comm, head, optimizer):
+    momentum = comm.all_gather(optimizer.state[head.weight]["momentum_buffer"], uneven=True)
+    return head.full_weight(), momentum, head.margin.norm_mean.item(), head.margin.norm_std.item()
+
+
+def test_a_head_checkpoint_of_version_2(pool):
+    torch.testing.assert_close(pool.run(adaptive_head), [(WEIGHT, 2 * WEIGHT, 3.0, 5.0)] * pool.nprocs, rtol=0, atol=0)
+
+
+def resumed(comm):
+    model, head = torch.nn.Linear(4, 11), nn.PartialFC(4, 11, nn.AdaFace())
+    optimizer = commlayer.optim.SGD([*model.parameters(), head.weight], lr=0.1)
+    sampler = commlayer.data.TrainSampler(range(24), seed=5, shuffle=False)
+    objects = {"model": model, "head": head, "optimizer": optimizer, "sampler": sampler}
+    state = checkpoint.load(FILES / "training", objects | {"step": 0, "notes": None})
+    if comm.world_size == 2:
+        assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(100 + comm.rank)))
+        assert random.random() == random.Random(200 + comm.rank).random()
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.25, 0.5)
+    assert (sampler.epoch, list(sampler)) == (3, list(range(6 + comm.rank, 24, comm.world_size)))
+    assert state["notes"].pop("history").tolist() == [0, 1, 2]
+    notes = {"best": (0.5, None), "name": "é", "raw": b"\0\1", "classes": {1, 2}}
+    assert (state["step"], state["notes"]) == (7, notes | {"path": Path("a/b"), "dtype": torch.bfloat16})
+    backbone = [t for p in model.parameters() for t in (p.detach(), optimizer.state[p]["momentum_buffer"])]
+    return *state_of(comm, head, optimizer), *backbone
+
+
+def test_a_training_checkpoint_of_version_1(pool):
+    expected = WEIGHT, 2 * WEIGHT, 3.0, 5.0, -WEIGHT, 3 * WEIGHT, WEIGHT[:, 0], WEIGHT[:, 1]
+    torch.testing.assert_close(pool.run(resumed), [expected] * pool.nprocs, rtol=0, atol=0)
+
+
 def from_a_state_dict(comm):
     head = nn.PartialFC(4, 11)
     head.load_state_dict(torch.load(FILES / f"head-state-dict-{comm.rank}.pt", weights_only=True))
@@ -74,6 +119,19 @@ def test_benchmark_json_of_version_1(command, tmp_path):
     assert len(rows) == len(stored) == 8
     for row, result in zip(rows, stored, strict=True):
         assert row.items() >= {key: "" if value is None else str(value) for key, value in result.items()}.items()
+
+
+def test_bench_ddp_writes_every_field_that_it_has_written():
+    """Only users' own programs read this file."""
+    for row in json.loads((FILES / "bench-ddp.json").read_text())["results"]:
+        assert dataclasses.asdict(Step(**row)).items() >= row.items()
+
+
+def test_the_training_settings(command):
+    settings = json.loads(command("doctor", "--json", "--config", FILES / "training.toml"))["settings"]
+    expected = {"redirect": False, "algorithm": "local_sgd", "communication_interval": 4}
+    expected |= {"powersgd_rank": 2, "powersgd_start": 3}
+    assert {key: settings[key]["value"] for key in expected} == expected
 
 
 @pytest.mark.parametrize("path", sorted((FILES / "settings").iterdir()), ids=lambda path: path.name)
