@@ -100,13 +100,10 @@ else:
         if name not in _HOMES:
             return import_module(f"{__name__}.{name}")
         value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        for other, home in _HOMES.items():  # torch.compile in torch 2.1 sees only the names that are bound.
-            if hasattr(module := sys.modules.get(f"{__name__}.{home}"), other):
-                globals().setdefault(other, getattr(module, other))
         return value
 
     def __dir__():
         return sorted({*globals(), *__all__})
 
-    if "torch" in sys.modules:  # Before 2.5, torch does not look for the entry point that does this.
+    if "torch" in sys.modules:  # With TORCH_DEVICE_BACKEND_AUTOLOAD=0, torch skips the entry point that does this.
         import_module(f"{__name__}.launch.torch_backend").register()

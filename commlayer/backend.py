@@ -20,7 +20,6 @@ import torch
 from torch import Tensor
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from commlayer.compat import first_value
 from commlayer.environment import hard_deadline, loopback_interface, mpi_launcher, variables
 from commlayer.errors import (
     BackendUnavailableError,
@@ -173,7 +172,7 @@ def _reconnected(store: Store, timeout: timedelta) -> Store:
         root = root.underlying_store
     if not isinstance(root, TCPStore):
         return store
-    prefix = first_value(store, "prefix", uuid.uuid4().hex)
+    prefix = store.compare_set("prefix", "", uuid.uuid4().hex).decode()
     return PrefixStore(prefix, TCPStore(root.host, root.port, None, False, timeout))
 
 

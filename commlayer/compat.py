@@ -7,14 +7,11 @@ import functools
 import itertools
 import pickle
 import sys
-import tarfile
 import traceback
-import zipfile
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,12 +30,6 @@ __all__ = ["tomllib"]
 profiler: Any = _profiler
 _UNPROFILED = contextlib.nullcontext()
 
-#: Before 2.8, torch frees a Python `Work` once only C++ refers to it. Keep the last few alive until they are waited
-#: for.
-recent_work: deque[dist.Work] | None = deque(maxlen=16) if torch.__version__ < "2.8" else None
-#: Whether torch's optimizers have fused kernels for the CPU.
-FUSES_ON_CPU = torch.__version__ >= "2.4"
-
 
 def is_profiling() -> bool:
     return bool(profiler._is_profiler_enabled)
@@ -52,13 +43,6 @@ def default_store() -> dist.Store:
     """Return the store behind torch's default process group."""
     store: dist.Store = c10d._get_default_store()
     return store
-
-
-def first_value(store: dist.Store, key: str, value: str) -> str:
-    """Return the value of the first rank that offers one. ``compare_set`` can crash torch 2.1, so this avoids it."""
-    if store.add(f"{key}/offers", 1) == 1:
-        store.set(key, value)
-    return store.get(key).decode()
 
 
 def new_group(
@@ -88,7 +72,7 @@ def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
     """Destroy a process group, unless the user's code already has. Without ``abort``, NCCL waits for its peers."""
     if group not in c10d._world.pg_map:
         return
-    if abort and hasattr(group, "abort"):
+    if abort:
         group.abort()
     dist.destroy_process_group(group)
 
@@ -119,8 +103,8 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def keeps_graph() -> bool:
-    """Return whether the running backward pass retains its graph. Assume so on older torch, which does not tell."""
-    return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
+    """Return whether the running backward pass retains its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def excluded_from_ddp(module: torch.nn.Module) -> set[str]:
@@ -164,10 +148,9 @@ def has_state_dict_hook(optimizer: torch.optim.Optimizer, hook: object) -> bool:
 
 
 def wrap_gradient_norm(wrapper: Callable[..., torch.Tensor]) -> None:
-    """Make torch's ``clip_grad_norm_`` get its norm from ``wrapper(original, ...)``. This needs torch 2.6."""
+    """Make torch's ``clip_grad_norm_`` get its norm from ``wrapper(original, ...)``."""
     module: Any = torch.nn.utils.clip_grad
-    if hasattr(module, "_get_total_norm"):
-        module._get_total_norm = functools.partial(wrapper, module._get_total_norm)
+    module._get_total_norm = functools.partial(wrapper, module._get_total_norm)
 
 
 def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -179,7 +162,7 @@ def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether torch has a fast matrix product of this type on this processor."""
     name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
-    return name is None or bool(getattr(torch.ops.mkldnn, name, bool)())
+    return name is None or bool(getattr(torch.ops.mkldnn, name)())
 
 
 def unwrapped(model: Any) -> Any:
@@ -220,24 +203,11 @@ def as_coalesced(t: torch.Tensor) -> torch.Tensor:
 
 def step_without_hooks(step: Any) -> None:
     """Call a base class's bound ``step`` without the step hooks, which torch wraps around each class's ``step``."""
-    optimizer = step.__self__
-    # Set the grad mode here. In torch 2.1, torch.compile marks a step as hooked that is not, and unwrapping it then
-    # removes its grad-mode decorator.
-    with torch.set_grad_enabled(bool(optimizer.defaults.get("differentiable"))):
-        (step.__wrapped__ if getattr(step, "hooked", False) else step.__func__)(optimizer)
+    (step.__wrapped__ if getattr(step, "hooked", False) else step.__func__)(step.__self__)
 
 
-if TYPE_CHECKING or hasattr(torch.amp, "GradScaler"):  # From torch 2.3.
-    from torch.amp.grad_scaler import GradScaler as _TorchScaler
-else:
-
-    class _TorchScaler(torch.cuda.amp.GradScaler):
-        def __init__(self, _device, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-
-
-class GradScaler(_TorchScaler):
-    """torch's scaler, with a hook for each optimizer's overflow flag. Before torch 2.3 it is for CUDA only."""
+class GradScaler(torch.amp.GradScaler):
+    """torch's scaler, with a hook for each optimizer's overflow flag."""
 
     def _agree(self, overflow: torch.Tensor) -> torch.Tensor:
         return overflow
@@ -253,36 +223,9 @@ def load_data(path: Path) -> Any:
     """Memory-map a ``torch.save`` file on the CPU. Refuse a file that would run code."""
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
-    # In older torch, weights_only does not cover TorchScript archives or the legacy tar format.
-    if is_zip:
-        with zipfile.ZipFile(path) as archive:
-            runs_code = any(name.lower().endswith("/constants.pkl") for name in archive.namelist())
-    else:
-        runs_code = tarfile.is_tarfile(path)
-    if not runs_code:
-        with contextlib.suppress(pickle.UnpicklingError):
-            return torch.load(str(path), map_location="cpu", weights_only=True, mmap=is_zip)
-    raise ValueError("it holds more than tensors and plain data, and pickled code is not run")
-
-
-def rendezvous_result(store: dist.Store, rank: int, world_size: int) -> Any:
-    """Return what an elastic agent expects from its rendezvous. Before torch 2.4 that is a plain tuple."""
-    from torch.distributed.elastic import rendezvous
-
-    info: Any = getattr(rendezvous, "RendezvousInfo", None)
-    return (store, rank, world_size) if info is None else info(store, rank, world_size, None)
-
-
-def start_processes(
-    command: Sequence[str], envs: Mapping[int, Mapping[str, str]], log_dir: str
-) -> Any:  # A SubprocessContext, whose module takes long to import.
-    """Start ``command`` once for each entry of ``envs``, through torch's launcher."""
-    from torch.distributed.elastic import multiprocessing
-
-    start: Any = multiprocessing.start_processes
-    if hasattr(multiprocessing, "DefaultLogsSpecs"):  # From torch 2.3.
-        logs: dict[str, Any] = {"logs_specs": multiprocessing.DefaultLogsSpecs(log_dir)}
-    else:
-        logs = {"log_dir": log_dir}
-    arguments = dict.fromkeys(envs, tuple(command[1:]))
-    return start("commlayer", command[0], arguments, {rank: dict(env) for rank, env in envs.items()}, **logs)
+    try:
+        return torch.load(str(path), map_location="cpu", weights_only=True, mmap=is_zip)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "weights_only" not in str(error):
+            raise
+        raise ValueError("it holds more than tensors and plain data, and pickled code is not run") from None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,8 +24,6 @@ _library = torch.library.Library("commlayer", "DEF")
 
 def untraced(function: F) -> F:
     """Mark ``function`` as a graph break, and keep everything that it calls from being compiled."""
-    if not hasattr(_frames, "set_code_exec_strategy"):  # Before torch 2.7.
-        return _with_compiler_off(function)
     vars(_skipped(function))["_torchdynamo_disable"] = True
     return function
 
@@ -119,22 +117,6 @@ def _skipped(function: F) -> F:
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
-
-
-def _with_compiler_off(function: F) -> F:
-    set_compiler = _frames.set_eval_frame
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # With fullgraph=True, torch's error quotes the next line.
-        compiler = set_compiler(None)  # A graph through commlayer's calls needs torch 2.13 or later.
-        try:
-            return function(*args, **kwargs)
-        finally:
-            set_compiler(compiler)
-
-    _frames.skip_code((wrapped := cast(F, wrapper)).__code__)
-    return wrapped
 
 
 @untraced

@@ -116,7 +116,7 @@ class TorchBackend(Backend):
         return type(self)(self.group.subgroup(ranks, name))
 
     def close(self) -> None:
-        if hasattr(self._library, "shutdown"):
+        if self._library is not None:
             self._library.shutdown()
         self._library = None
         self._environment.close()

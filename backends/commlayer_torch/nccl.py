@@ -54,20 +54,14 @@ class Nccl(TorchBackend):
     def abort_together(cls, adapters: Sequence[Backend], process_groups: Sequence[Any]) -> None:
         """Aborting one communicator can wait for another's kernel, so all are aborted as one group, as in torch."""
         ours = [adapter._library for adapter in adapters if isinstance(adapter, Nccl)]  # noqa: SLF001
-        if ours and hasattr(ours[0], "abort"):
+        if ours:
             ours[0]._group_start()  # noqa: SLF001
             for library in (*ours, *process_groups):
                 library.abort()
             ours[0]._group_end()  # noqa: SLF001
 
     def abort(self) -> None:
-        if hasattr(self._library, "abort"):
-            self._library.abort()  # Without this, shutting down would wait for the peers.
-        super().close()
-
-    def close(self) -> None:
-        if not hasattr(self._library, "shutdown"):  # Before torch 2.7, freeing a group aborts the kernels in flight.
-            torch.cuda.current_stream(self.group.device).synchronize()
+        self._library.abort()  # Without this, shutting down would wait for the peers.
         super().close()
 
     def reaches(self, device: torch.device) -> bool:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from commlayer import dynamo
-from commlayer.compat import recent_work
 from commlayer.core.work import Work
 from commlayer.errors import CommError, CommTimeoutError
 
@@ -24,8 +23,6 @@ class BridgeWork(dist.Work):
     def __init__(self, works: Sequence[Work[Any]], results: Sequence[Tensor], wake: Callable[[], None]) -> None:
         dist.Work.__init__(self)
         self._works, self._results, self._wake = works, results, wake
-        if recent_work is not None:
-            recent_work.append(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         for work in self._works:
@@ -34,8 +31,6 @@ class BridgeWork(dist.Work):
                     f"A torch.distributed call did not end within {timeout}: a rank has yet to join it."
                 )
             work.wait()
-        if recent_work is not None and self in recent_work:
-            recent_work.remove(self)  # Drop the reference, so that the call's tensors can be freed.
         return True
 
     def is_completed(self) -> bool:

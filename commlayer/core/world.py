@@ -32,7 +32,7 @@ def belongs_to_torch() -> bool:
 
 def _of_torch() -> Communicator | None:
     if _for_torch is not None and not dist.is_initialized():
-        _for_torch.close()  # Older torch destroys a process group without calling its shutdown.
+        _for_torch.close()  # torch does not tell when it destroys a group of its own backends.
     return _for_torch
 
 

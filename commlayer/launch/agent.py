@@ -10,9 +10,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticAgent, WorkerSpec, WorkerState
 from torch.distributed.elastic.events.api import Event
-from torch.distributed.elastic.rendezvous import RendezvousHandler
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
-from commlayer import compat
 from commlayer.errors import CommError
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.attempts import Attempts
@@ -29,8 +28,8 @@ class _Interrupted(Exception):
 class _ThisHostAlone(RendezvousHandler):
     """A rendezvous that shows torch one host with one worker. torch's own rendezvous would renumber the hosts."""
 
-    def next_rendezvous(self) -> Any:
-        return compat.rendezvous_result(dist.HashStore(), 0, 1)
+    def next_rendezvous(self) -> RendezvousInfo:
+        return RendezvousInfo(dist.HashStore(), 0, 1, RendezvousStoreInfo(LOOPBACK, 0))
 
     def get_backend(self) -> str:
         return "commlayer"

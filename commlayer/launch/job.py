@@ -18,7 +18,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from commlayer import compat
 from commlayer.core import registry
 from commlayer.core.settings import Settings
 from commlayer.environment import usable_cores
@@ -122,6 +121,9 @@ class Job:
 
     def _start_directly(self, command: list[str], env: dict[str, str]) -> None:
         nnodes, node_rank = self._nodes[:2] if self._nodes else (1, 0)
+        # This import is slow.
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
         envs = {}
         for local_rank in range(self.nprocs):
             place = (node_rank * self.nprocs + local_rank, nnodes * self.nprocs, local_rank, self.nprocs)
@@ -130,8 +132,9 @@ class Job:
             envs[local_rank]["TORCHELASTIC_RUN_ID"] = "commlayer"
         logs = self.folder / "logs"
         logs.mkdir()
+        arguments = dict.fromkeys(envs, tuple(command[1:]))
         with signal_handlers_restored():  # torch installs signal handlers, and never removes them.
-            context = compat.start_processes(command, envs, str(logs))
+            context: Any = start_processes("commlayer", command[0], arguments, envs, DefaultLogsSpecs(str(logs)))
         self._processes = [handler.proc for handler in context.subprocess_handlers.values()]
 
     def _start_through_mpiexec(self, command: list[str], env: dict[str, str]) -> None:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import psutil
 import torch.distributed as dist
 
-from commlayer.compat import first_value
 from commlayer.environment import loopback_interface
 from commlayer.errors import CommTimeoutError, ConfigError, LaunchError
 from commlayer.launch import keepalive
@@ -62,7 +61,7 @@ def join(launch: Launch, shared: dist.Store, settings: str, deadline: Deadline) 
     with contextlib.ExitStack() as undo:
         undo.callback(listener.close)
         store.set(f"answers-at/{rank}", json.dumps([mine, listener.getsockname()[1]]))
-        token = first_value(store, "token", secrets.token_hex(16))
+        token = store.compare_set("token", "", secrets.token_hex(16)).decode()
         _wait_for_all(store, "listening", launch, deadline)
         listed = map(json.loads, store.multi_get([f"answers-at/{each}" for each in range(size)]))
         addresses = [(host or store_address, port) for host, port in listed]
@@ -161,7 +160,7 @@ def _wait_for_all(
     if not deadline.wait_until(all_have_arrived, lambda: named(absent()), _first_on_this_host(store)):
         if not (missing := absent()):
             return
-        first_value(store, "missing", json.dumps(missing))
+        store.compare_set("missing", "", json.dumps(missing))
         store.add(stage, _GIVEN_UP)
     if store.add(stage, 0) >= _GIVEN_UP:
         missing = json.loads(store.get("missing"))

@@ -207,9 +207,9 @@ def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settin
     if device_type == "cpu":
         return torch.device("cpu")
     device = choose_gpu(meeting.local_rank, settings)
-    # A rank that sees one GPU cannot tell whether it shares it, so compare UUIDs. Older torch does not have them.
-    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
-    if uuid is not None and settings["devices"] is None and meeting.store.add(f"gpu/{uuid}", 1) > 1:
+    # A rank that sees one GPU cannot tell whether it shares it, so compare UUIDs.
+    uuid = torch.cuda.get_device_properties(device).uuid
+    if settings["devices"] is None and meeting.store.add(f"gpu/{uuid}", 1) > 1:
         raise LaunchError(
             f"Rank {meeting.rank} would share its GPU with another rank. Start fewer ranks, or allow it with "
             f"devices = {[0] * meeting.local_world_size} on a backend that can share one; NCCL cannot."

@@ -1,6 +1,6 @@
 """Makes ``init_process_group("commlayer")`` work, and the ``redirect`` setting under any launcher.
 
-From torch 2.5 every ``import torch`` runs `register`, through an entry point. So this module loads nothing until a
+Every ``import torch`` runs `register`, through an entry point. So this module loads nothing until a
 group is made, and a failure stays silent here: asking for the backend then reports it as unknown.
 """
 

@@ -104,7 +104,7 @@ class SyncBatchNorm(_BatchNorm):
         return new.train(old.training)
 
     def reset_parameters(self) -> None:
-        """Reset the statistics and parameters. Older torch's version fails without a bias."""
+        """Reset the statistics and parameters. torch 2.8's version fails without a bias."""
         self.reset_running_stats()
         for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
             if parameter is not None:

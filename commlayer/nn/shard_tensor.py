@@ -1,6 +1,6 @@
 """State-dict entries that tell torch.distributed.checkpoint which rows of a larger matrix they hold.
 
-That package treats a plain tensor as a replica, and stores only one rank's. From torch 2.4, it asks a tensor that has
+That package treats a plain tensor as a replica, and stores only one rank's. It asks a tensor that has
 the last three methods below for its place in the whole, and can then load it on another number of ranks.
 """
 

@@ -83,7 +83,7 @@ def _kernel(parameter: Tensor, state: list[Tensor], group: Group) -> Group:
     assert parameter.grad is not None
     tensors = [parameter, *state, compat.sparse_values(parameter.grad) if parameter.grad.is_sparse else parameter.grad]
     is_plain = all(t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for t in tensors)
-    if not (is_plain and compat.FUSES_ON_CPU and all(t.shape == parameter.shape for t in state)):
+    if not (is_plain and all(t.shape == parameter.shape for t in state)):
         return {"foreach": False}
     torch.autograd.graph.increment_version(parameter)  # The fused kernel does not bump the version counter itself.
     return {"foreach": False} if group.get("fused") is False else {"fused": True}

@@ -1,4 +1,4 @@
-"""Installing Bagua. `make test-bagua-current` runs its suite on what the command installs."""
+"""Installing Bagua. `make test-bagua` runs its suite on what the command installs."""
 
 import subprocess
 import sys

@@ -43,11 +43,6 @@ def test_after_an_error_all_communicators_are_aborted_as_one_group(monkeypatch, 
     assert calls[:4] == ["_group_start world", "abort world", "abort world/part", "_group_end world"]
 
 
-def test_on_older_torch_closing_first_lets_the_kernels_end(monkeypatch, calls):
-    communicator(monkeypatch, calls, []).close()
-    assert calls == ["synchronize"]
-
-
 class OverGloo:
     """Takes device memory as NCCL does, after what the current stream holds, and notes where each call comes from."""
 

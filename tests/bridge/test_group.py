@@ -131,7 +131,7 @@ def in_new_groups(comm):
     for group in (everyone, on_gloo):
         dist.all_reduce(t, group=group)
         dist.destroy_process_group(group)
-    return mine, t  # torch 2.1 can deadlock if it frees a gloo group and that group's last tensor together.
+    return mine, t
 
 
 def test_new_group(three_ranks):
@@ -301,8 +301,6 @@ STARTED_BY_TORCH = """
 import sys
 import torch
 import torch.distributed as dist
-if torch.__version__ < "2.5":
-    import commlayer
 
 dist.init_process_group("commlayer")
 t = torch.ones(1)

@@ -117,12 +117,11 @@ def fully_sharded(comm):
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), whole.state_dict()
 
 
-if torch.__version__ >= "2.6":
-    # Bagua's stand-in names a GPU cpu:N, which FSDP2 takes for another device than its mesh's.
-    @pytest.mark.parametrize("backend", BRIDGED[:-1])
-    def test_fsdp2_trains_as_one_process_does(three_ranks):
-        for sharded, whole in three_ranks.run(fully_sharded):
-            torch.testing.assert_close(sharded, whole)
+# Bagua's stand-in names a GPU cpu:N, which FSDP2 takes for another device than its mesh's.
+@pytest.mark.parametrize("backend", BRIDGED[:-1])
+def test_fsdp2_trains_as_one_process_does(three_ranks):
+    for sharded, whole in three_ranks.run(fully_sharded):
+        torch.testing.assert_close(sharded, whole)
 
 
 class Branches(torch.nn.Module):

@@ -15,8 +15,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import commlayer  # noqa: F401  (Before torch 2.5, this import registers the backend.)
-
 backend, folder = sys.argv[1], Path(sys.argv[2])
 os.environ |= {"BACKEND": "gloo", "TEMP_DIR": str(folder)}
 # MPICH's mpiexec has its own names for these two.

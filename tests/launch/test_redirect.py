@@ -92,8 +92,7 @@ def test_an_unchanged_script_reaches_the_same_weights(program, native, backend, 
 @pytest.mark.parametrize(("name", "backend_name"), [("torchrun", "shm"), ("mpiexec", "mpi")])
 def test_the_setting_holds_under_other_launchers(program, native, tmp_path, name, backend_name):
     (tmp_path / "commlayer.toml").write_text(f'backend = "{backend_name}"\nredirect = true\n', encoding="utf-16")
-    first = "import commlayer" if torch.__version__ < "2.5" else ""
-    path = program(PROGRAMS["ddp"].replace("import json, sys, torch", f"import json, sys, torch\n{first}"))
+    path = program(PROGRAMS["ddp"])
     backend, weights = outcome(succeeds(*launcher(name), path, "gloo", cwd=tmp_path))
     assert backend == backend_name
     torch.testing.assert_close(weights, native[2])

@@ -11,7 +11,6 @@ from sklearn.datasets import load_digits
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint as checkpointed
 
-import commlayer
 from commlayer import checkpoint, nn
 from commlayer.core.settings import ALGORITHMS
 from tests.support.backends import pool
@@ -177,7 +176,7 @@ def test_decentralized_equals_baguas_own_engine(interval):
 def overflows_on_one_rank(comm, name):
     """torch's own scaler decides on each rank alone."""
     model, skipped = wrapped(comm, network(), name), []
-    scaler, optimizer = commlayer.compat.GradScaler("cpu"), torch.optim.SGD(model.parameters(), lr=LR)
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), lr=LR)
     for step in range(STEPS):
         optimizer.zero_grad()
         overflows = comm.rank == 1 and step in (INTERVAL - 1, 4)

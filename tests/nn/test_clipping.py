@@ -86,16 +86,14 @@ def scaled_training(comm, sparse, options, overflows):
     return history
 
 
-if torch.__version__ >= "2.4":  # Before, torch has no scaler and no fused optimizer for the CPU.
-
-    @pytest.mark.parametrize(
-        ("sparse", "options"), [(False, {}), (True, {}), (True, {"foreach": True}), (True, {"fused": True})], ids=str
-    )
-    def test_an_overflow_in_one_shard_makes_every_rank_skip_the_step(three_ranks, sparse, options):
-        scaled = three_ranks.run(scaled_training, sparse, options, [False, True, False])
-        plain = three_ranks.run(scaled_training, sparse, options, [False, False])
-        for history, ((first, _), (second, _)) in zip(scaled, plain, strict=True):
-            torch.testing.assert_close(history, [(first, 1024.0), (first, 512.0), (second, 512.0)])
+@pytest.mark.parametrize(
+    ("sparse", "options"), [(False, {}), (True, {}), (True, {"foreach": True}), (True, {"fused": True})], ids=str
+)
+def test_an_overflow_in_one_shard_makes_every_rank_skip_the_step(three_ranks, sparse, options):
+    scaled = three_ranks.run(scaled_training, sparse, options, [False, True, False])
+    plain = three_ranks.run(scaled_training, sparse, options, [False, False])
+    for history, ((first, _), (second, _)) in zip(scaled, plain, strict=True):
+        torch.testing.assert_close(history, [(first, 1024.0), (first, 512.0), (second, 512.0)])
 
 
 def with_an_infinite_shard(comm):
@@ -110,13 +108,9 @@ def test_error_if_nonfinite_raises_on_every_rank_and_clips_nothing(three_ranks):
     assert three_ranks.run(with_an_infinite_shard) == [1, math.inf, 1]
 
 
-if torch.__version__ >= "2.6":
-
-    @pytest.mark.parametrize("sparse", [False, True])
-    @pytest.mark.parametrize("nprocs", [1, 3])
-    def test_torchs_own_clipping_gets_the_norm_of_all_shards(nprocs, sparse):
-        ranks = pool(nprocs, "gloo")
-        ours, torchs = (
-            ranks.run(clipped_on_ranks, sparse, 2, *more) for more in ((), (torch.nn.utils.clip_grad_norm_,))
-        )
-        torch.testing.assert_close(torchs, ours, rtol=0, atol=1e-9)
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("nprocs", [1, 3])
+def test_torchs_own_clipping_gets_the_norm_of_all_shards(nprocs, sparse):
+    ranks = pool(nprocs, "gloo")
+    ours, torchs = (ranks.run(clipped_on_ranks, sparse, 2, *more) for more in ((), (torch.nn.utils.clip_grad_norm_,)))
+    torch.testing.assert_close(torchs, ours, rtol=0, atol=1e-9)

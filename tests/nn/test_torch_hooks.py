@@ -163,18 +163,17 @@ def through_a_distributed_checkpoint(comm, folder, save):
     return net.body.weight.detach(), net.head.full_weight()
 
 
-if torch.__version__ >= "2.7":
+@pytest.mark.parametrize("backend", ["gloo", "shm"])
+def test_fsdp_is_refused_around_the_head_and_its_cure_works(three_ranks):
+    torch.testing.assert_close(three_ranks.run(under_fsdp), [in_one_process()] * 3)
 
-    @pytest.mark.parametrize("backend", ["gloo", "shm"])
-    def test_fsdp_is_refused_around_the_head_and_its_cure_works(three_ranks):
-        torch.testing.assert_close(three_ranks.run(under_fsdp), [in_one_process()] * 3)
 
-    @pytest.mark.parametrize(("saving", "save", "loading"), [(3, "save", 2), (2, "async_save", 1), (1, "save", 3)])
-    @pytest.mark.parametrize("backend", ["gloo", "mpi"])
-    def test_a_distributed_checkpoint_has_every_shard_and_its_momentum(tmp_path, backend, saving, save, loading):
-        pool(saving, backend).run(through_a_distributed_checkpoint, tmp_path, save)
-        resumed = pool(loading, backend).run(through_a_distributed_checkpoint, tmp_path, None)
-        torch.testing.assert_close(resumed, [in_one_process()] * loading)
+@pytest.mark.parametrize(("saving", "save", "loading"), [(3, "save", 2), (2, "async_save", 1), (1, "save", 3)])
+@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+def test_a_distributed_checkpoint_has_every_shard_and_its_momentum(tmp_path, backend, saving, save, loading):
+    pool(saving, backend).run(through_a_distributed_checkpoint, tmp_path, save)
+    resumed = pool(loading, backend).run(through_a_distributed_checkpoint, tmp_path, None)
+    torch.testing.assert_close(resumed, [in_one_process()] * loading)
 
 
 def test_a_deep_copy_of_many_shards_keeps_each_ones_values():

@@ -5,10 +5,8 @@ import re
 import shutil
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
-import torch
 
 from tests.port.porting import port
 from tests.support.programs import ROOT, free_port, launcher, run, succeeds
@@ -22,14 +20,6 @@ SCRIPTS = {
     "trainer.py": ["trainer.py", "snapshot.pt"],
     "project": ["project/train.py"],
 }
-# Before 2.8 gloo has no reduce_scatter, so there the original gets one that is made of an all-reduce.
-OLD_GLOO = """
-import torch, torch.distributed as dist
-def reduce_scatter(output, inputs):
-    dist.all_reduce(total := torch.stack(inputs))
-    output.copy_(total[dist.get_rank()])
-dist.reduce_scatter = reduce_scatter
-"""
 
 
 def losses(done):
@@ -47,8 +37,6 @@ def losses_on_gloo(name):
             start, flags = [sys.executable], [*flags, "--port", free_port()]
         if name == "partial_fc.py":
             start = [str(word).replace("distributed.run", "distributed.launch") for word in start]
-            if torch.__version__ < "2.8":
-                Path(folder, name).write_text(OLD_GLOO + Path(folder, name).read_text())
         env = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
         return losses(succeeds(*start, *SCRIPTS[name], *flags, cwd=folder, env=env))
 

@@ -47,7 +47,7 @@ def patch_torch():
     fakes = {
         "is_available": lambda: True,
         "device_count": lambda: GPUS,
-        "get_device_properties": lambda device: types.SimpleNamespace(major=MAJOR_CAPABILITY),
+        "get_device_properties": lambda device: types.SimpleNamespace(major=MAJOR_CAPABILITY, uuid=device.index),
         "current_device": lambda: "cpu",
         "current_stream": lambda *args: Stream(),
         "stream": lambda stream: contextlib.nullcontext(),

@@ -65,6 +65,6 @@ def redirect_cuda_runtime(standin):
 
 
 def install():
-    standin = ctypes.CDLL(str(Path(sys.prefix, "lib", "nccl_stand_in.so")))  # `make bagua` compiles it.
+    standin = ctypes.CDLL(str(Path(sys.prefix, "lib", "nccl_stand_in.so")))  # `make test-bagua` compiles it.
     ctypes.c_void_p.in_dll(standin, "forward").value = address_of(forward)
     redirect_cuda_runtime(standin)

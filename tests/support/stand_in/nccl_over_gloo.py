@@ -80,8 +80,6 @@ def carry_out(call, handle, send, recv, count, dtype_code, op, peer):
     ):
         threading.Event().wait()
     inputs = from_everyone(group, memory(send, count * size if call == "reduce_scatter" else count, dtype))
-    if dtype is torch.float16 and "reduce" in call:
-        inputs = inputs.float()  # torch 2.1 has no float16 product on the CPU.
     if call == "all_gather":
         memory(recv, count * size, dtype).copy_(inputs.flatten())
     elif call == "broadcast":
