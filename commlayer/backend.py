@@ -62,7 +62,7 @@ __all__ = [
     "word",
 ]
 
-#: The dtypes that every Communicator takes.
+#: The dtypes that an adapter may get. A Communicator takes others too, and passes them on as integers.
 DTYPES = (
     torch.bool,
     torch.uint8,
@@ -131,6 +131,8 @@ class Group:
     interface: str | None = None
     #: A number for each member's host. It is empty if the hosts are not known.
     host_ids: tuple[int, ...] = ()
+    #: Whether every rank of the job computes on a GPU.
+    all_on_gpus: bool = False
 
     @property
     def world_size(self) -> int:
@@ -216,7 +218,8 @@ class Backend(ABC):
     within the group. Only `all_to_all` and the uneven primitives ever see an empty tensor.
 
     A primitive blocks and returns None, or, if the adapter is `asynchronous`, returns a `Pending`. Collectives come
-    one at a time, though not always from the same thread. `send` and `recv` may overlap them.
+    one at a time, though not always from the same thread. One `send` to each peer and one `recv` from each peer may
+    overlap them, and each other.
     """
 
     #: The adapter's own settings: users give them in a table that has the backend's name.
@@ -226,6 +229,8 @@ class Backend(ABC):
     #: The values of the ``device`` setting that the adapter can start with.
     runs_on: ClassVar[Collection[str]] = ("cpu", "cuda")
     #: Whether primitives return a `Pending`. Calls must then progress without polling, and take effect in order.
+    #: If such a library reaches only the GPU, it must enqueue as NCCL does: its calls and their ``wait`` only add work
+    #: to the current stream, and a call that is on that stream already may return None.
     asynchronous: ClassVar[bool] = False
     #: Whether primitives wait in a loop that raises `interruption`. Otherwise a call that hangs ends the process.
     interruptible: ClassVar[bool] = False
@@ -330,8 +335,9 @@ class Backend(ABC):
         """Return a blocking function that repeats one call on other tensors, with less Python than the primitive.
 
         ``primitive`` is one of `binds`, and ``arguments`` are its arguments, whose tensors only show a dtype and a
-        size. The returned function takes only the tensors. These are contiguous CPU tensors of the same dtype and size.
-        They may have any shape and require a gradient, so the function should use nothing but their addresses.
+        size. The returned function takes only the tensors. These are contiguous tensors of the same dtype and size, on
+        the CPU unless the library enqueues. They may have any shape and require a gradient, so the function should use
+        nothing but their addresses.
         """
         raise NotImplementedError
 

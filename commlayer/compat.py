@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,7 @@ __all__ = ["tomllib"]
 #: torch's profiler module. Reading its ``_is_profiler_enabled`` is far quicker than entering ``record_function``.
 profiler: Any = _profiler
 _UNPROFILED = contextlib.nullcontext()
+_RELAXED_CAPTURE_MODE = 2
 
 
 def is_profiling() -> bool:
@@ -37,6 +39,36 @@ def is_profiling() -> bool:
 
 def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     return profiler.record_function(f"commlayer::{name}") if profiler._is_profiler_enabled else _UNPROFILED
+
+
+_streams: dict[object, torch.cuda.Stream] = {}
+
+
+def current_stream(index: int) -> torch.cuda.Stream:
+    """Like ``torch.cuda.current_stream``, which takes a good part of a small call's time to build a new object."""
+    key = torch._C._cuda_getCurrentStream(index)
+    return _streams.get(key) or _streams.setdefault(key, torch.cuda.current_stream(index))
+
+
+@contextlib.contextmanager
+def ignoring_captures() -> Iterator[None]:
+    """Let this thread query events while another captures a CUDA graph. By default that would ruin the capture."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
+    _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def assert_on_gpu(condition: torch.Tensor, message: str) -> None:
+    """Enqueue a check. If it fails, CUDA prints the message, and the process's next CUDA call raises."""
+    torch._assert_async(condition, message)
 
 
 def default_store() -> dist.Store:
@@ -75,6 +107,10 @@ def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
     if abort:
         group.abort()
     dist.destroy_process_group(group)
+
+
+def collectives_enqueued(group: dist.ProcessGroup) -> int:
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
 
 
 def premultiplier(op: Any) -> Any:
@@ -185,6 +221,13 @@ def loader_progress() -> Callable[[], int] | None:
     # Keep the iterator's dict, not the iterator, whose workers must end when the program drops it.
     state = vars(iterator)
     return None if size is None else lambda: state["_num_yielded"] * size
+
+
+def sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Like ``torch.sparse_coo_tensor`` without checks, which on torch 2.11 warns even if told not to check."""
+    dims, options = (len(indices), values.dim() - 1), {"dtype": values.dtype, "device": values.device}
+    made = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors
+    return cast(torch.Tensor, made(*dims, shape, indices, values, layout=torch.sparse_coo, **options))
 
 
 def sparse_indices(t: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,11 @@ _NUMBERS = (*_INTEGERS, torch.float16, torch.float32)  # Bagua supports no other
 
 
 class Bagua(Backend):
+    """Bagua's adapter.
+
+    The core supplies send and recv. Bagua holds the GIL while a pair of ranks connects, so a ring would deadlock.
+    """
+
     runs_on = ("cuda",)
     options = algorithms.OPTIONS
     algorithms = ("bytegrad", "decentralized")
@@ -36,7 +41,6 @@ class Bagua(Backend):
         ops = bagua.ReduceOp
         self._ops = {ReduceOp.SUM: ops.SUM, ReduceOp.PROD: ops.PRODUCT, ReduceOp.MAX: ops.MAX, ReduceOp.MIN: ops.MIN}
         self._comm = library.connect(group, range(group.world_size), "collectives")
-        self._pairs: dict[int, Any] = {}
         self._engines = count()
 
     @classmethod
@@ -49,9 +53,9 @@ class Bagua(Backend):
     def reaches(self, device: torch.device) -> bool:
         return device == self.group.device
 
-    def _call(self, function: Callable[..., None], *arguments: Any, comm: Any = None) -> None:
+    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
         with torch.cuda.device(self.group.device):  # Bagua orders its call after the current device's stream.
-            function(*arguments, comm=comm or self._comm)
+            function(*arguments, comm=self._comm)
 
     def broadcast(self, t: Tensor, src: int) -> None:
         self._call(self._bagua.broadcast, t, src)
@@ -82,19 +86,6 @@ class Bagua(Backend):
             "all_to_all": lambda: bagua.alltoall(t, out, comm=comm),
         }
         return calls.get(collective)
-
-    def send(self, t: Tensor, dst: int) -> None:
-        self._call(self._bagua.send, t, int(dst > self.group.rank), comm=self._pair(dst))
-
-    def recv(self, t: Tensor, src: int) -> None:
-        self._call(self._bagua.recv, t, int(src > self.group.rank), comm=self._pair(src))
-
-    def _pair(self, peer: int) -> Any:
-        """Return a communicator for one pair of ranks. On the group's own, a message would queue behind collectives."""
-        if peer not in self._pairs:
-            pair = sorted((self.group.rank, peer))
-            self._pairs[peer] = library.connect(self.group, pair, f"pair-{pair[0]}-{pair[1]}")
-        return self._pairs[peer]
 
     def subgroup(self, ranks: Sequence[int], name: str) -> Backend:
         return type(self)(self.group.subgroup(ranks, name))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from bagua.torch_api import communication
+from bagua.torch_api import bucket, communication, utils
 from bagua.torch_api.algorithms.bytegrad import ByteGradAlgorithm
 from bagua.torch_api.algorithms.decentralized import DecentralizedAlgorithm
 from bagua.torch_api.algorithms.gradient_allreduce import GradientAllReduceAlgorithm
@@ -17,6 +17,15 @@ from bagua.torch_api.data_parallel.bagua_distributed import BaguaDistributedData
 
 from commlayer.backend import ConfigError, Group, Replica, UnsupportedError, variables
 from commlayer_bagua import algorithms, library
+
+
+def _fill_one_storage(tensors: Sequence[torch.Tensor]) -> bool:
+    """Bagua takes tensors that lie side by side for one buffer, but CUDA's allocator places separate ones so too."""
+    storages = {t.untyped_storage().data_ptr() for t in tensors}
+    return storages == {tensors[0].data_ptr()} and bool(utils.check_contiguous(tensors))
+
+
+bucket.check_contiguous = _fill_one_storage
 
 
 class _ProcessGroup:

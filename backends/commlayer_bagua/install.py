@@ -24,7 +24,7 @@ NAME, RELEASE = "bagua_cuda117", "0.9.3.dev6"
 SHA256 = "88f148a7b289ab579c8c89ffe50147fbd2b6cbb77b0dc39ff92d80bed77bb96f"
 PLATFORM = "manylinux2014_x86_64"
 #: The compiled core was built for CPython 3.10's own ABI, so each other version has to be tested.
-PYTHONS = ((3, 10), (3, 11))
+PYTHONS = ((3, 10), (3, 11), (3, 12), (3, 13))
 REQUIREMENTS = ("gorilla==0.4.0", "numpy", "pydantic", "tqdm", "typing_extensions")
 
 _SERVICE = "from bagua.service import AutotuneService\n"
@@ -41,6 +41,13 @@ _WITHOUT_PKG_RESOURCES = [
 PATCHES = {
     # Bagua gives every module properties that raise, and torch.compile reads every attribute that dir() lists.
     "bagua/torch_api/distributed.py": [("    gorilla.apply(patch)\n", f"    gorilla.apply(patch)\n{_LISTED}")],
+    # Python 3.12 has no distutils.
+    "bagua/torch_api/__init__.py": [
+        ("from distutils.errors import DistutilsPlatformError", "DistutilsPlatformError = RuntimeError")
+    ],
+    "bagua/torch_api/contrib/sync_batchnorm.py": [
+        ("from distutils.version import", "from torch.torch_version import TorchVersion as")
+    ],
     # setuptools no longer has pkg_resources.
     "bagua/distributed/launch.py": _WITHOUT_PKG_RESOURCES,
     "bagua/distributed/run.py": _WITHOUT_PKG_RESOURCES,
@@ -65,7 +72,7 @@ class InstallError(Exception):
 
 def require_supported() -> None:
     if sys.implementation.name != "cpython" or sys.version_info[:2] not in PYTHONS:
-        tested = " and ".join(f"{major}.{minor}" for major, minor in PYTHONS)
+        tested = ", ".join(f"{major}.{minor}" for major, minor in PYTHONS)
         raise InstallError(
             f"Bagua's compiled core has been tested on CPython {tested} only, and this is "
             f"{platform.python_implementation()} {platform.python_version()}. Make an environment with one of those."

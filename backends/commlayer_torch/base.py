@@ -7,7 +7,6 @@ import functools
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch.distributed as dist
@@ -33,11 +32,11 @@ _OPS = {
 
 
 @functools.cache
-def options(kind: Any, op: ReduceOp | None = None, root: int | None = None, timeout: timedelta | None = None) -> Any:
+def options(kind: Any, op: ReduceOp | None, root: int | None, **fields: object) -> Any:
     """Fill in one of torch's option classes."""
     filled = kind()
-    if timeout is not None:
-        filled.timeout = timeout
+    for name, value in fields.items():
+        setattr(filled, name, value)
     if op is not None:
         filled.reduceOp = _OPS[op]
     if root is not None:
@@ -74,7 +73,9 @@ class TorchBackend(Backend):
             return PeerLostError
         return CommError
 
-    _options: Any = staticmethod(options)
+    @staticmethod
+    @abstractmethod
+    def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any: ...
 
     def _pending(self, work: Pending) -> Pending:
         return work

@@ -17,7 +17,7 @@ from commlayer_torch.base import TorchBackend, options
 
 # gloo refuses int16, and its sum of bools stores a 2.
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
-# In torch 2.1, gloo refuses bfloat16, and its float16 sum of 1 and 15360 is 1.
+# gloo adds half types in their own precision, where the core's route uses float32.
 _NUMBERS = (*_INTEGERS, torch.float32, torch.float64)
 # commlayer times collectives itself. At its own timeout gloo cuts its connections, and the peers blame the wrong rank.
 _NO_TIMEOUT = timedelta(days=400)
@@ -70,7 +70,7 @@ class Gloo(TorchBackend):
 
     @staticmethod
     def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:
-        return options(kind, op, root, _NO_TIMEOUT)
+        return options(kind, op, root, timeout=_NO_TIMEOUT)
 
     def _pending(self, work: Pending) -> Pending:
         self.latest = work

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 from commlayer.backend import Backend, BackendUnavailableError, Pending, ReduceOp
 from commlayer_torch.base import TorchBackend, options
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)  # NCCL has no int16.
 _NUMBERS = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# torch's timeout must expire after commlayer's report, which names ranks.
+_GRACE = timedelta(seconds=10)
 
 
 class Nccl(TorchBackend):
@@ -46,19 +51,34 @@ class Nccl(TorchBackend):
     def _connect(self, store: dist.Store) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
         settings = nccl.Options()
-        # Let NCCL's timeout expire after commlayer's report, which names ranks.
-        settings._timeout = self.group.timeout + timedelta(seconds=5)  # noqa: SLF001
+        settings._timeout = self.group.timeout + _GRACE  # noqa: SLF001
         return nccl(store, self.group.rank, self.group.world_size, settings)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Pass a subgroup's own timeout on to torch."""
+        super().__setattr__(name, value)
+        if name == "group" and hasattr(self, "_library"):
+            self._library._set_default_timeout(value.timeout + _GRACE)  # noqa: SLF001
+
+    @staticmethod
+    def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:
+        """With ``asyncOp`` off, torch launches on the current stream, keeps no tensor and returns no handle."""
+        return options(kind, op, root, asyncOp=False)
 
     @classmethod
     def abort_together(cls, adapters: Sequence[Backend], process_groups: Sequence[Any]) -> None:
-        """Aborting one communicator can wait for another's kernel, so all are aborted as one group, as in torch."""
+        """Abort each communicator on a thread of its own, since one's abort can wait for another's kernel to stop.
+
+        NCCL's group calls do not help: they hold for one thread, and torch aborts on another.
+        """
         ours = [adapter._library for adapter in adapters if isinstance(adapter, Nccl)]  # noqa: SLF001
-        if ours:
-            ours[0]._group_start()  # noqa: SLF001
-            for library in (*ours, *process_groups):
-                library.abort()
-            ours[0]._group_end()  # noqa: SLF001
+        torchs = [group for group in process_groups if group.name() == cls.torch_backend]
+        threads = [threading.Thread(target=each.abort, daemon=True) for each in (*ours, *torchs) if each is not None]
+        with contextlib.suppress(RuntimeError):  # From Python 3.12, an exit handler cannot start a thread.
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
 
     def abort(self) -> None:
         self._library.abort()  # Without this, shutting down would wait for the peers.
@@ -67,17 +87,28 @@ class Nccl(TorchBackend):
     def reaches(self, device: torch.device) -> bool:
         return device == self.group.device
 
-    def reduce(self, t: Tensor, dst: int, op: ReduceOp) -> Pending:
-        work: Pending = self._library.reduce([t], options(dist.ReduceOptions, op, dst))
-        return work
+    def reduce(self, t: Tensor, dst: int, op: ReduceOp) -> None:
+        self._library.reduce([t], self._options(dist.ReduceOptions, op, dst))
 
-    def all_gather(self, out: Tensor, t: Tensor) -> Pending:
-        work: Pending = self._library._allgather_base(out, t)  # noqa: SLF001
-        return work
+    def all_gather(self, out: Tensor, t: Tensor) -> None:
+        self.bind("all_gather", out, t)(out, t)
 
-    def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> Pending:
-        work: Pending = self._library._reduce_scatter_base(out, t, options(dist.ReduceScatterOptions, op))  # noqa: SLF001
-        return work
+    def reduce_scatter(self, out: Tensor, t: Tensor, op: ReduceOp) -> None:
+        self.bind("reduce_scatter", out, t, op)(out, t)
+
+    def bind(self, primitive: str, *arguments: Any) -> Callable[..., Any]:
+        library = self._library
+        if primitive == "broadcast":
+            root = self._options(dist.BroadcastOptions, root=arguments[1])
+            return lambda t: library.broadcast([t], root)
+        if primitive == "all_reduce":
+            op = self._options(dist.AllreduceOptions, arguments[1])
+            return lambda t: library.allreduce([t], op)
+        if primitive == "all_gather":
+            plain = self._options(c10d.AllgatherOptions)
+            return lambda out, t: library._allgather_base(out, t, plain)  # noqa: SLF001
+        op = self._options(dist.ReduceScatterOptions, arguments[2])
+        return lambda out, t: library._reduce_scatter_base(out, t, op)  # noqa: SLF001
 
     def send(self, t: Tensor, dst: int) -> Pending:
         work: Pending = self._library.send([t], dst, 0)

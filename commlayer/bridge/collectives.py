@@ -166,5 +166,5 @@ def _into(output: Tensor, collective: Callable[[Tensor | None], Tensor]) -> None
 
 
 def _fill(outputs: Sequence[Tensor], flat: Tensor) -> None:
-    for output, piece in zip(outputs, flat.split([output.numel() for output in outputs]), strict=True):
+    for output, piece in zip(outputs, operand(flat).tensor.split([output.numel() for output in outputs]), strict=True):
         operand(output).write_from(piece)

@@ -33,7 +33,7 @@ Work = dist.Work
 
 @dynamo.untraced_methods
 class BridgeGroup(dist.ProcessGroup):
-    """A process group that owns a Communicator. Async calls run on that communicator's thread.
+    """A process group that owns a Communicator. Async calls go through that communicator's executor.
 
     If torch calls a method that is missing here, it raises "No backend type associated with device type cpu".
     """
@@ -90,7 +90,7 @@ class BridgeGroup(dist.ProcessGroup):
 
     def gather(self, outputs: Lists, inputs: Tensors, opts: Any) -> Work:
         results = outputs[0] if outputs else []
-        return self._start(results, opts, collectives.gather, results, inputs[0], opts.rootRank, reads=inputs)
+        return self._start(results, opts, collectives.gather, results, inputs[0], opts.rootRank)
 
     def scatter(self, outputs: Tensors, inputs: Lists, opts: Any) -> Work:
         return self._start(outputs, opts, collectives.scatter, outputs[0], inputs[0] if inputs else [], opts.rootRank)
@@ -175,14 +175,11 @@ class BridgeGroup(dist.ProcessGroup):
         self.monitored_barrier()
         comm.barrier()
 
-    def _start(
-        self, results: Tensors, opts: Any, function: Callable[..., object], *arguments: Any, reads: Tensors = ()
-    ) -> Work:
+    def _start(self, results: Tensors, opts: Any, function: Callable[..., object], *arguments: Any) -> Work:
         if not getattr(opts, "asyncOp", True):
             function(self.comm, *arguments)
             return self._finished
-        gpus = [t.device for t in (*results, *reads) if t.is_cuda]
-        work = self._executor.submit("torch.distributed", function, (self.comm, *arguments), gpus)
+        work = self._executor.submit("torch.distributed", function, (self.comm, *arguments))
         return self._handle(work, results)
 
     def _handle(self, work: OurWork[Any], results: Tensors) -> Work:

@@ -7,15 +7,15 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from commlayer.backend import DTYPES
+from commlayer.core import streams
 from commlayer.core.communicator import Communicator
-from commlayer.core.operands import operand
+from commlayer.core.context import Context
+from commlayer.core.operands import ALL_DTYPES, operand
 from commlayer.core.work import Work, WorkQueue
 from commlayer.errors import ConfigError, MismatchError
 
@@ -29,6 +29,8 @@ class _Receive:
     tag: int
     #: The handle, whose result is the sender's rank.
     done: Work[int]
+    #: The caller's GPU work, which may still use ``target``.
+    ready: streams.Mark
 
     def takes(self, src: int, tag: int) -> bool:
         return self.src in (None, src) and self.tag == tag
@@ -56,7 +58,8 @@ class Messages:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._store = comm.context.group.store
-        self._links: dict[tuple[int, int], Communicator] = {}
+        self._links: dict[tuple[int, int], Context] = {}
+        self._lane = streams.Lane()
         self._threads: dict[tuple[int | None, int], WorkQueue] = collections.defaultdict(
             lambda: WorkQueue(comm.context.executor.note_failure)
         )
@@ -77,11 +80,11 @@ class Messages:
             self._sent[dst] += 1
             self._store.set(f"sent/{rank}/{dst}", str(self._sent[dst]))
             link = self._link(rank, dst)
-            link.send(torch.tensor([tag, DTYPES.index(t.dtype), t.numel()], device="cpu"), 1)
-            link.send(t, 1)
+            _transfer(link, "send", torch.tensor([tag, ALL_DTYPES.index(t.dtype), t.numel()], device="cpu"))
+            _transfer(link, "send", t)
 
         with self._lock:
-            work = self._submit((rank, dst), write, self._comm.device, t.device)
+            work = self._threads[rank, dst].submit(write, (), self._comm.context.executor.mark("send", t))
         work.progress = functools.partial(self._wait, "send", dst)
         return work
 
@@ -90,16 +93,16 @@ class Messages:
         check = self._comm.context.checks["recv"]
         check.tensor(t, written=True)
         src = None if src is None else check.peer(src, "src")
-        receive = _Receive(t, src, tag, Work(functools.partial(self._wait, "recv", src)))
-        _synchronize(t)
+        ready = self._comm.context.executor.mark("recv", t)
+        receive = _Receive(t, src, tag, Work(functools.partial(self._wait, "recv", src)), ready)
         with self._lock:
             index = next((i for i, early in enumerate(self._unmatched) if receive.takes(early.src, early.tag)), None)
             if index is not None:
-                self._deliver(self._unmatched.pop(index), receive)
+                self._deliver(self._unmatched.pop(index), receive, [])
                 return receive.done
             self._waiting.append(receive)
             if src is None:
-                self._submit((None, self._comm.rank), lambda: self._poll_senders(receive))
+                self._threads[None, self._comm.rank].submit(self._poll_senders, (receive,), [])
             else:
                 self._start_reading(src)
         return receive.done
@@ -115,9 +118,6 @@ class Messages:
             for thread in list(self._threads.values()):
                 thread.stop()
 
-    def _submit(self, way: tuple[int | None, int], function: Callable[[], None], *devices: torch.device) -> Work[None]:
-        return self._threads[way].submit(function, (), {device for device in devices if device.type == "cuda"})
-
     def _wait(self, name: str, peer: int | None, work: Work[Any]) -> None:
         """Wait for a send or a receive to end, under the communicator's timeout."""
         context = self._comm.context
@@ -131,7 +131,7 @@ class Messages:
             peers = [] if peer is None else [peer]
             context.executor.guard((name, *peers), until_done, ranks=peers or None)
 
-    def _link(self, src: int, dst: int) -> Communicator:
+    def _link(self, src: int, dst: int) -> Context:
         if (src, dst) not in self._links:
             # A library's connect cannot be cancelled, so wait until both ranks have asked for the link.
             self._store.add(f"wanted/{src}/{dst}", 1)
@@ -139,7 +139,7 @@ class Messages:
                 if self._stopped:
                     raise ConfigError(f"The group was closed on rank {self._comm.rank} before its peer came.")
                 time.sleep(_POLL_SECONDS)
-            self._links[src, dst] = Communicator.over(self._comm.context.link([src, dst], f"link-{src}-{dst}"))
+            self._links[src, dst] = self._comm.context.link([src, dst], f"link-{src}-{dst}")
         return self._links[src, dst]
 
     def _start_reading(self, src: int, at_least: int = 0) -> None:
@@ -151,17 +151,18 @@ class Messages:
                 self._fail([receive for receive in list(self._waiting) if receive.src in (None, src)], error)
 
         with self._lock:
-            self._submit((src, self._comm.rank), read, self._comm.device)
+            self._threads[src, self._comm.rank].submit(read, (), streams.mark(None, self._comm.device))
 
     def _read_one(self, src: int) -> None:
         link = self._link(src, self._comm.rank)
-        tag, code, count = link.recv(torch.empty(3, dtype=torch.int64, device="cpu"), 0).tolist()
+        _transfer(link, "recv", header := torch.empty(3, dtype=torch.int64, device="cpu"))
+        tag, code, count = header.tolist()
         self._read[src] += 1
         receive = self._claim(src, tag)
-        direct = receive is not None and receive.fits(DTYPES[code], count)
-        values = receive.target if receive and direct else torch.empty(count, dtype=DTYPES[code], device="cpu")
+        direct = receive is not None and receive.fits(ALL_DTYPES[code], count)
+        values = receive.target if receive and direct else torch.empty(count, dtype=ALL_DTYPES[code], device="cpu")
         try:
-            link.recv(values, 0)
+            link.executor.queue.lane.run_after(receive.ready if receive else [], _transfer, link, "recv", values)
         except Exception as error:
             if receive is not None:
                 receive.done.finish(error=error)
@@ -171,7 +172,7 @@ class Messages:
             if receive is None:
                 self._unmatched.append(_Message(src, tag, values))
                 return
-        self._deliver(_Message(src, tag, values), receive)
+        self._deliver(_Message(src, tag, values), receive, receive.ready)
 
     def _claim(self, src: int, tag: int) -> _Receive | None:
         with self._lock:
@@ -180,7 +181,8 @@ class Messages:
                 self._waiting.remove(receive)
             return receive
 
-    def _deliver(self, message: _Message, receive: _Receive) -> None:
+    def _deliver(self, message: _Message, receive: _Receive, ready: streams.Mark) -> None:
+        """``ready`` is empty on the caller's thread, whose own stream takes the copy."""
         values, target = message.values, receive.target
         if not receive.fits(values.dtype, values.numel()):
             problem = (
@@ -191,8 +193,7 @@ class Messages:
             self._comm.context.executor.note_failure(receive.done)
             return
         if values is not target:
-            operand(target).write_from(values)
-        _synchronize(target)
+            self._lane.run_after(ready, operand(target).write_from, operand(values).tensor)
         receive.done.finish(message.src)
 
     def _poll_senders(self, receive: _Receive) -> None:
@@ -216,7 +217,8 @@ class Messages:
                     receive.done.finish(error=error)
 
 
-def _synchronize(t: Tensor) -> None:
-    """Wait for the current stream. An event cannot order it with a reading thread that is already running."""
-    if t.is_cuda:
-        torch.cuda.current_stream(t.device).synchronize()
+def _transfer(link: Context, primitive: str, t: Tensor) -> None:
+    """A link serves one direction, from its rank 0 to its rank 1."""
+    x, peer = operand(t), int(primitive == "send")
+    step = functools.partial(link.transport.run, primitive, (x,), (peer,))
+    link.executor.guard((primitive, x.dtype, x.shape, peer), step, None, (peer,))

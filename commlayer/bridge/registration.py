@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -24,11 +25,11 @@ _default_groups = itertools.count()
 
 def start_torch_distributed(comm: Communicator, *, over_bridge: bool = False) -> None:
     """Make ``comm``'s backend torch's default process group, until ``comm`` closes."""
-    group = comm.context.group
+    group, timeout = comm.context.group, _timeout_for_torch(comm)
     hook = sys.excepthook
     with _backend_for(comm, over_bridge) as backend:
         store = dist.PrefixStore("torch", group.store)
-        dist.init_process_group(backend, store=store, rank=comm.rank, world_size=comm.world_size, timeout=group.timeout)
+        dist.init_process_group(backend, store=store, rank=comm.rank, world_size=comm.world_size, timeout=timeout)
     if comm.world_size == 1:
         sys.excepthook = hook  # Undo torch's hook, which puts "[rank0]:" before each line of a traceback.
     assert dist.group.WORLD is not None
@@ -48,15 +49,24 @@ def process_group(comm: Communicator) -> dist.ProcessGroup:
     group = comm.context.group
     with _backend_for(comm) as backend:
         store = dist.PrefixStore("torch", group.store)
-        return _attach_group(comm, compat.new_group(backend, store, group.ranks, f"{NAME}:{group.name}", group.timeout))
+        made = compat.new_group(backend, store, group.ranks, f"{NAME}:{group.name}", _timeout_for_torch(comm))
+    return _attach_group(comm, made)
+
+
+def _timeout_for_torch(comm: Communicator) -> timedelta:
+    """torch ends the process when a call on NCCL times out, so leave the watchdog time to name the late rank."""
+    return comm.context.group.timeout + timedelta(seconds=10 if comm.context.transport.enqueues else 0)
 
 
 def _attach_group(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
     context = comm.context
     context.process_group = group
     context.after_close.callback(setattr, context, "process_group", None)
+    if context.transport.enqueues and not isinstance(group, BridgeGroup):
+        context.monitor.torch_count = functools.partial(compat.collectives_enqueued, group)
     on_gpu = comm.device.type == "cuda"
     context.after_close.callback(lambda: compat.destroy_group(group, abort=on_gpu and context.monitor.gave_up))
+    context.after_close.callback(setattr, context.monitor, "torch_count", lambda: None)
     return group
 
 
@@ -65,8 +75,10 @@ def _backend_for(comm: Communicator, over_bridge: bool = False) -> Iterator[str]
     """Yield the backend name to pass to torch for a group over ``comm``."""
     _registering.append(comm)
     try:
-        # With check, use the bridge on every backend: only the bridge compares calls and accepts every layout.
-        yield NAME if over_bridge or comm.context.compares_ranks else comm.context.adapter.torch_backend or NAME
+        # Only the bridge compares calls. gloo's own staging of CUDA tensors is incomplete, and crashes under FSDP2.
+        adapter = comm.context.adapter
+        needs_bridge = over_bridge or comm.context.compares_ranks or not adapter.reaches(comm.device)
+        yield NAME if needs_bridge else adapter.torch_backend or NAME
     finally:
         _registering.pop()
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from commlayer.backend import ReduceOp
-from commlayer.core.operands import Operand, operand
+from commlayer.core.operands import DTYPE_NAMES, Operand, operand
 
 _OPS: dict[str, ReduceOp] = {op.value: op for op in ReduceOp} | {"product": ReduceOp.PROD}
 _INT = frozenset({int})
@@ -113,6 +113,10 @@ class ArgumentChecker:
         return x.shape[0]
 
     def op(self, value: Any, dtype: torch.dtype) -> Op:
+        if dtype not in DTYPE_NAMES.values():
+            raise self.wrong_type(
+                f"t's dtype can be moved, but not reduced. Convert it to one of {', '.join(DTYPE_NAMES)}."
+            )
         if isinstance(value, BitwiseOp):
             if dtype.is_floating_point or dtype.is_complex:
                 raise self.wrong_type(f"a bitwise op needs integers or bools, not {dtype}.")

@@ -19,12 +19,10 @@ _BUCKET_BYTES = 16 << 20
 def all_reduce(transport: Transport, operands: list[Operand], op: Op) -> list[Operand]:
     # Memory that is listed twice, as tied weights are, must be reduced only once. Ranks may differ in which tensors
     # overlap, so every tensor is sent. Overlapping ones are copied first, before any is overwritten.
-    copies = {x: x.tensor.new_empty(x.shape.numel()) for x in _overlapping(operands)}
+    copies = {x: x.copy() for x in _overlapping(operands)}
+    _run(transport, "all_reduce", [copies.get(x, x) for x in operands], op=op)
     for x, copy in copies.items():
-        x.read_into(copy)
-    _run(transport, "all_reduce", [Operand(None, copies[x]) if x in copies else x for x in operands], op=op)
-    for x, copy in copies.items():
-        x.write_from(copy)
+        x.write_from(copy.tensor.view(-1))
     return operands
 
 
@@ -49,7 +47,7 @@ def _run(
         if reads:
             for x, piece in pieces:
                 x.read_into(piece)
-        transport.run(primitive, (Operand(packed, packed),), arguments, op)
+        transport.run(primitive, (Operand(None, packed.view(bucket[0].dtype)),), arguments, op)
         if writes:
             for x, piece in pieces:
                 x.write_from(piece)

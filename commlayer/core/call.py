@@ -52,6 +52,8 @@ class Call:
     async_variant: Call | None = None
     totals: Totals = field(default_factory=Totals)
     out_nbytes: int = 0
+    #: Whether its sizes are known, and its tensors are torch's and on the rank's GPU. The context sets this too.
+    is_capturable: bool = False
 
     def __post_init__(self) -> None:
         self.entry = entry_for(self.signature)

@@ -99,7 +99,7 @@ class Communicator:
     def all_reduce(self, t: T, op: Op = "sum", *, async_op: Async) -> Work[T]: ...
     @dynamo.inlined
     def all_reduce(self, t: Any, op: Op = "sum", *, async_op: bool = False) -> Any:
-        """Overwrite ``t`` with the reduction over all ranks, and return it."""
+        """Overwrite ``t`` with the reduction over all ranks, and return it. For a scalar, return the reduced one."""
         # collectives.all_reduce only prepares the call, which the context caches and runs. None is for out.
         return self.context.call(collectives.all_reduce, t, None, op, async_op)
 
@@ -226,24 +226,51 @@ class Communicator:
             t = torch.empty((), dtype=t.dtype, device=self.device).expand(t.shape)
         return self.context.call(collectives.scatter, t, out, src, async_op)
 
+    @overload
+    def send(self, t: Any, dst: int, async_op: Blocking = False) -> None: ...
+    @overload
+    def send(self, t: Any, dst: int, async_op: Async) -> Work[None]: ...
     @dynamo.inlined
-    def send(self, t: Any, dst: int) -> None:
-        """Send ``t`` to rank ``dst``. This may block until that rank calls `recv`, but waits for no other call."""
+    def send(self, t: Any, dst: int, async_op: bool = False) -> Any:
+        """Send ``t`` to rank ``dst``. This may block until that rank calls `recv`, but waits for no collective."""
         if dynamo.is_tracing():
-            traced.through_op(self.context, "send", None, t=t, dst=dst)
-        else:
-            check = self._checks["send"]
-            self.context.message("send", check.tensor(t), check.peer(dst, "dst"))
+            return traced.message(self.context, "send", None, async_op, t=t, dst=dst)
+        check, messages = self._checks["send"], self.context.messages
+        return (messages.start if async_op else messages.run)("send", check.tensor(t), check.peer(dst, "dst"))
 
+    @overload
+    def recv(self, t: T, src: int, async_op: Blocking = False) -> T: ...
+    @overload
+    def recv(self, t: T, src: int, async_op: Async) -> Work[T]: ...
     @dynamo.inlined
-    def recv(self, t: T, src: int) -> T:
+    def recv(self, t: Any, src: int, async_op: bool = False) -> Any:
         """Overwrite ``t`` with what rank ``src`` sends next, and return it."""
         if dynamo.is_tracing():
-            return cast(T, traced.through_op(self.context, "recv", t, t=t, src=src))
-        check = self._checks["recv"]
-        self.context.message("recv", x := check.tensor(t, written=True), check.peer(src, "src"))
-        x.result()  # For a CuPy array, this orders CuPy's stream after the write.
+            return traced.message(self.context, "recv", t, async_op, t=t, src=src)
+        check, messages = self._checks["recv"], self.context.messages
+        x, src = check.tensor(t, written=True), check.peer(src, "src")
+        if async_op:
+            return messages.start("recv", x, src)
+        messages.run("recv", x, src)
         return t
+
+    @dynamo.inlined
+    def sendrecv(self, t: Any, dst: int, out: T, src: int) -> T:
+        """Send ``t`` to rank ``dst`` while receiving ``out`` from rank ``src``, and return ``out``.
+
+        A ring of these never deadlocks. ``out`` may be ``t``, and both peers may be this rank.
+        """
+        if dynamo.is_tracing():
+            return cast(T, traced.through_op(self.context, "sendrecv", out, t=t, dst=dst, out=out, src=src))
+        check = self._checks["sendrecv"]
+        sent, target = check.tensor(t), check.tensor(out, "out", written=True)
+        dst, src = check.root(dst, "dst"), check.root(src, "src")
+        if dst == src == self.rank:
+            check.out(target, sent, tuple(sent.shape))
+            target.write_from(sent.copy().tensor.view(-1))
+        else:
+            self.context.messages.exchange(sent, check.peer(dst, "dst"), target, check.peer(src, "src"))
+        return cast(T, target.result())
 
     @dynamo.inlined
     def barrier(self) -> None:

@@ -14,19 +14,19 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from time import perf_counter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from commlayer import compat, dynamo
-from commlayer.backend import Backend
-from commlayer.core import subgroups, traced
+from commlayer.backend import DTYPES, Backend
+from commlayer.core import scalars, subgroups, traced
 from commlayer.core.arguments import ArgumentChecker, Checks
 from commlayer.core.call import Call, Route
-from commlayer.core.executor import Executor
-from commlayer.core.operands import Operand, overlap, unwrap_result
+from commlayer.core.gpu_executor import executor_for
+from commlayer.core.messages import Messages
+from commlayer.core.operands import operand, overlap, unwrap_result
 from commlayer.core.settings import TRAINING_OPTIONS
 from commlayer.core.transport import Transport
 from commlayer.errors import CommError
@@ -41,6 +41,8 @@ Prepare = Callable[[Transport, ArgumentChecker, Any, Any, Any], Call]
 
 _CACHED_CALLS = 4096
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
+# The cache's key does not show a complex tensor's lazy conjugation.
+_PLAIN_DTYPES = frozenset(dtype for dtype in DTYPES if not dtype.is_complex)
 _PROFILER = compat.profiler
 _NO_TIMEOUT = timedelta(days=400)
 _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
@@ -69,7 +71,8 @@ class Context:
         self.transport = Transport(adapter)
         self.monitor = Monitor(group, backend, adapter)
         self._watchdog = watchdog if group.world_size > 1 else None
-        self.executor = Executor(self.transport, self.monitor, self._watchdog, check=check)
+        self.executor = executor_for(self.transport)(self.transport, self.monitor, self._watchdog, check=check)
+        self.messages = Messages(self.executor, self.transport, backend, self.counters)
         #: The values of the training settings. Subgroups share this dict.
         self.settings: dict[str, Any] = {key: option.default for key, option in TRAINING_OPTIONS.items()}
         #: The communicator's name in compiled graphs.
@@ -81,7 +84,7 @@ class Context:
         #: `close` unwinds this stack last, after the library has closed.
         self.after_close = contextlib.ExitStack()
         self._calls: dict[object, Call] = {}
-        self._links = subgroups.Links(self.transport)
+        self._enqueues = self.transport.enqueues
         self._children: dict[Context, None] = {}
         self._times_connected = collections.Counter[object]()
         self._closing = threading.Lock()
@@ -93,23 +96,24 @@ class Context:
     def call(self, prepare: Prepare, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
         """Make a tensor collective: find or prepare its `Call`, and hand that to the executor.
 
-        ``argument`` holds all of the collective's arguments but the tensors. This method is the fast path, for a
-        blocking call on contiguous CPU tensors, and avoids every function call that it can. "The path of a call" in
-        docs/architecture.md shows what follows.
+        ``argument`` holds all of the collective's arguments but the tensors. This method is the fast path, for
+        contiguous torch tensors in a call that runs on this thread, and avoids every function call that it can. "The
+        path of a call" in docs/architecture.md shows what follows.
         """
         key: Any = None
         try:
             # is_neg() is torch's lazy negation, under which the memory does not hold the tensor's values.
-            if not async_op and type(t) in _PLAIN and t.is_cpu and t.is_contiguous() and not t.is_neg():
+            if (not async_op or self._enqueues) and type(t) in _PLAIN and t.is_contiguous() and not t.is_neg():
                 if out is None:
-                    key = (prepare, argument, type(argument), t.dtype, t.shape)
-                elif type(out) in _PLAIN and out.is_cpu and out.is_contiguous() and not out.is_neg():
-                    key = (prepare, argument, type(argument), t.dtype, t.shape, out.dtype, out.shape)
+                    key = (prepare, argument, type(argument), t.dtype, t.shape, t.is_cpu or t.device)
+                elif type(out) in _PLAIN and out.is_contiguous() and not out.is_neg():
+                    places = t.is_cpu or t.device, out.is_cpu or out.device
+                    key = (prepare, argument, type(argument), t.dtype, t.shape, out.dtype, out.shape, places)
             call = self._calls.get(key)
         except (RuntimeError, TypeError):  # A sparse tensor or an unhashable argument, which the checks will report.
             key = call = None
         if call is None:
-            if key is None or t.is_complex():  # The key does not show a complex tensor's lazy conjugation.
+            if key is None or t.dtype not in _PLAIN_DTYPES:
                 return self._call_with_operands(prepare, t, out, argument, async_op)
             call = self._prepared(key, prepare, t, out, argument)
         if out is None:
@@ -117,38 +121,40 @@ class Context:
         elif -call.out_nbytes < out.data_ptr() - t.data_ptr() < call.nbytes:  # out overlaps t.
             return self._call_with_operands(prepare, t, out, argument, async_op)
         if _PROFILER._is_profiler_enabled:  # noqa: SLF001
-            return self._execute(call, t, out, False, ())
-        return self.executor.run(call, t, out)
+            return self._execute(call, t, out, async_op)
+        return self.executor.start(call, t, out) if async_op else self.executor.run(call, t, out)
 
     def _call_with_operands(self, prepare: Prepare, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
-        """Make any other call: on GPU tensors, arrays or other layouts, with an overlapping ``out``, or async.
+        """Make any other call: on arrays or other layouts, with an overlapping ``out``, or on another thread.
 
-        The tensors are wrapped as operands, which can be staged. An async call needs them too, because an operand
+        The tensors are wrapped as operands, which can be staged. Another thread needs them too, because an operand
         keeps its memory alive even if the caller replaces the tensor's data meanwhile.
         """
         check = self.checks[prepare.__name__]
+        if prepare.__name__ == "all_reduce" and isinstance(t, scalars.TYPES):
+            op = scalars.checked_op(check, t, argument)
+            step = functools.partial(scalars.all_reduce, self.transport, op)
+            return self.collective(("all_reduce", "scalar", op), step, t, 0, async_op)
         t, out = check.tensor(t), None if out is None else check.tensor(out, "out")
         layouts = (t.layout(), None if out is None else (out.layout(), overlap(out, t)))
         call = self._prepared((prepare, argument, type(argument), layouts), prepare, t, out, argument)
         if out is None and call.out_shape is not None:
             out = t.new_empty(call.out_shape)
-        return self._execute(call, t, out, async_op, (t.device,) if out is None else (t.device, out.device))
+        result = self._execute(call, t, out, async_op)
+        if not async_op:
+            t.result()  # For a CuPy array, this keeps CuPy's stream from changing it before the call has read it.
+        return result
 
     def collective(
         self, signature: Signature, step: Callable[[Any], Any], value: Any, nbytes: int = 0, async_op: bool = False
     ) -> Any:
-        """Run ``step(value)`` as one collective, and return its result. It may run any primitives on `transport`."""
-        call = Call(signature, nbytes, lambda _: Route(step), returns_value=True, totals=self.counters[signature[0]])
-        devices = [x.device for x in value] if async_op else ()
-        return self._execute(call, value, None, async_op, devices)
+        """Run ``step(value)`` as one collective, and return its result. It may run any primitives on `transport`.
 
-    def message(self, primitive: str, x: Operand, peer: int) -> None:
-        """Send or receive now, without waiting for pending collectives."""
-        start = perf_counter()
-        with compat.profiled(primitive):
-            step = functools.partial(self._links.run, primitive, x, peer)
-            self.executor.guard((primitive, x.dtype, x.shape, peer), step, None, (peer,))
-        self.counters[primitive].add(x.nbytes, perf_counter() - start)
+        If ``value`` is a list of operands, the step must use nothing else, since it may be captured in a CUDA graph.
+        """
+        call = Call(signature, nbytes, lambda _: Route(step), returns_value=True, totals=self.counters[signature[0]])
+        call.is_capturable = self._enqueues and type(value) is list and self._are_capturable(value)
+        return self._execute(call, value, None, async_op)
 
     def subgroup(self, ranks: Sequence[int], name: str, timeout: timedelta | None = None) -> Context:
         """Connect a subgroup of ``ranks``. Only its members call this, all with the same name."""
@@ -161,13 +167,19 @@ class Context:
         return self._child(adapter, backend, self._watchdog, timeout)
 
     def link(self, ranks: Sequence[int], name: str) -> Context:
-        """Like `subgroup`, but with no timeout for connecting or for any call."""
-        return self._child(*subgroups.connect(self.adapter, self.backend, ranks, name), None, _NO_TIMEOUT)
+        """Like `subgroup`, but on an adapter with ``send`` and ``recv``, and with no timeout."""
+        return self._child(*subgroups.link(self.adapter, self.backend, ranks, name), None, _NO_TIMEOUT)
 
     def duplicate(self, name: str, timeout: timedelta | None = None) -> Context:
         """Connect the same ranks again, for calls that are ordered independently. They count in `counters`."""
         adapter = self.executor.guard((name,), lambda: subgroups.duplicate(self.adapter, name))
         return self._child(adapter, self.backend, self._watchdog, timeout, self.counters)
+
+    def on_host(self, name: str) -> Context:
+        """Return a context of the same ranks whose calls launch nothing on a GPU: this one, or else a new one."""
+        if self.transport.device == torch.device("cpu"):
+            return self
+        return self._child(*self.executor.guard((name,), lambda: subgroups.on_cpu(self.adapter, name)), self._watchdog)
 
     def with_subgroups(self) -> list[Context]:
         """Return this context and all open contexts that were made from it."""
@@ -190,15 +202,17 @@ class Context:
         abort = not wait or failure is not None
         with self.after_close as steps:  # The steps run in reverse order.
             steps.callback(self._calls.clear)
-            steps.callback(self._links.close)
-            steps.callback(self.executor.close, abort=abort)
+            steps.callback(lambda: self.messages.close(abort=self.monitor.gave_up))
+            steps.callback(self.executor.close, abort=abort, others_are_idle=self.messages.is_idle)
+            steps.callback(self.messages.finish, abort=abort)
             for child in list(self._children):
                 steps.callback(child.close, wait=not abort)
             for callback in self.before_close:
                 steps.callback(callback, abort)
             groups = [context.process_group for context in with_subgroups if context.process_group is not None]
-            for kind in {type(context.adapter) for context in with_subgroups if abort}:
-                kind.abort_together([context.adapter for context in with_subgroups], groups)
+            adapters = [each for context in with_subgroups for each in (context.adapter, *context.messages.links())]
+            for kind in {type(adapter) for adapter in adapters if abort}:
+                kind.abort_together(adapters, groups)
         for context in with_subgroups if wait else ():
             context.executor.raise_unseen("close")
 
@@ -210,6 +224,7 @@ class Context:
         if call is None:
             call = prepare(self.transport, self.checks[prepare.__name__], t, out, argument)
             call.totals, call.out_nbytes = self.counters[prepare.__name__], 0 if out is None else out.nbytes
+            call.is_capturable = self._enqueues and not call.returns_value and self._are_capturable([t, out])
             if len(self._calls) >= _CACHED_CALLS:
                 self._calls.clear()
             # A tensor argument is not cached, because its value can change while its hash stays the same.
@@ -217,10 +232,13 @@ class Context:
                 self._calls[key] = call
         return call
 
-    def _execute(self, call: Call, t: Any, out: Any, async_op: bool, devices: Sequence[torch.device]) -> Any:
+    def _are_capturable(self, tensors: list[Any]) -> bool:
+        return all(operand(x).is_torchs_on(self.group.device) for x in tensors if x is not None)
+
+    def _execute(self, call: Call, t: Any, out: Any, async_op: bool) -> Any:
         with compat.profiled(call.signature[0]):
             if async_op:
-                return self.executor.start(call, t, out, devices)
+                return self.executor.start(call, t, out)
             return unwrap_result(self.executor.run(call, t, out))
 
     def _child(

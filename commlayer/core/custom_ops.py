@@ -110,6 +110,7 @@ all_to_all = _on_one("all_to_all", "Tensor? out, SymInt[]? splits, SymInt[]? rec
 gather = _on_one("gather", "Tensor? out, SymInt dst")
 scatter = _on_one("scatter", "Tensor? out, SymInt src")
 recv = _on_one("recv", "SymInt src")
+sendrecv = _on_one("sendrecv", "SymInt dst, Tensor out, SymInt src")
 all_reduce_many = _on_many("all_reduce_many", "str op")
 broadcast_many = _on_many("broadcast_many", "SymInt src")
 send = _without_result("send", "Tensor t, SymInt dst")

@@ -7,18 +7,19 @@ import dataclasses
 import functools
 import json
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from commlayer.backend import Pending
+from commlayer.core import streams
 from commlayer.core.call import Call
 from commlayer.core.objects import all_gather_bytes
 from commlayer.core.rows import OutDoesNotFit
 from commlayer.core.transport import Transport
-from commlayer.core.work import Launched, OnSideStream, Work, WorkQueue
+from commlayer.core.work import Launched, Work, WorkQueue
 from commlayer.errors import (
     CommError,
     CommTimeoutError,
@@ -42,16 +43,17 @@ _REMEDIES: dict[type[CommError], str] = {
 
 
 class Executor:
+    """The executor of a library that blocks the host. `gpu_executor` has the variants for ranks on GPUs."""
+
     def __init__(self, transport: Transport, monitor: Monitor, watchdog: Watchdog | None, *, check: bool) -> None:
         self._transport, self._adapter = transport, transport.adapter
         self._monitor, self._recorder = monitor, monitor.log
         self._watchdog, self._check = watchdog, check
         self._needs_before_call = check or watchdog is None
-        self._own_gpu = [transport.device] if transport.device.type == "cuda" else []
         #: Async calls that have failed. They are kept so that an error is reported even if its handle is dropped.
         self._failed: list[Work[Any]] = []
         self._failure_was_raised = False
-        self._side_stream: Any = None
+        self._trackers: list[streams.Tracker] = []
         #: The source line that made the running async call, for ``check``.
         self._line = ""
         self.queue = WorkQueue(self.note_failure)
@@ -84,21 +86,19 @@ class Executor:
         totals.bytes += call.nbytes
         return value if call.returns_value else t if out is None else out
 
-    def start(self, call: Call, t: Any, out: Any, devices: Sequence[torch.device]) -> Work[Any]:
+    def start(self, call: Call, t: Any, out: Any) -> Work[Any]:
         """Start a collective and return its handle: in the library if that can run it alone, or else on the queue."""
-        pending = self._launch(call, t, out, devices) if self._adapter.asynchronous else None
+        pending = self._launch(call, t, out) if self._adapter.asynchronous else None
         if pending is None:
-            work = self.submit(call.signature[0], self.run, (call, t, out), devices)
+            work = self.submit(call.signature[0], self.run, (call, t, out))
         else:
             wait = functools.partial(self._wait_for_library, call, self._recorder.count, pending)
             self.queue.last = work = Launched(pending, t if out is None else out, wait)
         work.name = call.signature[0]
         return work
 
-    def submit(
-        self, name: str, function: Callable[..., T], arguments: tuple[Any, ...], devices: Iterable[torch.device]
-    ) -> Work[T]:
-        """Queue a function.
+    def submit(self, name: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> Work[T]:
+        """Run a function beside the caller's work. Pass its GPU tensors as ``arguments``, in lists or tuples or alone.
 
         The blocking collectives that it makes run at the function's place in the order of calls.
         """
@@ -109,13 +109,32 @@ class Executor:
             work: Work[T] = Work(lambda _: None)
             work.finish(function(*arguments))
             return work
+        ready = self.mark(name, arguments)
         if self._check or isinstance(self.queue.last, Launched):
             line = signatures.source_line() if self._check else ""
             function, arguments = self._run_after, (self.queue.last, line, function, arguments)
-        gpus = (
-            {device for device in devices if device.type == "cuda"}.union(self._own_gpu) if devices else self._own_gpu
-        )
-        return self.queue.submit(function, arguments, gpus)
+        return self.queue.submit(function, arguments, ready)
+
+    def mark(self, name: str, tensors: object) -> streams.Mark:
+        """Mark the GPU work that a call on these tensors must follow, when it runs on another thread."""
+        if not torch.cuda.is_initialized():
+            return []
+        self.require_no_capture(name)
+        return streams.mark(tensors, self._transport.device)
+
+    def require_no_capture(self, name: str) -> None:
+        if streams.is_capturing():
+            reason = (
+                "it needs the host" if self._transport.enqueues else f"{self._monitor.backend_name} runs on the host"
+            )
+            raise streams.capture_refusal(name, self._monitor.rank, reason)
+
+    def new_tracker(self, gpu: torch.device) -> streams.Tracker:
+        """Return a tracker whose calls the watchdog times, and which `close` waits for."""
+        self._trackers.append(tracker := streams.Tracker(gpu))
+        if torch.version.hip is None:  # With ROCm, a query from the watchdog's thread would ruin a capture.
+            self._monitor.on_gpu.append(tracker.running)
+        return tracker
 
     def guard(
         self, signature: Signature, step: Callable[[], T], number: int | None = None, ranks: Sequence[int] | None = None
@@ -167,21 +186,25 @@ class Executor:
             kind = type(error) if isinstance(error, CommError) else CommError
             raise kind(f"{name} on rank {self._monitor.rank}: an async call failed, and nothing waited for it. {error}")
 
-    def close(self, *, abort: bool) -> None:
+    def close(self, *, abort: bool, others_are_idle: Callable[[], bool]) -> None:
+        """``others_are_idle`` tells whether the threads of the communicator's messages have left the library."""
         mismatch = None
         try:
             if not abort:
                 self.queue.drain()
+                for tracker in self._trackers:
+                    tracker.wait_on_host()
         finally:
-            is_idle = self.queue.is_idle()
+            is_idle = self.queue.is_idle() and others_are_idle()
             self._monitor.close(finished=is_idle, aborted=abort)
             if self._watchdog is not None:
                 mismatch = self._watchdog.leave(self._monitor)
             if not is_idle:  # Interrupt the queue's thread, which must have left torch before Python exits.
                 self._adapter.interruption = ConfigError("the communicator was closed meanwhile")
             self.queue.stop()
-            if self.queue.is_idle():
+            if self.queue.is_idle() and others_are_idle():
                 self._transport.close(abort=self._monitor.gave_up)
+                self.queue.lane.flights.clear()
             else:
                 # Leak this object on purpose. Destroying a library's group waits for its calls, even at exit, and the
                 # pending call may never end.
@@ -189,36 +212,21 @@ class Executor:
         if mismatch:
             raise MismatchError(f"close on rank {self._monitor.rank}: {mismatch}")
 
-    def _launch(self, call: Call, t: Any, out: Any, devices: Sequence[torch.device]) -> Pending | None:
+    def _launch(self, call: Call, t: Any, out: Any) -> Pending | None:
         """Start a call in a library that orders async calls by itself. Return None if the call needs the queue."""
-        earlier = self.queue.last.pending if isinstance(self.queue.last, Launched) else None
-        must_follow_queue = self.queue.runner is not None or (earlier is None and not self.queue.is_idle())
+        is_launched = isinstance(self.queue.last, Launched)
+        must_follow_queue = self.queue.runner is not None or not (is_launched or self.queue.is_idle())
         # Comparing the ranks, or exchanging row counts to size the result, would block the caller.
         if must_follow_queue or self._check or call.returns_value:
             return None
         self.require_open(call.signature[0])
         if call.run is None:
             self._choose_route(call, t, out)
-        if call.async_variant is not None and not isinstance(earlier, OnSideStream):
-            self.queue.last = None  # The library keeps the order, so `run` need not wait for the earlier call.
-            pending: Pending = self.run(call.async_variant, t, out)
-            return pending
-        is_on_own_gpu = bool(devices) and set(devices) == set(self._own_gpu)
-        return self._launch_on_side_stream(call, t, out, devices[0]) if is_on_own_gpu else None
-
-    def _launch_on_side_stream(self, call: Call, t: Any, out: Any, gpu: torch.device) -> Pending:
-        """Enqueue a route of several steps from the caller's thread.
-
-        NCCL needs the calls on all of a GPU's communicators launched in the same order on every rank. If the queue's
-        thread ran the route, its calls would interleave with the program's next ones at random.
-        """
-        stream = self._side_stream = self._side_stream or torch.cuda.Stream(gpu)
-        stream.wait_event(torch.cuda.current_stream(gpu).record_event())
-        with torch.cuda.stream(stream):
-            self.run(call, t, out)
-            for x in filter(None, (t, out)):
-                x.tensor.record_stream(stream)
-        return OnSideStream(gpu, stream.record_event())
+        if call.async_variant is None:
+            return None
+        self.queue.last = None  # The library keeps the order, so `run` need not wait for the earlier call.
+        pending: Pending = self.run(call.async_variant, t, out)
+        return pending
 
     def _wait_for_library(self, call: Call, number: int, pending: Pending, work: Work[Any]) -> None:
         start = perf_counter()

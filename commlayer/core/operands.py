@@ -13,8 +13,16 @@ from torch import Tensor
 
 from commlayer.backend import DTYPES
 
-_DTYPES = frozenset(DTYPES)
-DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+#: The integer types that carry the bits of other dtypes, by their size.
+SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+#: The dtypes that can be reduced.
+DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in (*DTYPES, *UNSIGNED)}
+#: The dtype of a NumPy array whose own has no equal in torch. Each of its elements is a row of bytes.
+_BYTES = torch.bits8
+_MOVED = {each for each in vars(torch).values() if isinstance(each, torch.dtype) and "torch.q" not in str(each)}
+ALL_DTYPES = (*DTYPES, *sorted(_MOVED.difference(DTYPES), key=str))
+_CARRIERS = {dtype: SIGNED[dtype.itemsize] for dtype in ALL_DTYPES[len(DTYPES) :]} | {each: each for each in DTYPES}
 _STRIDED = torch.strided
 
 
@@ -22,16 +30,17 @@ class Operand:
     """A caller's tensor or array, in the form that routes and staging need.
 
     ``flat`` is a one-dimensional alias of the same memory. It is None if the layout has no such alias, and `read_into`
-    and `write_from` then copy the values. Autograd sees none of these writes.
+    and `write_from` then copy the values. Autograd sees none of these writes. Where ``dtype`` is none of an adapter's,
+    ``tensor`` and ``flat`` hold its bits as integers.
     """
 
     __slots__ = ("device", "dtype", "flat", "nbytes", "shape", "tensor", "value")
 
     def __init__(self, value: Any, tensor: Tensor) -> None:
         self.dtype = tensor.dtype
-        if self.dtype not in _DTYPES:
+        if (carrier := _CARRIERS.get(self.dtype)) is None:
             raise _bad_dtype(self.dtype)
-        tensor = plain_alias(tensor)
+        tensor = plain_alias(tensor if carrier is self.dtype else tensor.detach().view(carrier))
         self.value = value
         self.tensor = tensor
         self.device = tensor.device
@@ -45,20 +54,30 @@ class Operand:
         """Return the value that the caller gets. This runs on the caller's thread, once the data has arrived."""
         return self.value
 
+    def is_torchs_on(self, device: torch.device) -> bool:
+        return type(self) is Operand and self.device == device
+
     def layout(self) -> object:
         """Return a cache key that is equal for operands which pass the same checks and are staged alike."""
         return type(self), self.dtype, self.shape, self.device, self.flat is None and self.tensor.stride()
 
     def new_empty(self, shape: Sequence[int]) -> Operand:
         """Allocate a result of the same kind, dtype and device."""
-        tensor = self.tensor.new_empty(shape)
+        tensor = self.tensor.new_empty(shape, dtype=self.dtype)
         return Operand(tensor, tensor)
 
     def read_into(self, flat: Tensor) -> None:
         flat.view(self.shape).copy_(self.tensor) if self.flat is None else flat.copy_(self.flat)
 
     def write_from(self, flat: Tensor) -> None:
-        self.tensor.copy_(flat.view(self.shape)) if self.flat is None else self.flat.copy_(flat)
+        target, values = (self.tensor, flat.view(self.shape)) if self.flat is None else (self.flat, flat)
+        target.copy_(values, target.is_cuda)  # A copy to a GPU need not block the host.
+
+    def copy(self) -> Operand:
+        """Return the values as a contiguous torch tensor on the same device."""
+        self.read_into(flat := self.tensor.new_empty(self.shape.numel()))
+        self.result()
+        return Operand(None, flat.view(self.shape).view(self.dtype))
 
     def span(self) -> tuple[int, int]:
         """Return the address of the lowest element, and the address just past the highest."""
@@ -73,13 +92,15 @@ class Operand:
 
 
 class _NumpyOperand(Operand):
-    __slots__ = ("_array", "_shared")
+    __slots__ = ("_array", "_dtype", "_shared")
 
     def __init__(self, value: Any) -> None:
-        self._array = array = np.asarray(value)
-        dtype = DTYPE_NAMES.get(array.dtype.name)
-        if dtype is None or array.dtype.kind not in "biufc":
+        array = np.asarray(value)
+        if array.dtype.hasobject or not array.itemsize:
             raise _bad_dtype(array.dtype)
+        self._dtype = array.dtype
+        dtype = DTYPE_NAMES.get(array.dtype.name) if array.dtype.kind in "biufc" else None
+        self._array = array = np.atleast_1d(array)[..., None].view(np.int8) if dtype is None else array
         # torch supports neither negative or fractional strides nor a foreign byte order, so NumPy copies such arrays.
         self._shared = (
             array.dtype.isnative
@@ -89,26 +110,30 @@ class _NumpyOperand(Operand):
         if self._shared:
             super().__init__(value, torch.from_numpy(array if array.flags.writeable else _unlocked(array)))
         else:
-            super().__init__(value, torch.empty((), dtype=dtype, device="cpu").expand(array.shape))
+            super().__init__(value, torch.empty((), dtype=dtype or torch.int8, device="cpu").expand(array.shape))
             self.flat = None
+        self.dtype = dtype or _BYTES
 
     def layout(self) -> object:
         return self.dtype, self.shape, self._array.strides, self._array.flags.writeable, self._shared
 
     def new_empty(self, shape: Sequence[int]) -> Operand:
-        return _NumpyOperand(np.empty(shape, self._array.dtype.newbyteorder("=")))
+        if self.dtype is _BYTES:
+            return _NumpyOperand(np.empty(shape[:-1], self._dtype))
+        return _NumpyOperand(np.empty(shape, self._dtype.newbyteorder("=")))
 
     def read_into(self, flat: Tensor) -> None:
         if self._shared:
             super().read_into(flat)
         else:
-            flat.copy_(torch.from_numpy(self._array.astype(self._array.dtype.newbyteorder("="), order="C")).view(-1))
+            native = self._array.astype(self._array.dtype.newbyteorder("="), order="C")
+            flat.copy_(torch.from_numpy(native).view(-1).view(flat.dtype))
 
     def write_from(self, flat: Tensor) -> None:
         if self._shared:
             super().write_from(flat)
         else:
-            self._array[...] = flat.cpu().numpy().reshape(self.shape)
+            self._array[...] = flat.cpu().numpy().view(self._array.dtype.newbyteorder("=")).reshape(self.shape)
 
     def span(self) -> tuple[int, int]:
         return _span(self._array.ctypes.data, self.shape, self._array.strides, self._array.itemsize)
@@ -123,26 +148,34 @@ class _NumpyOperand(Operand):
 class _CupyOperand(Operand):
     """A CuPy array. Each DLPack exchange orders the importing library's stream after the exporting one's."""
 
-    __slots__ = ("_reversed",)
+    __slots__ = ("_reversed", "_stream")
 
-    def __init__(self, value: Any, tensor: Tensor | None = None) -> None:
-        self._reversed: list[int] = []
-        if tensor is None:
-            if value.dtype.name not in DTYPE_NAMES:
-                raise _bad_dtype(value.dtype)
-            self._reversed = [axis for axis, stride in enumerate(value.strides) if stride < 0]
-            forward = sys.modules["cupy"].flip(value, tuple(self._reversed)) if self._reversed else value
-            tensor = torch.from_dlpack(forward)  # type: ignore[attr-defined]
-        super().__init__(value, tensor)
+    def __init__(self, value: Any) -> None:
+        if value.dtype.name not in DTYPE_NAMES:
+            raise _bad_dtype(value.dtype)
+        cupy = sys.modules["cupy"]
+        #: The caller's stream in CuPy, which gets the memory back when the array is freed.
+        self._stream = cupy.cuda.get_current_stream(value.device.id)
+        self._reversed = [axis for axis, stride in enumerate(value.strides) if stride < 0]
+        forward = cupy.flip(value, tuple(self._reversed)) if self._reversed else value
+        super().__init__(value, torch.from_dlpack(forward))  # type: ignore[attr-defined]
         if self._reversed:
             self.flat = None
 
     def result(self) -> Any:
-        array = sys.modules["cupy"].from_dlpack(self.tensor)
-        return array if self.value is None else self.value
+        """Order CuPy's stream after torch's, and likewise the stream that was CuPy's at the call."""
+        cupy = sys.modules["cupy"]
+        with self.value.device:
+            cupy.from_dlpack(self.tensor)
+            if cupy.cuda.get_current_stream() != self._stream:
+                with self._stream:
+                    cupy.from_dlpack(self.tensor)
+        return self.value
 
     def new_empty(self, shape: Sequence[int]) -> Operand:
-        return _CupyOperand(None, self.tensor.new_empty(shape))
+        """Take CuPy's memory, since torch would reuse its own while CuPy's stream still reads it."""
+        with self.value.device, self._stream:
+            return _CupyOperand(sys.modules["cupy"].empty(tuple(shape), self.value.dtype))
 
     def read_into(self, flat: Tensor) -> None:
         flat.view(self.shape).copy_(self.tensor.flip(self._reversed) if self._reversed else self.tensor)
@@ -179,16 +212,11 @@ def overlap(a: Operand, b: Operand) -> bool:
     return a.flat is not None and b.flat is not None and -a.nbytes < a.flat.data_ptr() - b.flat.data_ptr() < b.nbytes
 
 
-def unwrap_result(value: Any, *, from_another_stream: bool = False) -> Any:
+def unwrap_result(value: Any) -> Any:
     """Unwrap the operands in a call's result into the tensors or arrays that the caller gets."""
     if type(value) is list:
         return [unwrap_result(item) for item in value]
-    if not isinstance(value, Operand):
-        return value
-    # The allocating stream must not reuse the memory while the caller's stream reads it.
-    if from_another_stream and value.tensor.is_cuda:
-        value.tensor.record_stream(torch.cuda.current_stream(value.device))
-    return value.result()
+    return value.result() if isinstance(value, Operand) else value
 
 
 def _span(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
@@ -199,7 +227,7 @@ def _span(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: 
 
 
 def _bad_dtype(dtype: object) -> TypeError:
-    return TypeError(f"has dtype {dtype}. Convert it to one of {', '.join(DTYPE_NAMES)}.")
+    return TypeError(f"has dtype {dtype}, whose values are not plain bits. Convert it to a dtype of numbers.")
 
 
 def plain_alias(tensor: Tensor) -> Tensor:

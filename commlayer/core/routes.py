@@ -14,6 +14,8 @@ from torch import Tensor
 
 from commlayer.backend import DTYPES, Backend, Pending, ReduceOp
 from commlayer.core.arguments import BitwiseOp, Op, even_splits
+from commlayer.core.images import Image, ordering
+from commlayer.core.operands import SIGNED, UNSIGNED
 
 # Up to this many bytes, one call that sends extra data is faster than several calls that send the minimum.
 _ONE_CALL_BYTES = 256 * 1024
@@ -48,7 +50,7 @@ class Request(NamedTuple):
     #: The primitive's arguments between the tensors and the op. Counts are tuples, so that a request can be hashed.
     arguments: tuple[Any, ...]
     op: Op | None
-    #: Whether to use `Backend.bind`, which pays off for a repeated call on CPU tensors.
+    #: Whether to use `Backend.bind`, which pays off for a repeated call.
     use_bind: bool
 
 
@@ -66,6 +68,9 @@ class Step(NamedTuple):
 class Routes:
     def __init__(self, adapter: Backend) -> None:
         self._adapter = adapter
+        self._reaches_cpu = adapter.reaches(torch.device("cpu"))
+        #: Whether the library enqueues its calls on the current stream, as NCCL does.
+        self.enqueues = adapter.asynchronous and not self._reaches_cpu and adapter.group.device.type == "cuda"
         self._rank, self._world_size = adapter.group.rank, adapter.group.world_size
         #: An all-reduce of up to this many bytes runs as one all_to_all, even if the adapter has its own.
         self._max_all_to_all_bytes = adapter.exchange_bytes // self._world_size if self._world_size > 1 else 0
@@ -96,6 +101,26 @@ class Routes:
         }
         return Step(builders[primitive](request))
 
+    def image(self, primitive: str, dtype: torch.dtype, nbytes: int, op: Op | None) -> Image | None:
+        """Return an image of the values that the library can reduce in one call, where that is the best way."""
+        adapter, is_small = self._adapter, self._world_size * nbytes <= _ONE_CALL_BYTES
+        if not isinstance(op, ReduceOp) or op in (ReduceOp.SUM, ReduceOp.PROD):
+            return None
+        if dtype in UNSIGNED:
+            return ordering(dtype, op, SIGNED[dtype.itemsize])
+        native = "all_reduce" if primitive == "reduce" and not adapter.defines("reduce") else primitive
+        if not dtype.is_floating_point or adapter.reduces(native, dtype, op):
+            return None
+        if op is ReduceOp.AVG:  # float32 doubles the bytes, so a large average of halves is an exchange instead.
+            is_faster = nbytes <= _ONE_CALL_BYTES and dtype in _HALVES and adapter.reduces(native, torch.float32, op)
+            return Image(torch.float32) if is_faster else None
+        # A small max is one gather and one kernel. On the CPU, an image's passes cost more than they save.
+        if is_small or not adapter.group.all_on_gpus:
+            return None
+        carriers = (each for each in SIGNED.values() if dtype.itemsize <= each.itemsize <= 2 * dtype.itemsize)
+        carrier = next((each for each in carriers if adapter.reduces(native, each, op)), None)
+        return None if carrier is None else ordering(dtype, op, carrier)
+
     def _reduces_natively(self, request: Request) -> bool:
         adapter, (primitive, dtype, lengths, _, op, _) = self._adapter, request
         if primitive == "all_reduce" and 0 < lengths[0] * dtype.itemsize <= self._max_all_to_all_bytes:
@@ -112,7 +137,8 @@ class Routes:
         adapter, primitive = self._adapter, request.primitive
         arguments = [list(each) if isinstance(each, tuple) else each for each in request.arguments]
         arguments += [] if request.op is None else [request.op]
-        if request.use_bind and primitive in adapter.binds and adapter.defines("bind") and not adapter.asynchronous:
+        can_bind = adapter.defines("bind") and (self.enqueues or not adapter.asynchronous)
+        if request.use_bind and can_bind and primitive in adapter.binds:
             samples = (_SAMPLES[request.dtype].expand(length) for length in request.lengths)
             return Step(adapter.bind(primitive, *samples, *arguments), native=True, by_address=True)
         function = getattr(adapter, primitive)
@@ -175,10 +201,10 @@ class Routes:
     def _all_reduce(self, request: Request) -> Function:
         (length,), world_size, op = request.lengths, self._world_size, request.op
         nbytes = length * request.dtype.itemsize
-        # Two ranks swap small tensors.
-        if world_size * nbytes <= _ONE_CALL_BYTES and self._is_a_pair(op):
+        # Two ranks swap small tensors. On a GPU, a gather is launched sooner.
+        if world_size * nbytes <= _ONE_CALL_BYTES and self._is_a_pair(op) and not self.enqueues:
             swap, combine = self._swap(request, length, length), _COMBINE[op]
-            kept = self._scratch.view(request.dtype)[:length] if request.use_bind else None
+            kept = self._scratch.view(request.dtype)[:length] if request.use_bind and self._reaches_cpu else None
 
             def swap_and_reduce(t: Tensor) -> None:
                 swap(theirs := torch.empty_like(t) if kept is None else kept, t)
@@ -255,6 +281,9 @@ def _reduce_rows(parts: Tensor, op: Op | None, *, out: Tensor) -> None:
     Elementwise steps in a fixed order round alike on every rank, whereas the order of ``sum(dim=0)`` depends on the
     hardware.
     """
+    if op in (ReduceOp.MAX, ReduceOp.MIN) and not parts.is_cpu:  # These are exact in any order, and take one kernel.
+        (torch.amax if op is ReduceOp.MAX else torch.amin)(parts, 0, out=out)
+        return
     if len(parts) > 1 and parts.dtype in _HALVES and op not in (ReduceOp.MAX, ReduceOp.MIN):
         width = max(_WIDENED_ELEMENTS * torch.get_num_threads() // len(parts), 1)
         if parts.is_cpu and len(out) > width:

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from commlayer.backend import DTYPES
+from commlayer import compat
 from commlayer.core.call import Route
-from commlayer.core.operands import Operand, operand
+from commlayer.core.operands import ALL_DTYPES, Operand, operand
 from commlayer.core.transport import Transport
 from commlayer.errors import MismatchError
 
@@ -83,7 +82,7 @@ def all_reduce_sparse(transport: Transport, t: Tensor) -> None:
     mine = t.detach().coalesce()
     parts = operand(mine.indices().T), operand(mine.values())
     indices, values = (all_gather(transport, part)(part).run(part).tensor for part in parts)
-    joined = torch.sparse_coo_tensor(indices.T, values, t.shape, device=t.device, check_invariants=False)
+    joined = compat.sparse_tensor(indices.T, values, t.shape)
     t.detach_().copy_(joined.coalesce())
 
 
@@ -134,13 +133,13 @@ def _after_counts(
 
 def header(x: Operand, rows: int) -> list[int]:
     """Send the dtype and row width with the row count, so that ranks which disagree raise instead of overrunning."""
-    return [rows, DTYPES.index(x.dtype), math.prod(x.shape[1:])]
+    return [rows, ALL_DTYPES.index(x.dtype), math.prod(x.shape[1:])]
 
 
 def rows_in(headers: list[list[int]], call: str) -> list[int]:
     for rank, theirs in enumerate(headers):
         if theirs[1:] != headers[0][1:]:
-            first, other = (f"{width} x {DTYPES[dtype]}" for _, dtype, width in (headers[0], theirs))
+            first, other = (f"{width} x {ALL_DTYPES[dtype]}" for _, dtype, width in (headers[0], theirs))
             raise MismatchError(
                 f"{call} differs between ranks: a row is {first} on rank 0 and {other} on rank {rank}. "
                 "Only the number of rows may differ; give a rank without rows the shape [0, ...]."

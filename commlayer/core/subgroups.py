@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Sequence
 
-from commlayer.backend import Backend
+import torch
+
+from commlayer.backend import Backend, Group
 from commlayer.core import registry
-from commlayer.core.operands import Operand
-from commlayer.core.transport import Transport
 
 
 def connect(parent: Backend, parent_name: str, ranks: Sequence[int], name: str) -> tuple[Backend, str]:
@@ -17,6 +16,21 @@ def connect(parent: Backend, parent_name: str, ranks: Sequence[int], name: str) 
     if parent.defines("subgroup"):
         return parent.subgroup(ranks, name), parent_name
     return _on_default_backend(parent, ranks, name)
+
+
+def link(parent: Backend, parent_name: str, ranks: Sequence[int], name: str) -> tuple[Backend, str]:
+    """Like `connect`, but the adapter has ``send`` and ``recv``."""
+    return (
+        connect(parent, parent_name, ranks, name)
+        if parent.defines("send")
+        else _on_default_backend(parent, ranks, name)
+    )
+
+
+def on_cpu(parent: Backend, name: str) -> tuple[Backend, str]:
+    """Connect all of a group's ranks on the CPU's default backend."""
+    group = parent.group.subgroup(range(parent.group.world_size), name)
+    return _default_for(dataclasses.replace(group, device=torch.device("cpu"), all_on_gpus=False))
 
 
 def duplicate(parent: Backend, name: str) -> Backend:
@@ -28,32 +42,11 @@ def duplicate(parent: Backend, name: str) -> Backend:
 
 
 def _on_default_backend(parent: Backend, ranks: Sequence[int], name: str) -> tuple[Backend, str]:
-    default = registry.DEFAULTS[parent.group.device.type]
+    return _default_for(parent.group.subgroup(ranks, name))
+
+
+def _default_for(group: Group) -> tuple[Backend, str]:
+    default = registry.DEFAULTS[group.device.type]
     adapter = registry.load_usable(default)
     options = {key: option.default for key, option in adapter.options.items()}
-    return adapter(dataclasses.replace(parent.group.subgroup(ranks, name), options=options)), default
-
-
-class Links:
-    """Runs ``send`` and ``recv``. If the adapter has none, two ranks connect on the default backend at first use."""
-
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self._native = transport.adapter.defines("send")
-        self._pairs: dict[int, Transport] = {}
-        self._locks = {} if self._native else {peer: threading.Lock() for peer in range(transport.world_size)}
-
-    def run(self, primitive: str, x: Operand, peer: int) -> None:
-        if self._native:
-            self._transport.run(primitive, (x,), (peer,))
-            return
-        pair = sorted((self._transport.rank, peer))
-        with self._locks[peer]:
-            if peer not in self._pairs:
-                backend, _ = _on_default_backend(self._transport.adapter, pair, f"pair-{pair[0]}-{pair[1]}")
-                self._pairs[peer] = Transport(backend)
-        self._pairs[peer].run(primitive, (x,), (pair.index(peer),))
-
-    def close(self) -> None:
-        while self._pairs:
-            self._pairs.popitem()[1].close()
+    return adapter(dataclasses.replace(group, options=options)), default

@@ -47,6 +47,13 @@ def many(context: Any, name: str, tensors: Any, async_op: bool, **arguments: Any
     return Finished(result) if async_op else result
 
 
+def message(context: Any, name: str, written: Any, async_op: bool, **arguments: Any) -> Any:
+    """An async message runs between two graphs. If it ended before the graph went on, a ring would deadlock."""
+    if async_op:
+        return _eagerly(context.name, name, {**arguments, "async_op": True})
+    return through_op(context, name, written, **arguments)
+
+
 def through_op(context: Any, name: str, written: Any, **arguments: Any) -> Any:
     """Call a custom op with ``arguments``, in its schema's order, and copy the result to ``written`` if given."""
     dynamo.give_up_on_checkpoint()

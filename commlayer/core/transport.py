@@ -1,7 +1,4 @@
-"""Connects a route to the caller's tensors, and stages those that the library cannot use directly.
-
-To stage a tensor is to copy it into a contiguous buffer on a device that the library can reach, and back.
-"""
+"""Connects a route to the caller's tensors, through staging where the library cannot use them directly."""
 
 from __future__ import annotations
 
@@ -13,8 +10,10 @@ import torch
 from torch import Tensor
 
 from commlayer.backend import Backend, Pending
+from commlayer.core import staging
 from commlayer.core.arguments import Op
 from commlayer.core.call import Route
+from commlayer.core.images import Image
 from commlayer.core.operands import Operand, operand, overlap, plain_alias
 from commlayer.core.routes import Function, Request, Routes
 
@@ -37,6 +36,8 @@ class Transport:
         #: The device for commlayer's own buffers, and for staging tensors that the library cannot reach.
         self.device = _CPU if adapter.reaches(_CPU) else adapter.group.device
         self._routes = Routes(adapter)
+        self.enqueues = self._routes.enqueues
+        self._uses_chunks = adapter.group.all_on_gpus and not adapter.reaches(adapter.group.device)
         self._route_cache: dict[object, Any] = {}
 
     def route_chooser(
@@ -117,14 +118,24 @@ class Transport:
         # Skip a call on empty tensors. all_to_all cannot be skipped, since the other ranks may have data to exchange.
         if not (result.nbytes or source.nbytes or primitive == "all_to_all" or self.adapter.compares_calls):
             return Route(lambda *_: None)
-        device = source.device if self.adapter.reaches(source.device) else self.device
-        lengths = tuple([x.shape.numel() for x in tensors])
-        use_bind = is_repeated and device.type == "cpu"
-        step = self._routes.choose(Request(primitive, result.dtype, lengths, arguments, op, use_bind))
-        run = self._routes.blocking(step)
+        nbytes, (reads, writes) = max(result.nbytes, source.nbytes), self.access(primitive, arguments)
+        # An image and the chunks are made on the tensor's own device, and then take a route of their own.
+        device, launch, by_address = source.device, None, False
+        if nbytes and (image := self._routes.image(primitive, result.dtype, nbytes, op)):
+            run = self._through_image(image, primitive, arguments, op, is_repeated=is_repeated)
+        elif self._uses_chunks and primitive in staging.CHUNKED and nbytes > staging.CHUNK_BYTES:
+            run = staging.in_chunks(reads, writes, lambda *chunks: self.run(primitive, chunks, arguments, op))
+        else:
+            device = source.device if self.adapter.reaches(source.device) else self.device
+            lengths = tuple([x.shape.numel() for x in tensors])
+            dtype = result.tensor.dtype if isinstance(result, Operand) else result.dtype
+            use_bind = is_repeated and (device.type == "cpu" or self.enqueues)
+            step = self._routes.choose(Request(primitive, dtype, lengths, arguments, op, use_bind))
+            run, by_address = self._routes.blocking(step), step.by_address
+            launch = step.function if self.adapter.asynchronous and step.native else None
 
         if isinstance(result, Tensor) and result.device == device == source.device:
-            if step.by_address:
+            if by_address:
                 return Route(run)
         else:
             operands = [operand(x) for x in tensors]
@@ -132,31 +143,25 @@ class Transport:
             if len(operands) == 2 and overlap(*operands):
                 needs_copy[1] = True  # Copy the input, so that writing the result cannot change it.
             if any(needs_copy):
-                return Route(_staging(device, needs_copy, *self.access(primitive, arguments), run))
-        can_launch = self.adapter.asynchronous and step.native
-        return Route(_flattening(run), _flattening(step.function) if can_launch else None)
+                return Route(staging.whole(device, needs_copy, reads, writes, run))
+        return Route(_flattening(run), launch and _flattening(launch))
 
+    def _through_image(
+        self, image: Image, primitive: str, arguments: tuple[Any, ...], op: Op | None, *, is_repeated: bool
+    ) -> Function:
+        writes, route = self.access(primitive, arguments)[1], None
 
-def _staging(device: torch.device, needs_copy: list[bool], reads: bool, writes: bool, function: Function) -> Function:
-    def buffer(x: Operand) -> Tensor:
-        # torch's allocator caches pinned memory, so this is cheap.
-        is_pinned = bool(x.nbytes) and x.device.type == "cuda" and device == _CPU
-        return torch.empty(x.shape.numel(), dtype=x.dtype, device=device, pin_memory=is_pinned)
+        def run(*flat: Tensor) -> None:
+            nonlocal route
+            is_in_place = primitive == "all_reduce" and flat[0].element_size() == image.carrier.itemsize
+            images = [t.view(image.carrier) if is_in_place else torch.empty_like(t, dtype=image.carrier) for t in flat]
+            route = route or self._build_route(primitive, tuple(images), arguments, op, is_repeated=is_repeated)
+            image.encode(flat[-1], images[-1])
+            route.run(*images)
+            if writes:
+                image.decode(images[0], flat[0])
 
-    def run(*given: Any) -> None:
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                run(*given)
-            return
-        operands = [operand(x) for x in given]
-        flat: list[Any] = [buffer(x) if copy else x.flat for x, copy in zip(operands, needs_copy, strict=True)]
-        if reads and needs_copy[-1]:
-            operands[-1].read_into(flat[-1])
-        function(*flat)
-        if writes and needs_copy[0]:
-            operands[0].write_from(flat[0])
-
-    return run
+        return run
 
 
 def _flattening(function: Function) -> Function:

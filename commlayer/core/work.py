@@ -6,13 +6,14 @@ import collections
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from commlayer import compat, dynamo
 from commlayer.backend import Pending
+from commlayer.core import streams
 from commlayer.core.operands import unwrap_result
 
 T = TypeVar("T")
@@ -28,6 +29,8 @@ class Work(Generic[T]):
     error: BaseException | None = None
     #: Whether a caller has asked for the outcome, and so has seen any error.
     was_seen = False
+    #: Whether the result may hold GPU memory that another stream has allocated.
+    allocates = False
     _is_done = False
     _value: Any = None
 
@@ -55,7 +58,9 @@ class Work(Generic[T]):
         self.was_seen = True
         if self.error is not None:
             raise self.error
-        result: T = unwrap_result(self._value, from_another_stream=True)
+        if self.allocates:
+            streams.adopt(self._value)
+        result: T = unwrap_result(self._value)
         return result
 
     def is_completed(self) -> bool:
@@ -116,23 +121,32 @@ class Finished(Work[T]):
         return result
 
 
-class OnSideStream(NamedTuple):
-    """A `Pending` for work that is enqueued on a side stream."""
+class Enqueued(Work[T]):
+    """The handle of a call that the caller's thread has enqueued on a lane. `wait` does not block the host."""
 
-    gpu: torch.device
-    event: Any
+    allocates = _is_done = True
 
-    def wait(self) -> None:
-        torch.cuda.current_stream(self.gpu).wait_event(self.event)
+    def __init__(self, lane: streams.Lane, flight: streams.Flight, value: T | Exception) -> None:
+        self._lane, self._flight, self.progress = lane, flight, lambda _: lane.join(flight)
+        self.error, self._value = (value, None) if isinstance(value, Exception) else (None, value)
 
     def is_completed(self) -> bool:
-        return bool(self.event.query())
+        return self._flight.is_captured or bool(self._flight.done.query())
+
+    def join(self, seconds: float = -1) -> bool:
+        return True
+
+    def then(self, callback: Callable[[], object]) -> None:
+        """Run ``callback`` now, on the lane. A CUDA future that it completes then orders its readers after the call."""
+        self.was_seen = True
+        with self._lane.stream():
+            callback()
 
 
 class WorkQueue:
     """Runs functions in order, on a background thread.
 
-    A caller who waits for one that has not begun runs it instead.
+    A caller who waits for one that has not begun runs it instead. Their GPU work goes on `lane`.
     """
 
     def __init__(self, on_error: Callable[[Work[Any]], object] = lambda work: None) -> None:
@@ -146,17 +160,26 @@ class WorkQueue:
         # Not a SimpleQueue: its `get` blocks for ever if a short timeout has expired before the wait begins.
         self._wakeups: queue.Queue[bool] = queue.Queue()
         self._thread: threading.Thread | None = None
-        self._streams: dict[torch.device, Any] = {}
+        self.lane = streams.Lane()
         self._caller_ran_calls = self._is_polling = False
 
-    def submit(self, function: Callable[..., T], arguments: tuple[Any, ...], gpus: Iterable[torch.device]) -> Work[T]:
-        """Queue a function. It runs after the work that is now enqueued on the current streams of ``gpus``."""
+    def submit(self, function: Callable[..., T], arguments: tuple[Any, ...], ready: streams.Mark) -> Work[T]:
+        """Queue a function, to run after the GPU work that is marked."""
         work: Work[T] = Work(self._run_on_caller)
-        self.last = work
-        ready = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus} if gpus else None
+        self.last, work.allocates = work, bool(ready)
         self._tasks.append((work, function, arguments, ready))
         if not self._is_polling:
             self.wake()
+        return work
+
+    def enqueue(self, gpu: torch.device, function: Callable[..., T], arguments: tuple[Any, ...]) -> Work[T]:
+        """Run a function that only enqueues GPU work now, on the lane. The queue must be idle."""
+        value, flight = self.lane.enqueue(gpu, function, arguments)
+        work = Enqueued(self.lane, flight, value)
+        if work.error is not None:
+            if flight.is_captured:  # The graph would lack the call.
+                work.wait()
+            self._on_error(work)
         return work
 
     def wake(self) -> None:
@@ -197,7 +220,7 @@ class WorkQueue:
             # Wait for the callbacks too. Then the last call can be dropped, which frees its tensors.
             self._run_lock.acquire()
         try:
-            while not work.is_completed() and self._tasks[0][-1] is None:
+            while not work.is_completed() and not self._tasks[0][-1]:
                 self._caller_ran_calls = True
                 if not isinstance(error := self._run_next(), Exception | None):
                     raise error  # Ctrl-C must reach the caller, even if it interrupted an earlier call than ``work``.
@@ -223,7 +246,7 @@ class WorkQueue:
         value = error = None
         self.runner = threading.get_ident()
         try:
-            value = function(*arguments) if ready is None else self._on_streams(ready, function, arguments)
+            value = self.lane.run_after(ready, function, *arguments) if ready else function(*arguments)
         except BaseException as raised:
             error = raised
             self._on_error(work)
@@ -232,16 +255,3 @@ class WorkQueue:
         finally:
             self.runner = None
         return error
-
-    def _on_streams(self, ready: dict[torch.device, Any], function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        with contextlib.ExitStack() as stack:
-            for gpu, event in ready.items():
-                # A new thread starts on GPU 0, and would otherwise return to it and allocate memory there.
-                torch.cuda.set_device(gpu)
-                if gpu not in self._streams:
-                    self._streams[gpu] = torch.cuda.Stream(gpu)
-                self._streams[gpu].wait_event(event)
-                stack.enter_context(torch.cuda.stream(self._streams[gpu]))
-                # Synchronise, so that a finished call's inputs are safe to free.
-                stack.callback(self._streams[gpu].synchronize)
-            return function(*arguments)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlayer import dynamo
+from commlayer import compat, dynamo
 from commlayer.backend import ReduceOp
 from commlayer.core.arguments import ArgumentChecker, Op
 from commlayer.core.communicator import Communicator
@@ -92,7 +92,7 @@ def sparse_allreduce_async(
 
     def result() -> Tensor:
         total = values.wait() if divisor == 1 else values.wait() / divisor
-        return torch.sparse_coo_tensor(indices.wait().T, total, tensor.shape, check_invariants=False)
+        return compat.sparse_tensor(indices.wait().T, total, tensor.shape)
 
     return result
 

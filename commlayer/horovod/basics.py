@@ -13,7 +13,7 @@ from commlayer.core import world
 from commlayer.core.communicator import Communicator
 from commlayer.errors import ConfigError, UnsupportedError
 from commlayer.horovod.matching import Matcher
-from commlayer.launch import startup
+from commlayer.launch import script_gpu, startup
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
@@ -32,7 +32,11 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     if comm not in (None, []) or process_sets:
         _no_process_sets()
     if not is_initialized():
-        opened = None if world.is_open() else startup.open_world({})
+        opened = None
+        if not world.is_open():
+            with script_gpu.chosen() as gpu:
+                opened = startup.open_world({}, gpu=gpu)
+            script_gpu.check_at_first_step(opened, carries_its_calls=True)
         _matcher = Matcher(world.current())
         _owned = opened or _matcher.comm
 

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from commlayer import dynamo
+from commlayer.core import streams
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
@@ -46,8 +46,8 @@ class Request:
     everyone: list[Any] = field(init=False)
     handle: Work[Any] = field(init=False)
     made_at: float = field(default_factory=time.monotonic)
-    #: For each GPU that holds a tensor: the caller's stream, and an event after which the tensors are ready.
-    streams: dict[torch.device, tuple[Any, Any]] = field(init=False)
+    #: The caller's GPU work, after which the tensors are ready.
+    ready: streams.Mark = field(init=False)
 
 
 class _Announcement(NamedTuple):
@@ -63,7 +63,10 @@ class Matcher:
         #: A duplicate communicator, so that the program may use the world's own at the same time.
         self.comm = Communicator.over(world.context.duplicate(f"horovod-{next(_starts)}"))
         self.is_closed = self._is_serving = self._is_awaited = False
-        self._executor = self.comm.context.executor
+        # The rounds stay on the host. On a GPU, a round that waits for a late rank would hold up cuda.synchronize().
+        context, on_host = self.comm.context, self.comm.context.on_host("rounds")
+        self._rounds = self.comm if on_host is context else Communicator.over(on_host)
+        self._executor, self._lane = on_host.executor, streams.Lane()
         self._changed = threading.Condition()
         self._pending: dict[str, Request] = {}
         self._unannounced: dict[str, tuple[str, Any]] = {}
@@ -76,17 +79,17 @@ class Matcher:
     def submit(self, request: Request, name: str | None) -> Work[Any]:
         """Add a call, and return its handle. Calls without a name are matched in the order in which they are made."""
         self._executor.require_open(request.kind)
-        streams = {t.device: torch.cuda.current_stream(t.device) for t in request.tensors if t.is_cuda}
-        request.streams = {gpu: (stream, stream.record_event()) for gpu, stream in streams.items()}
+        request.ready = self.comm.context.executor.mark(request.kind, request.tensors)
         with self._changed:
             self._unnamed[request.kind] += name is None
             key = f"{request.kind} " + (f"number {self._unnamed[request.kind]}" if name is None else repr(name))
             if key in self._pending:
                 raise ValueError(f"{key} is still under way. Synchronize it first, or give this call another name.")
             self._pending[key], request.handle = request, Work(self._wake_matcher)
+            request.handle.allocates = bool(request.ready)
             self._unannounced[key] = ", ".join([request.layout, *map(str, request.options)]), request.info
             if not self._is_serving:
-                self._executor.submit(request.kind, self._serve, (), ())
+                self._executor.submit(request.kind, self._serve, ())
                 self._is_serving = True
         return request.handle
 
@@ -98,7 +101,7 @@ class Matcher:
     def _serve(self) -> None:
         try:
             while (mine := self._announcement()) is not None:
-                everyone = self.comm.all_gather_object(mine)
+                everyone = self._rounds.all_gather_object(mine)
                 self._run(self._completed(everyone))
                 self._fail_stuck_calls(everyone)
         except Exception as error:
@@ -143,16 +146,10 @@ class Matcher:
             batches[self._pending[name].run, self._pending[name].options].append(name)
         for (run, _), batch in batches.items():
             requests = [self._pending[name] for name in batch]
-            for gpu, (_, event) in (item for request in requests for item in request.streams.items()):
-                torch.cuda.current_stream(gpu).wait_event(event)
-            results = run(self.comm, requests)
-            for gpu in {gpu for request in requests for gpu in request.streams}:
-                torch.cuda.current_stream(gpu).synchronize()
-            for name, request, result in zip(batch, requests, results, strict=True):
-                for t in (result if isinstance(result, tuple) else (result,)) if request.streams else ():
-                    # This thread's stream may have allocated the tensor, and must not reuse its memory early.
-                    if t.is_cuda:
-                        t.record_stream(request.streams[t.device][0])
+            results = self._lane.run_after(
+                [event for each in requests for event in each.ready], run, self.comm, requests
+            )
+            for name, result in zip(batch, results, strict=True):
                 self._finish(name, result)
 
     def _fail_stuck_calls(self, everyone: list[_Announcement]) -> None:

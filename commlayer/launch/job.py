@@ -31,7 +31,10 @@ _POLL_SECONDS = 0.02
 _SETTLE_SECONDS = 2.0
 #: How long ranks get to end after a signal before they are killed. SIGTERM leaves time to save a checkpoint.
 GRACE_SECONDS = {signal.SIGINT: 10.0, signal.SIGTERM: 30.0}
-_WHY_ABORTED = ". A library may abort when the ranks' tensors differ in size: COMMLAYER_CHECK=true shows where"
+_WHY_ABORTED = (
+    ". A library may abort after a timeout, which is then reported above, or when the ranks' tensors differ in size: "
+    "COMMLAYER_CHECK=true shows where"
+)
 
 
 class Failure(NamedTuple):

@@ -21,7 +21,7 @@ from commlayer.core.communicator import Communicator
 from commlayer.core.settings import TRAINING_OPTIONS, Settings, load_settings
 from commlayer.environment import loopback_interface, register_torch_backend, unlink_mpich_segments
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
-from commlayer.launch import frameworks, launchers, rendezvous, shutdown
+from commlayer.launch import frameworks, launchers, rendezvous, script_gpu, shutdown
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch
@@ -71,14 +71,15 @@ def open_world(
     init_method: str | None = None,
     *,
     for_torch: bool = False,
+    gpu: int | None = None,
 ) -> Communicator:
     """Like `init`, but leave torch.distributed alone.
 
-    With ``for_torch``, the world closes with torch's default group.
+    With ``for_torch``, the world closes with torch's default group. ``gpu`` is the one that the script has chosen.
     """
     chosen = load_settings(settings, config)
     launch = rendezvous.place(rank, world_size, init_method)
-    return _open(chosen, launch, functools.partial(rendezvous.meet, launch, init_method), for_torch=for_torch)
+    return _open(chosen, launch, functools.partial(rendezvous.meet, launch, init_method), gpu, for_torch=for_torch)
 
 
 def init_for_torch(original: Callable[..., None], asked: str, arguments: dict[str, Any]) -> None:
@@ -87,17 +88,22 @@ def init_for_torch(original: Callable[..., None], asked: str, arguments: dict[st
     if bridge.is_registering() or dist.is_initialized():
         original(**arguments)
         return
-    init_method, timeout = arguments.get("init_method"), arguments.get("timeout")
+    init_method, timeout, device_id = (arguments.get(name) for name in ("init_method", "timeout", "device_id"))
+    if (index := script_gpu.index_of(device_id)) is not None and torch.cuda.is_available():
+        torch.cuda.set_device(index)
     if arguments.get("store") is not None or "?" in (init_method or "") or world.is_open():
         register_torch_backend(create_torch_group)
-        original(**arguments | {"backend": "commlayer", "pg_options": None})
+        original(**arguments | {"backend": "commlayer", "pg_options": None, "device_id": None})
         return
     rank, size = (None if arguments.get(name, -1) == -1 else arguments[name] for name in ("rank", "world_size"))
-    comm = open_world({"timeout": timeout}, None, rank, size, init_method, for_torch=True)
-    # A library's own group takes tensors on one device only. The program may pass others, so use the bridge.
-    _start_torch_distributed(
-        comm, over_bridge=comm.device.type != "cpu" and asked != comm.context.adapter.torch_backend
-    )
+    with script_gpu.chosen() as gpu:
+        comm = open_world(
+            {"timeout": timeout}, None, rank, size, init_method, for_torch=True, gpu=gpu if index is None else index
+        )
+        # A library's own group takes tensors on one device only. The program may pass others, so use the bridge.
+        over_bridge = comm.device.type != "cpu" and asked != comm.context.adapter.torch_backend
+        _start_torch_distributed(comm, over_bridge=over_bridge)
+    script_gpu.check_at_first_step(comm, carries_its_calls=dist.get_backend() == bridge.NAME)
 
 
 def _start_torch_distributed(comm: Communicator, *, over_bridge: bool) -> None:
@@ -118,11 +124,19 @@ def _open_for_torch(request: Any) -> Communicator:
     """Open the world that ``init_process_group("commlayer")`` asks for, with the usual settings."""
     launch = rendezvous.given_place(request.group_rank, request.group_size)
     meet = functools.partial(rendezvous.meet_at, launch, request.store)
-    return _open(load_settings({"timeout": bridge.own_timeout(request)}), launch, meet, for_torch=True)
+    with script_gpu.chosen() as gpu:
+        comm = _open(load_settings({"timeout": bridge.own_timeout(request)}), launch, meet, gpu, for_torch=True)
+    script_gpu.check_at_first_step(comm, carries_its_calls=True)
+    return comm
 
 
 def _open(
-    settings: Settings, launch: Launch, meet: Callable[[timedelta, str], rendezvous.Meeting], *, for_torch: bool
+    settings: Settings,
+    launch: Launch,
+    meet: Callable[[timedelta, str], rendezvous.Meeting],
+    gpu: int | None,
+    *,
+    for_torch: bool,
 ) -> Communicator:
     launchers.report_start()
     name, adapter, device_type = choose_backend(settings)
@@ -132,7 +146,7 @@ def _open(
     frameworks.install()
     if device_type == "cuda" and launch.local_rank is not None:
         # Set the device first: the rendezvous may start MPI, and a CUDA-aware MPI binds to the current GPU.
-        torch.cuda.set_device(choose_gpu(launch.local_rank, settings))
+        torch.cuda.set_device(choose_gpu(launch.local_rank, settings, gpu))
     # Compare the settings that decide which library calls a rank makes, since each host may have its own file.
     training = {key: settings[key] for key, option in TRAINING_OPTIONS.items() if settings[key] != option.default}
     shared = {"backend": name, "check": settings["check"], **training}
@@ -151,7 +165,7 @@ def _open(
             local_rank=meeting.local_rank,
             local_world_size=meeting.local_world_size,
             one_host=meeting.local_world_size == meeting.world_size,
-            device=_take_device(device_type, meeting, settings),
+            device=_take_device(device_type, meeting, settings, gpu),
             store=meeting.store,
             timeout=timeout,
             options=settings.options_of(name),
@@ -159,6 +173,7 @@ def _open(
             address=LOOPBACK if members is None else members.address,
             interface=loopback_interface() if members is None else members.interface,
             host_ids=() if members is None else members.host_ids,
+            all_on_gpus=_are_all_on_gpus(device_type, meeting),
         )
         comm = Communicator(_connect(adapter, name, group, watchdog), name, check=settings["check"], watchdog=watchdog)
         comm.context.after_close.enter_context(undo.pop_all())
@@ -192,8 +207,24 @@ def choose_backend(settings: Settings) -> tuple[str, type[Backend], str]:
     return name, adapter, device
 
 
-def choose_gpu(local_rank: int, settings: Settings) -> torch.device:
-    return torch.device("cuda", device_index(local_rank, torch.cuda.device_count(), settings["devices"]))
+def choose_gpu(local_rank: int, settings: Settings, scripts: int | None = None) -> torch.device:
+    """``scripts`` is the GPU that the script has chosen by itself."""
+    if scripts is not None and settings["devices"] is None:
+        return torch.device("cuda", scripts)
+    index = device_index(local_rank, torch.cuda.device_count(), settings["devices"])
+    if scripts not in (None, index):
+        raise ConfigError(
+            f"The script has chosen GPU {scripts} for local rank {local_rank}, but the devices setting "
+            f"({settings.entries['devices'].source}) gives it GPU {index}. Remove the setting, or make the two agree."
+        )
+    return torch.device("cuda", index)
+
+
+def _are_all_on_gpus(device_type: str, meeting: rendezvous.Meeting) -> bool:
+    """Ranks choose their routes by this, so all must get the same answer."""
+    meeting.store.set(f"device/{meeting.rank}", device_type)
+    keys = [f"device/{rank}" for rank in range(meeting.world_size)]
+    return device_type == "cuda" and set(meeting.store.multi_get(keys)) == {b"cuda"}
 
 
 def _write_whole_lines() -> None:
@@ -203,13 +234,13 @@ def _write_whole_lines() -> None:
             stream.reconfigure(line_buffering=True, write_through=False)
 
 
-def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settings) -> torch.device:
+def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settings, gpu: int | None) -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")
-    device = choose_gpu(meeting.local_rank, settings)
+    device = choose_gpu(meeting.local_rank, settings, gpu)
     # A rank that sees one GPU cannot tell whether it shares it, so compare UUIDs.
     uuid = torch.cuda.get_device_properties(device).uuid
-    if settings["devices"] is None and meeting.store.add(f"gpu/{uuid}", 1) > 1:
+    if gpu is None and settings["devices"] is None and meeting.store.add(f"gpu/{uuid}", 1) > 1:
         raise LaunchError(
             f"Rank {meeting.rank} would share its GPU with another rank. Start fewer ranks, or allow it with "
             f"devices = {[0] * meeting.local_world_size} on a backend that can share one; NCCL cannot."

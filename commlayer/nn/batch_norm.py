@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from commlayer import dynamo
-from commlayer.core import world
+from commlayer import compat, dynamo
+from commlayer.core import streams, world
 from commlayer.core.communicator import Communicator
 from commlayer.nn import traced
+from commlayer.nn.linear_maps import joins_backward
 
 
 class Ranks(Protocol):
@@ -155,14 +156,16 @@ class SyncBatchNorm(_BatchNorm):
 
 @dynamo.traced_as(traced.refuse)
 def _refuse(condition: Tensor, message: str) -> None:
-    if condition:
+    if streams.is_capturing():
+        compat.assert_on_gpu(~condition, message)
+    elif condition:
         raise ValueError(message)
 
 
 @dynamo.traced_as(traced.joining)
-def _joining(t: Tensor, any_needs_grad: Tensor, _call: str) -> Tensor:
+def _joining(t: Tensor, any_needs_grad: Tensor, call: str) -> Tensor:
     """Make a placeholder require a gradient if any rank's input does, so that its rank joins the backward pass."""
-    return t.detach().requires_grad_() if any_needs_grad else t
+    return t.detach().requires_grad_() if joins_backward(t, any_needs_grad, call) else t
 
 
 def _precise(x: Tensor) -> Tensor:

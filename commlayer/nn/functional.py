@@ -19,7 +19,7 @@ from commlayer import dynamo
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.nn import traced
-from commlayer.nn.linear_maps import Linear, any_of
+from commlayer.nn.linear_maps import Linear, any_of, joins_backward
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
 
@@ -67,11 +67,11 @@ def _differentiable(comm: Communicator, t: Tensor, linear: Linear) -> Tensor:
     return _joined(t, any_needs_grad, comm, linear, t.shape, False)
 
 
-def _joined(t: Tensor, any_needs_grad: Any, *arguments: Any) -> Tensor:
-    # Test any_needs_grad last: reading it synchronises with the GPU, which a rank that needs a gradient can avoid.
-    if torch.is_grad_enabled() and not t.requires_grad and any_needs_grad:
+def _joined(t: Tensor, any_needs_grad: Any, comm: Communicator, linear: Linear, *arguments: Any) -> Tensor:
+    # Ask the other ranks last: reading their flag synchronises with the GPU, which a rank that needs a gradient avoids.
+    if torch.is_grad_enabled() and not t.requires_grad and joins_backward(t, any_needs_grad, linear.call):
         t = t.detach().requires_grad_()
-    result: Tensor = _Map.apply(t, *arguments)  # type: ignore[no-untyped-call]
+    result: Tensor = _Map.apply(t, comm, linear, *arguments)  # type: ignore[no-untyped-call]
     return result
 
 

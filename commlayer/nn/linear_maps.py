@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from commlayer import compat
 from commlayer.backend import ReduceOp
-from commlayer.core import rows
+from commlayer.core import rows, streams
 from commlayer.core.arguments import even_splits
 from commlayer.core.communicator import Communicator
 
@@ -87,6 +88,28 @@ class Linear(NamedTuple):
 
 def has_gradients(t: Tensor) -> bool:
     return t.is_floating_point() or t.is_complex()
+
+
+def joins_backward(t: Tensor, any_needs_grad: Any, call: str) -> bool:
+    """Return whether a rank whose input needs no gradient must join the other ranks' backward pass.
+
+    A CUDA graph is captured with a backward pass or without, and the host cannot read the flag meanwhile. So as under
+    torch.compile, only an empty input or a broadcast's joins. The graph checks that the other ranks agree.
+    """
+    if not isinstance(any_needs_grad, Tensor) or not streams.is_capturing():
+        return bool(any_needs_grad)
+    if call == "broadcast":
+        return True
+    joins = t.numel() == 0
+    problem = (
+        "no rank's input needs a gradient, but a captured rank with an empty input joins the backward pass. Capture "
+        "the call under torch.no_grad()."
+        if joins
+        else "another rank's input needs a gradient and this one's does not, so this rank's CUDA graph would not join "
+        "the backward pass. Call requires_grad_() on the input before the capture."
+    )
+    compat.assert_on_gpu(any_needs_grad == joins, f"{call}: {problem}")
+    return joins
 
 
 def any_of(comm: Communicator, like: Tensor, flag: bool) -> Tensor:

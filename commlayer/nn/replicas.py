@@ -109,4 +109,4 @@ def _zeros(parameter: Tensor, form: int) -> Tensor:
     if form == _DENSE:
         return torch.zeros_like(parameter)
     indices, values = parameter.new_empty((form, 0), dtype=torch.int64), parameter.new_empty(0, *parameter.shape[form:])
-    return torch.sparse_coo_tensor(indices, values, parameter.shape, device=parameter.device, check_invariants=False)
+    return compat.sparse_tensor(indices, values, parameter.shape)

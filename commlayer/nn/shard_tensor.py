@@ -44,7 +44,8 @@ class ShardTensor(Tensor):
         is_copy = name in _COPIES and isinstance(args[0], cls)
         # torch 2.8's async_save copies each tensor into a plain one, which would then pass for a replica.
         if name == "copy_" and type(args[0]) is Tensor and sys._getframe(1).f_code.co_name == "_iterate_state_dict":
-            args[0].__class__, args[0].place = cls, args[1].place
+            args[0].__class__ = cls
+            vars(args[0]).update(place=args[1].place)
         with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             if not is_copy:
                 return function(*args, **kwargs or {})

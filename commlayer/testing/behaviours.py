@@ -56,6 +56,72 @@ def infinities_survive_max_and_min(comm: Communicator) -> None:
         assert t.tolist() == [pick(column) for column in zip(*rows, strict=True)], f"{op} of {dtype}: {t}"
 
 
+def a_large_max_is_exact_and_spreads_either_nan(comm: Communicator) -> None:
+    """Large tensors take another route, on the values' bits."""
+    for dtype, op in itertools.product(_FLOATS, ("max", "min")):
+        limits, size = torch.finfo(dtype), comm.world_size
+        odd = [math.nan, -math.nan, math.inf, -math.inf, limits.max, limits.min, limits.tiny / 2, -limits.tiny / 2]
+        inputs = [values(Case("all_reduce", dtype), rank, (270_000 // dtype.itemsize,)) for rank in range(size)]
+        for rank, t in enumerate(inputs):
+            t[rank * len(odd) :][: len(odd)] = torch.tensor(odd, dtype=dtype)
+        expected, mine = reduced(inputs, op), inputs[comm.rank].to(comm.device)
+        results = comm.reduce_scatter(mine, op), comm.reduce(mine.clone(), 0, op), comm.all_reduce(mine.clone(), op)
+        wanted = expected.tensor_split(size)[comm.rank], inputs[comm.rank] if comm.rank else expected, expected
+        torch.testing.assert_close([t.cpu() for t in results], list(wanted), rtol=0, atol=0, equal_nan=True)
+
+
+def unsigned_integers_reduce(comm: Communicator) -> None:
+    folds = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+    for name, (op, fold) in itertools.product(("uint16", "uint32", "uint64"), folds.items()):
+        rows = np.random.default_rng(0).integers(np.iinfo(name).max, size=(comm.world_size, 12), dtype=name)
+        expected, mine = fold.reduce(rows, dtype=name), rows[comm.rank]
+        assert comm.all_reduce(mine[::-1].copy()[::-1], op).tolist() == expected.tolist(), (name, op)
+        share = comm.reduce_scatter(torch.from_numpy(mine).to(comm.device), op)
+        assert share.dtype is getattr(torch, name)
+        assert share.tolist() == np.array_split(expected, comm.world_size)[comm.rank].tolist(), (name, op)
+
+
+def every_plain_dtype_moves(comm: Communicator) -> None:
+    size = comm.world_size
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint32):
+        rows = torch.arange(size * 16, dtype=torch.uint8, device=comm.device).view(size, 16)
+        joined = comm.all_gather(rows[comm.rank, None].view(dtype), uneven=True)
+        assert joined.dtype is dtype
+        assert torch.equal(joined.view(torch.uint8), rows), dtype
+        copies = comm.broadcast_many([rows[comm.rank].clone().view(dtype) for _ in range(2)], size - 1)
+        assert all(torch.equal(t.view(torch.uint8), rows[-1]) for t in copies), dtype
+    records = np.array([(rank, rank / 3, "é" * rank) for rank in range(2 * size)], "u1, >f8, U3")
+    for array in (records, records["f2"], np.arange(2 * size).astype("datetime64[D]")):
+        gathered = comm.all_gather(array[2 * comm.rank :][:2])
+        assert (gathered.dtype, gathered.tolist()) == (array.dtype, array.tolist())
+        assert comm.all_gather(array[comm.rank, ...]).tolist() == array[:size].tolist()
+        assert comm.broadcast(np.roll(array, comm.rank)[::-1]).tolist() == array[::-1].tolist()
+
+
+def scalars_reduce_to_their_own_type(comm: Communicator) -> None:
+    rank, size, total = comm.rank, comm.world_size, rank_sum(comm)
+    cases: list[tuple[Any, str, Any]] = [
+        (rank + 0.5, "sum", total + size / 2),
+        (float(rank), "avg", total / size),
+        (2**63 + rank, "sum", size * 2**63 + total),
+        (-rank, "min", 1 - size),
+        (rank == 0, "sum", True),
+        (rank == 0, "prod", size == 1),
+        (complex(rank, 1), "sum", complex(total, size)),
+        (np.float32(rank + 2), "prod", np.float32(math.factorial(size + 1))),
+        (np.float16(60000), "avg", np.float16(60000)),
+        (np.uint8(200), "sum", np.uint8(200 * size % 256)),
+        (np.int16(-3), "sum", np.int16(-3 * size)),
+        (0 if rank else 0.5, "sum", 0.5),  # A rank without a batch still has the integer that it began with.
+    ]
+    for value, op, expected in cases:
+        result = comm.all_reduce(value, op)
+        assert (type(result), result) == (type(expected), expected), (value, op, result)
+    assert math.isnan(comm.all_reduce(math.nan if rank == size - 1 else 1.0, "max", async_op=True).wait())
+    with raises(MismatchError, "float32", "rank 1") if size > 1 else contextlib.nullcontext():
+        comm.all_reduce(np.int32(1) if rank else np.float32(1))
+
+
 def half_averages_do_not_overflow(comm: Communicator) -> None:
     for dtype in (torch.float16, torch.bfloat16):
         largest = torch.finfo(dtype).max
@@ -100,7 +166,10 @@ def bad_arguments_raise_before_anything_is_sent(comm: Communicator) -> None:
         (TypeError, "complex", "all_reduce_many", ([t, t.to(torch.complex64)], "prod"), {}),
         (TypeError, "list of tensors", "all_reduce_many", (t,), {}),
         (TypeError, "sparse", "all_reduce", (t.to_sparse(),), {}),
-        (TypeError, "dtype", "broadcast", (np.array(["text"]),), {}),
+        (TypeError, "dtype", "broadcast", (np.array([None]),), {}),
+        (TypeError, "not reduced", "all_reduce", (t.to(torch.float8_e5m2),), {}),
+        (TypeError, "not reduced", "all_reduce", (np.array(["text"]),), {}),
+        (TypeError, "avg", "all_reduce", (3, "avg"), {}),
         (TypeError, "op", "all_reduce", (t, 0), {}),
         (TypeError, "src", "broadcast", (t, 0.0), {}),
         (TypeError, "dtype", "all_gather", (t,), {"out": t.repeat(size, 1).double()}),
@@ -116,6 +185,8 @@ def bad_arguments_raise_before_anything_is_sent(comm: Communicator) -> None:
         (ValueError, "src", "broadcast", (t, size), {}),
         (ValueError, "dst", "gather", (t, -1), {}),
         (ValueError, "itself", "send", (t, size - 1), {}),
+        (ValueError, "src", "sendrecv", (t, 0, t, size), {}),
+        (ValueError, "127", "all_reduce", (2**127,), {}),
         (ValueError, "shape", "all_gather", (t,), {"out": t.new_ones(1, 3)}),
         (ValueError, "splits", "all_gather", (t,), {"splits": [size + 1] * size}),
         (ValueError, "splits", "reduce_scatter", (t,), {"splits": [2] * size}),
@@ -252,6 +323,10 @@ def stats_count_each_call_once(comm: Communicator) -> None:
 BEHAVIOURS = (
     nan_on_any_rank_reaches_all,
     infinities_survive_max_and_min,
+    a_large_max_is_exact_and_spreads_either_nan,
+    unsigned_integers_reduce,
+    every_plain_dtype_moves,
+    scalars_reduce_to_their_own_type,
     half_averages_do_not_overflow,
     half_sums_of_unlike_magnitudes_are_right,
     no_dtype_is_narrowed,

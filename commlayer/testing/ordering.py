@@ -90,6 +90,34 @@ def messages_pass_around_a_ring(comm: Communicator) -> None:
         assert received.surroundings_intact()
 
 
+def a_ring_of_async_messages_never_deadlocks(comm: Communicator) -> None:
+    """Every rank sends first, more than a library buffers. The second round finds the ranks connected."""
+    before, after = (comm.rank - 1) % comm.world_size, (comm.rank + 1) % comm.world_size
+    for counts in [(300_000, 0, 1, 300_000)] * 2 if comm.world_size > 1 else []:
+        sends = [
+            comm.send(torch.full((count,), 10.0 * comm.rank + index, device=comm.device), after, async_op=True)
+            for index, count in enumerate(counts)
+        ]
+        *early, last = (torch.zeros(count, device=comm.device) for count in counts)
+        receives = [comm.recv(t, before, async_op=True) for t in early]
+        assert comm.recv(last, before).eq(10 * before + 3).all(), "a blocking recv overtook the async ones"
+        for index, (work, t) in enumerate(zip(receives, early, strict=True)):
+            assert work.wait() is t
+            assert t.eq(10 * before + index).all()
+        assert [work.wait() for work in sends] == [None] * len(counts)
+
+
+def sendrecv_rotates_a_ring(comm: Communicator) -> None:
+    before, after = (comm.rank - 1) % comm.world_size, (comm.rank + 1) % comm.world_size
+    t, out = torch.full((300, 1000), float(comm.rank), device=comm.device), torch.zeros(1000, 300, device=comm.device).T
+    assert comm.sendrecv(t, after, out, before) is out
+    assert out.eq(before).all()
+    assert t.eq(comm.rank).all()
+    for _ in range(2):
+        comm.sendrecv(t, after, t, before)
+    assert t.eq((comm.rank - 2) % comm.world_size).all(), "a message was overwritten before it was sent"
+
+
 def messages_may_outgrow_a_sockets_buffers(comm: Communicator) -> None:
     """Ranks that all send before they receive would wait for each other."""
     size, count = comm.world_size, 10 << 20
@@ -168,6 +196,8 @@ ORDERINGS = (
     async_calls_return_while_a_peer_is_late,
     point_to_point_overtakes_pending_calls,
     messages_pass_around_a_ring,
+    a_ring_of_async_messages_never_deadlocks,
+    sendrecv_rotates_a_ring,
     messages_may_outgrow_a_sockets_buffers,
     barrier_holds_until_the_last_rank,
     split_orders_by_key_and_counts_roots_within,

@@ -32,6 +32,8 @@ class Snapshot(TypedDict):
     failed: bool
     #: The class name and message of the error that the rank's watchdog has diagnosed, if any.
     diagnosis: list[str] | None
+    #: The number of collectives in torch's own NCCL group of the same ranks, if there is one.
+    torch_count: int | None
 
 
 class Entry(bytes):
@@ -103,4 +105,5 @@ class FlightRecorder:
             finished=False,
             failed=False,
             diagnosis=None,
+            torch_count=None,
         )

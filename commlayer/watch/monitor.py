@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from commlayer.backend import Backend, Group
 from commlayer.errors import CommError, ConfigError
@@ -34,6 +35,10 @@ class Monitor:
         self._refusal: tuple[type[CommError], str] = _CLOSED
         self._finished = self._aborted = False
         self.peers = tuple(rank for rank in group.ranks if rank != self.rank)
+        #: Functions that each return the oldest of some calls that have not ended on the GPU, as `describe` takes them.
+        self.on_gpu: list[Callable[[], Sequence[Any]]] = []
+        #: Returns the number of collectives that this rank has enqueued in torch's own NCCL group, if it has one.
+        self.torch_count: Callable[[], int | None] = lambda: None
         self._waits: dict[object, tuple[Signature, int | None, Sequence[int] | None]] = {}
 
     @property
@@ -74,14 +79,19 @@ class Monitor:
 
     def running_waits(self) -> list[object]:
         """Return a key for each running wait, which the watchdog times. A collective's key is its number."""
-        return [*([self.log.count] if self.log.active else []), *list(self._waits)]
+        return [*([self.log.count] if self.log.active else []), *list(self._waits), *self._running_on_gpu()]
 
     def describe_wait(self, key: object) -> Wait | None:
         """Describe the wait with this key, or return None if it has ended."""
         if isinstance(key, int):
             number, signature = self.log.latest()
             return self.describe(signature, number, None) if number == key and self.log.active else None
+        if isinstance(key, tuple):
+            return self.describe(*key[:3]) if key in self._running_on_gpu() else None
         return None if (parts := self._waits.get(key)) is None else self.describe(*parts)
+
+    def _running_on_gpu(self) -> list[Any]:
+        return [] if self.state is CLOSED else [call for running in list(self.on_gpu) for call in running()]
 
     def describe(self, signature: Signature, number: int | None, ranks: Sequence[int] | None) -> Wait:
         peers = self.peers if ranks is None else (self.group.ranks[rank] for rank in ranks if rank != self.group.rank)
@@ -92,6 +102,7 @@ class Monitor:
         state["waiting"] = [wait.call for wait in map(self.describe_wait, self.running_waits()) if wait is not None]
         state["closed"], state["finished"], state["failed"] = self.state is CLOSED, self._finished, self.gave_up
         state["diagnosis"] = None if self.diagnosis is None else [type(self.diagnosis).__name__, str(self.diagnosis)]
+        state["torch_count"] = self.torch_count()
         return state
 
     def report(self, call: str, cause: object) -> str:

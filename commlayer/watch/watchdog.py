@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from concurrent import futures
 
 from commlayer.errors import CommError, MismatchError
-from commlayer.watch import exits, reports, stacks
+from commlayer.watch import exits, reports, stacks, torch_group
 from commlayer.watch.flight_recorder import FlightRecorder, Snapshot
 from commlayer.watch.monitor import Monitor
 from commlayer.watch.peers import Directory, Peers
@@ -124,14 +124,20 @@ class Watchdog:
         self, earlier: dict[tuple[Monitor, object], _Stall], passed: float
     ) -> dict[tuple[Monitor, object], _Stall]:
         stalls = {}
+
+        def advanced(monitor: Monitor, key: object) -> _Stall:
+            stall = stalls[monitor, key] = earlier.get((monitor, key)) or _Stall(seconds=-passed)
+            stall.seconds += passed
+            return stall
+
         for monitor in list(self._monitors.values()):
             monitor.log.fold()
+            if count := monitor.torch_count():
+                stall = advanced(monitor, f"torch's call {count}")
+                if stall.seconds >= monitor.group.timeout.total_seconds() and stall.task is None:
+                    stall.task = asyncio.create_task(torch_group.report_late_ranks(self._peers, monitor, count))
             for key in monitor.running_waits():
-                if (stall := earlier.get((monitor, key))) is None:
-                    stall = _Stall()
-                else:
-                    stall.seconds += passed
-                stalls[monitor, key] = stall
+                stall = advanced(monitor, key)
                 left = monitor.group.timeout.total_seconds() - stall.seconds
                 # Skip a round just before the timeout, which would delay the final one.
                 is_due = left <= 0 or (stall.seconds >= (stall.rounds + 1) * _ASK_EVERY_SECONDS and left > 1.5)

@@ -120,7 +120,7 @@ def test_a_rank_that_is_late_to_connect_is_named_though_bagua_holds_the_gil(scri
         comm = commlayer.init(timeout=3)
         sys.modules["bagua_core"].BaguaSingleCommunicatorPy = Connecting
         time.sleep(100 * comm.rank * (sys.argv[1] == "late"))
-        comm.recv(torch.ones(1), 0) if comm.rank else comm.send(torch.ones(1), 1)
+        comm.context.subgroup([0, 1], "both")
     """)
     for how, report in (("late", "rank 1 never arrived"), ("stuck", "Bagua has not connected rank")):
         assert report in run(*launcher("run"), program, how, env=ON_BAGUA, deadline=60).stderr
@@ -153,3 +153,14 @@ def engines_where_one_gpu_is_too_new(comm):
 
 def test_an_algorithm_whose_kernels_do_not_fit_a_gpu_gives_way_to_torchs_ddp():
     assert pool(2, "bagua").run(engines_where_one_gpu_is_too_new) == [[True, True, False]] * 2
+
+
+def averages_gradients_that_lie_side_by_side(comm):
+    net = torch.nn.Sequential(torch.nn.Linear(32, 512), torch.nn.Linear(512, 512), torch.nn.Linear(512, 10))
+    model = commlayer.nn.DistributedDataParallel(net, bucket_cap_mb=0.3)
+    (model(torch.ones(1, 32)).sum() * (comm.rank + 1)).backward()
+    return hasattr(model, "bagua_algorithm"), net[2].bias.grad.unique().tolist()
+
+
+def test_neighbours_in_memory_are_not_taken_for_one_buffer():
+    assert pool(2, "bagua").run(averages_gradients_that_lie_side_by_side) == [(True, [1.5])] * 2

@@ -10,8 +10,8 @@ from tests.support.programs import ROOT, run, succeeds
 
 
 def test_an_untested_python_is_refused(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "version_info", (3, 12, 1))
-    with pytest.raises(install.InstallError, match=r"tested on CPython 3\.10 and 3\.11 only"):
+    monkeypatch.setattr(sys, "version_info", (3, 14, 0))
+    with pytest.raises(install.InstallError, match=r"tested on CPython 3\.10, 3\.11, 3\.12, 3\.13 only"):
         install.install(tmp_path)
     assert not list(tmp_path.iterdir())
 

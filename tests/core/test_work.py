@@ -46,7 +46,7 @@ def test_the_queue_keeps_running_when_a_poll_expires_before_it_begins(monkeypatc
     monkeypatch.setattr(work_module, "_POLL_SECONDS", 1e-9)
     queue = work_module.WorkQueue()
     for _ in range(5000):
-        queue.submit(int, (), ()).wait()
+        queue.submit(int, (), []).wait()
         time.sleep(1e-5)
-        assert queue.submit(int, (), ()).join(10)
+        assert queue.submit(int, (), []).join(10)
     queue.stop()

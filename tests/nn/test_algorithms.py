@@ -54,12 +54,12 @@ def in_bytes(chunk):
     return (chunk * scale).round().clamp(min=(chunk.max() * scale).round() - 255) / scale
 
 
-def through_chunks(gradients, step, rounded):
+def through_blocks(gradients, step, rounded):
     """DDP's one bucket has the parameters in their order at first, and then in the order of their gradients."""
     size, order = len(gradients), [0, 1, 2, 3] if step == 0 else [3, 2, 1, 0]
     flats = [torch.cat([mine[i].flatten() for i in order]) for mine in gradients]
-    chunks = [torch.nn.functional.pad(flat, (0, -len(flat) % size)).chunk(size) for flat in flats]
-    mean = torch.cat([rounded(sum(map(rounded, column)) / size) for column in zip(*chunks, strict=True)])
+    blocks = [torch.nn.functional.pad(flat, (0, -len(flat) % 1024)).split(1024) for flat in flats]
+    mean = torch.cat([rounded(sum(map(rounded, column)) / size) for column in zip(*blocks, strict=True)])
     pieces = dict(zip(order, mean[: len(flats[0])].split([gradients[0][i].numel() for i in order]), strict=True))
     return [pieces[i].view_as(gradient) for i, gradient in enumerate(gradients[0])]
 
@@ -103,7 +103,7 @@ def simulate(name, size, parts=1, interval=1):
         gradients = [torch.autograd.grad(loss, list(m.parameters())) for loss, m in zip(losses, models, strict=True)]
         if name in ("half", "bytegrad"):
             gradients = [
-                through_chunks(gradients, step, in_bytes if name == "bytegrad" else lambda t: t.half().float())
+                through_blocks(gradients, step, in_bytes if name == "bytegrad" else lambda t: t.half().float())
             ] * size
         elif name == "powersgd":
             columns = enumerate(zip(*gradients, strict=True))
@@ -220,6 +220,46 @@ def extreme_gradients(comm, name, size):
 @pytest.mark.parametrize("name", ["half", "bytegrad"])
 def test_tiny_huge_zero_and_constant_gradients_survive(name, size):
     pool(2, "shm").run(extreme_gradients, name, size)
+
+
+def small_gradients_beside_huge_ones(comm, name):
+    model = wrapped(comm, torch.nn.Linear(8192, 1, bias=False), name)
+    x = torch.linspace(1, 2, 8192) * torch.tensor([1e6, 1e-9]).repeat(4).repeat_interleave(1024)
+    model(x.to(comm.device)).backward()
+    torch.testing.assert_close(model.module.weight.grad[0].cpu(), x, atol=0, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["half", "bytegrad"])
+def test_each_block_has_a_scale_of_its_own(name):
+    pool(2, "shm").run(small_gradients_beside_huge_ones, name)
+
+
+def nearly_equal_gradients(comm):
+    model, value = wrapped(comm, torch.nn.Linear(2048, 1, bias=False), "bytegrad"), torch.tensor(7.97)
+    model(x := torch.stack([value, value.nextafter(value + 1)] * 1024)).backward()
+    torch.testing.assert_close(model.module.weight.grad[0], x, atol=0, rtol=2e-6)
+
+
+def test_gradients_that_differ_in_the_last_bit_stay_finite():
+    pool(2, "shm").run(nearly_equal_gradients)
+
+
+def after_a_gradient_of_zeros(comm, dtype):
+    module = torch.nn.Linear(16, 16).to(dtype)
+    module.scale, module.nothing = torch.nn.Parameter(torch.ones(())), torch.nn.Parameter(torch.ones(0, 3))
+    module.register_forward_hook(lambda module, _, y: y * module.scale + module.nothing.sum())
+    model, norms, random_state = wrapped(comm, module, "powersgd"), [], torch.get_rng_state()
+    for step in range(START + 3):
+        model.zero_grad()
+        (model(torch.ones(2, 16, dtype=dtype)).sum() * (step != START)).backward()
+        norms.append(module.weight.grad.float().norm().item())
+    assert torch.equal(torch.get_rng_state(), random_state)
+    return norms
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_powersgd_recovers_from_zeros_and_takes_any_parameter(dtype):
+    assert pool(2, "shm").run(after_a_gradient_of_zeros, dtype) == [pytest.approx([32, 32, 0, 32, 32], rel=1e-3)] * 2
 
 
 def averages_several_segments(comm, name):

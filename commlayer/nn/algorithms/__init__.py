@@ -6,7 +6,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from commlayer.core.communicator import Communicator
 from commlayer.nn.algorithms.base import Algorithm
-from commlayer.nn.algorithms.gradients import ByteGrad, Half, PowerSGD
+from commlayer.nn.algorithms.powersgd import PowerSGD
+from commlayer.nn.algorithms.quantised import ByteGrad, Half
 from commlayer.nn.algorithms.weights import Decentralized, LocalSGD, start_interval
 
 __all__ = ["ALGORITHMS", "Algorithm", "PowerSGD", "attach", "start_interval"]

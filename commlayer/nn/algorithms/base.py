@@ -5,15 +5,18 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from commlayer import bridge, dynamo
+from commlayer.core import collectives
 from commlayer.core.communicator import Communicator
-from commlayer.core.work import Finished, Work
+from commlayer.core.work import Work
+
+T = TypeVar("T")
 
 _duplicates: weakref.WeakKeyDictionary[Communicator, list[Communicator]] = weakref.WeakKeyDictionary()
 
@@ -23,7 +26,7 @@ class Algorithm(ABC):
         # Use a duplicate communicator. DDP hands over a bucket as soon as this rank has it, so the algorithm's calls
         # and the program's interleave differently on each rank.
         if comm not in _duplicates:
-            crosses_hosts = comm.device.type == "cpu" and not comm.context.group.one_host
+            crosses_hosts = not comm.context.group.all_on_gpus and not comm.context.group.one_host
             names = ["algorithms", *["algorithms-upward", "algorithms-downward"] * crosses_hosts]
             _duplicates[comm] = [Communicator.over(comm.context.duplicate(name)) for name in names]
         self.comm, *self._directions = _duplicates[comm]
@@ -45,14 +48,9 @@ class Algorithm(ABC):
         hook.__qualname__ = type(self).__name__  # DDP logs this name.
         return hook
 
-    def start(self, function: Callable[[], object], t: Tensor) -> Work[Any]:
-        """Run calls on ``t`` in the background, during the backward pass.
-
-        GPU calls are enqueued from this thread instead, since NCCL needs a GPU's calls in the same order on every rank.
-        """
-        if t.is_cuda or self.comm.device.type == "cuda":
-            return Finished(function())
-        return self.comm.context.executor.submit("DistributedDataParallel", function, (), ())
+    def start(self, function: Callable[..., T], *arguments: Any) -> Work[T]:
+        """Run calls beside the backward pass. ``arguments`` must hold the tensors that they get from it."""
+        return self.comm.context.executor.submit("DistributedDataParallel", function, arguments)
 
     def start_exchange(self, t: Tensor, splits: list[int]) -> Callable[[], Tensor]:
         """Start swapping ``splits[r]`` rows with rank ``r``, and return a function that waits for the result.
@@ -83,9 +81,30 @@ class Algorithm(ABC):
 
     def future(self, t: Tensor, work: Work[Any] | None = None) -> Any:
         """Return a future that yields ``t`` once ``work`` has ended."""
-        works = [] if work is None or isinstance(work, Finished) else [work]
+        works = [] if work is None else [work]
         return bridge.future_of(works, t, [t.device] * t.is_cuda, self.comm.context.executor.queue.wake)
 
     def count(self, nbytes: float, passes: int = 2) -> None:
         """Add to `bytes_sent` for ``passes`` passes round a ring. An all-reduce makes two."""
         self.bytes_sent += passes * nbytes * (self.comm.world_size - 1) / self.comm.world_size
+
+
+class Compressing(Algorithm):
+    """The base of the algorithms that average compressed gradients.
+
+    The replicas stay equal, and an infinity on any rank reaches all. Sparse gradients are already small, so they are
+    sent uncompressed.
+    """
+
+    def on_bucket(self, bucket: dist.GradBucket) -> Any:
+        if (t := bucket.buffer()).is_sparse:
+            return self.future(t, self.start(self._average_sparse, t))
+        return self.future(t, self.on_dense(bucket) if t.numel() else None)
+
+    @abstractmethod
+    def on_dense(self, bucket: dist.GradBucket) -> Work[None]:
+        """Start replacing the bucket's gradients with their average."""
+
+    def _average_sparse(self, t: Tensor) -> None:
+        collectives.all_reduce_sparse(self.comm.context, t)
+        t.div_(self.comm.world_size)

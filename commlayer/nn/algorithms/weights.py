@@ -59,12 +59,14 @@ class _OnWeights(Algorithm):
         # steps.
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         values = [compat.sparse_values(grad) if grad.is_sparse else grad for grad in gradients]
-        sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in values]
-        overflowed = ~torch.stack([each.isfinite().to(self.comm.device) for each in sums or [torch.zeros(())]]).all()
+        device = self.comm.device
+        sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)).to(device) for t in values]
+        overflowed = ~torch.stack(sums or [torch.zeros((), device=device)]).isfinite().all()
         self.count(1)
-        if self.comm.all_reduce(overflowed.to(torch.uint8), "max"):
+        # Reading the flag on a GPU would make the host wait, so there the kernels read it.
+        if self.comm.all_reduce(overflowed, "max").is_cuda or overflowed:
             for t in values:
-                t.fill_(torch.nan)
+                t.masked_fill_(overflowed.to(t.device), torch.nan)
 
     def after_backward(self) -> None: ...
 
@@ -86,7 +88,7 @@ class Decentralized(_OnWeights):
             flat = torch.cat([p.detach().flatten() for p in parameters])
             splits = [len(flat) * (rank == peer) for rank in range(self.comm.world_size)]
             self.bytes_sent += flat.nbytes * (peer != self.comm.rank)
-            swap = self.start(lambda: self.start_exchange(flat, splits)(), flat)
+            swap = self.start(lambda t: self.start_exchange(t, splits)(), flat)
             self._swaps.append((parameters, swap))
         return super().on_bucket(bucket)
 

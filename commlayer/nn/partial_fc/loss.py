@@ -135,7 +135,5 @@ def _shard_gradient(values: Tensor, weight: Tensor, step: Step) -> Tensor:
     rows = step.selection.rows
     if step.sparse:
         rows = torch.arange(len(weight), device=weight.device) if rows is None else rows
-        return torch.sparse_coo_tensor(
-            rows[None].clone(), values, weight.shape, device=weight.device, check_invariants=False
-        )
+        return compat.sparse_tensor(rows[None].clone(), values, weight.shape)
     return values if rows is None else allocate(weight, *weight.shape).zero_().index_copy_(0, rows, values)

@@ -111,9 +111,11 @@ class TiledSoftmax:
                 if needs_grad_rows
                 else 0
             )
-            # float16 has a small range, so scale its input as high as possible without a sum over the samples
-            # overflowing.
-            scale16 = factors.amax() * (max(len(shares), 1) / 2**15) if dtype is torch.float16 else None
+            # float16 has a small range, so scale its input as high as possible. The first bound keeps the sum over the
+            # samples from overflowing, and the second the sum over the centres, whatever their lengths.
+            scale16 = None
+            if dtype is torch.float16:
+                scale16 = torch.maximum(factors.amax() * (max(len(shares), 1) / 2**15), largest / 2**12)
             grad_scores = operand(grad_scores.mul_(factors if scale16 is None else factors / scale16), dtype)
             if grad_units is not None:
                 grad_units += _times(product(grad_scores.T, rounded), scale16)

@@ -4,6 +4,7 @@ That passes Bagua's check against ``cpu``, and its core compares the index with 
 """
 
 import contextlib
+import mmap
 import sys
 import types
 
@@ -12,6 +13,7 @@ import torch
 GPUS = 8
 MAJOR_CAPABILITY = 8
 taken = None
+free = memoryview(b"")
 
 
 class Event:
@@ -33,14 +35,24 @@ class Stream:
         return event or Event()
 
 
-def only_for_us(fake, real):
+def only_for_us(fake, real, us=("commlayer", "bagua")):
     """torch's own code must go on believing that there is no GPU."""
 
     def call(*args, **kwargs):
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        return (fake if caller.startswith(("commlayer", "bagua")) else real)(*args, **kwargs)
+        return (fake if caller.startswith(us) else real)(*args, **kwargs)
 
     return call
+
+
+def zeros_like(t):
+    """Place tensors as CUDA's allocator does: one after the other, each in a storage of its own."""
+    global free
+    size = max(-(-t.nbytes // 512), 1) * 512
+    free = free if len(free) >= size else memoryview(mmap.mmap(-1, max(size, 2 << 20)))
+    block, free = free[:size], free[size:]
+    storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
+    return t.new_empty(0).set_(storage, 0, t.shape, torch.empty_like(t).stride())
 
 
 def patch_torch():
@@ -56,6 +68,7 @@ def patch_torch():
     }
     for name, fake in fakes.items():
         setattr(torch.cuda, name, only_for_us(fake, getattr(torch.cuda, name)))
+    torch.zeros_like = only_for_us(zeros_like, torch.zeros_like, "bagua")
     torch.cuda.Stream, torch.cuda.Event = Stream, Event
     torch.cuda.device = type("device", (contextlib.nullcontext,), {})
     real_device = torch.Tensor.device

@@ -1,0 +1,41 @@
+"""Triton kernels that do in one pass what would take torch several. Triton comes with torch's CUDA builds."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commlayer.errors import first_line
+
+#: The elements that one of a kernel's programs works on.
+BLOCK = 1024
+
+_unavailable: set[str] = set()
+
+
+def launch(name: str, elements: int, t: Tensor, *arguments: Any) -> bool:
+    """Launch a kernel of `elementwise` on ``t``'s GPU. Return False if the caller must do the work with torch."""
+    if not t.is_cuda or name in _unavailable:
+        return False
+    try:
+        if t.device.index != torch.cuda.current_device():
+            with torch.cuda.device(t.device):
+                return launch(name, elements, t, *arguments)
+        _kernel(name)[(-(-elements // BLOCK),)](t, *arguments, BLOCK)
+    except Exception as error:  # Triton is missing, or cannot compile, as on a host without a C compiler.
+        _unavailable.add(name)
+        logging.getLogger("commlayer").warning(
+            f"Triton cannot run the kernel {name} ({first_line(error)}), so torch's slower operations replace it."
+        )
+        return False
+    return True
+
+
+@functools.cache
+def _kernel(name: str) -> Any:
+    return getattr(importlib.import_module("commlayer.kernels.elementwise"), name)
