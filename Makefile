@@ -4,7 +4,6 @@ BIN := $(VENV)/bin
 OLDEST := .venv-python3.10
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 CONSTRAINTS ?= constraints.txt
-DEVICE ?= cuda
 # Test files to run at once. With 0, the tests run in pytest's own process, where a debugger works.
 WORKERS ?= 2
 PYTEST := python -m pytest --numprocesses $(WORKERS) --dist loadfile
@@ -16,8 +15,10 @@ STAND_IN := $(CC) -shared -fPIC -Wl,-soname,libnccl.so.2 tests/support/stand_in/
 over_stand_in = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	PYTHONPATH="$(CURDIR)/tests/support/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
 	$(1)/bin/$(PYTEST) -m bagua $(ARGS)
+on_simulator = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && SIMULATOR_FOLDER="$$folder" TRITON_INTERPRET=1 \
+	PYTHONPATH="$(CURDIR)/tests/support/simulator:$(abspath $(VENV))/triton"
 
-.PHONY: demo docs test test-horovod test-slow test-newest test-oldest test-oldest-slow test-bagua test-simulated test-gpu gpu-report test-install test-large lint cupy horovod frameworks bagua oldest openmpi
+.PHONY: demo docs test test-horovod test-slow test-newest test-oldest test-oldest-slow test-bagua test-simulated test-gpu gpu-report gpu-files gpu-rehearsal test-install test-large lint cupy horovod frameworks bagua oldest openmpi
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
@@ -56,18 +57,23 @@ test-bagua-python%: .venv-python%/.bagua
 
 # The GPU tests, on simulated GPUs, with the kernels under Triton's interpreter.
 test-simulated: $(VENV)/.triton
-	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && SIMULATOR_FOLDER="$$folder" TRITON_INTERPRET=1 \
-		PYTHONPATH="$(CURDIR)/tests/support/simulator:$(abspath $(VENV))/triton" \
-		$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadscope -m "(gpu or simulated) and not card" $(ARGS)
+	$(on_simulator) $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadscope \
+		-m "(gpu or simulated) and not card" $(ARGS)
 
 test-gpu: $(VENV)/.ready
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
 	$(BIN)/python -c "import cupy" 2>/dev/null || $(MAKE) cupy
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+	$(BIN)/python -m pytest -m "gpu and not simulated" $(ARGS)
 
-# It sets nothing up, since a lent machine may have no network.
+# It sets nothing up, since a GPU machine may have no network. gpu-files fetches what it installs.
 gpu-report:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_report.py --device $(DEVICE) $(ARGS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_report.py $(ARGS)
+
+gpu-files: $(VENV)/.ready
+	$(BIN)/python benchmarks/gpu_report.py --fetch $(ARGS)
+
+gpu-rehearsal: $(VENV)/.triton
+	$(on_simulator) $(BIN)/python benchmarks/gpu_report.py --jobs 2 $(ARGS)
 
 test-install: $(VENV)/.ready
 	$(BIN)/python -m pytest -m install $(ARGS)

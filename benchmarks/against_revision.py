@@ -1,6 +1,6 @@
 """The Communicator's calls in this checkout, over the same calls at an earlier commit.
 
-    commlayer run -n 2 --backend shm benchmarks/against_revision.py 3ed52e9
+    commlayer run -n 2 --backend shm benchmarks/against_revision.py 7fbd087
 
 Each rank loads both versions, and they take turns. A ratio is the median over the rounds. Both use shm's compiled core
 as it is built now.
@@ -56,6 +56,7 @@ def calls(comm):
         "all_reduce": lambda: comm.all_reduce(whole),
         "all_reduce, 1 MiB": lambda: comm.all_reduce(large),
         "all_reduce, avg": lambda: comm.all_reduce(whole, "avg"),
+        "all_reduce, max, 1 MiB": lambda: comm.all_reduce(large, "max"),
         "all_reduce, bfloat16": lambda: comm.all_reduce(half),
         "all_reduce, strided": lambda: comm.all_reduce(column),
         "all_reduce, NumPy": lambda: comm.all_reduce(array),

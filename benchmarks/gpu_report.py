@@ -1,9 +1,10 @@
-"""Runs the GPU tests and the benchmarks of every backend that is installed, and writes one Markdown file.
+"""Runs the GPU tests of every backend side by side, then the benchmarks on the idle card, and writes one Markdown file.
 
-    make gpu-report [DEVICE=cpu] [ARGS="--minutes 20 --wheels DIR"]
+    make gpu-files ARGS="--python 3.12"    # on a machine with a network
+    make gpu-report [ARGS="--minutes 20"]
 
-It needs no network. If this Python lacks commlayer, the checkout is installed into a temporary environment on top of
-it. The steps share the minutes: one that fails or runs out of time is noted, and the next one starts.
+It needs no network. The checkout, Bagua and Horovod's NCCL build are installed from the fetched files into a temporary
+environment on top of this Python. A step that fails or runs out of time is noted, and the others go on.
 """
 
 import argparse
@@ -16,21 +17,26 @@ import site
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import venv
-from importlib.metadata import entry_points
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 KEPT_LINES = 150
+#: The share of the time that is left after the installation, which the tests may take.
+TESTS_SHARE = 0.72
+#: What the tests and the two libraries' installers need, and a machine for training may lack.
+PACKAGES = "pytest pytest-timeout hypothesis gorilla==0.4.0 pydantic tqdm wheel cffi libcst rapidfuzz tomlkit typer"
+IS_REHEARSAL = "SIMULATOR_FOLDER" in os.environ
 
 
 class Step(NamedTuple):
     title: str
     arguments: list[str]
-    #: The step's weight, when the remaining time is divided among it and the later steps.
-    weight: float = 1.0
+    env: dict[str, str] | None = None
 
 
 class Outcome(NamedTuple):
@@ -48,7 +54,7 @@ def run(python, step, seconds, env):
     start, late = time.monotonic(), False
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, "start_new_session": True}
-        with subprocess.Popen([python, *step.arguments], cwd=ROOT, env=env, **options) as process:
+        with subprocess.Popen([python, *step.arguments], cwd=ROOT, env=env | (step.env or {}), **options) as process:
             try:
                 process.wait(seconds)
             except subprocess.TimeoutExpired:
@@ -72,38 +78,75 @@ def environment_on_top(folder):
     return str(Path(folder, "bin", "python"))
 
 
-def steps_for(doctor, device):
-    backends = [name for name, backend in doctor["backends"].items() if backend["usable"]]
-    backends = sorted(backends, key=lambda name: name != "nccl")
-    gpus = max(doctor["gpus"], 1) if device == "cuda" else 2
-    pytest = [
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-m",
-        "gpu",
-        "-p",
-        "no:cacheprovider",
-        "tests/adapters/test_gpu.py",
-        "-k",
+def fetch(folder, python_version):
+    from commlayer_bagua import install
+    from commlayer_horovod import build
+
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder]
+    wheels = ["--only-binary=:all:", f"--python-version={python_version}"]
+    subprocess.run([*download, *wheels, *PACKAGES.split()], check=True)
+    bagua = ["--python-version=3.10", "--abi=cp310", f"--platform={install.PLATFORM}", "--only-binary=:all:"]
+    subprocess.run([*download, "--no-deps", *bagua, f"{install.NAME}=={install.RELEASE}"], check=True)
+    source = ["--no-binary=horovod", "--no-build-isolation", f"horovod=={build.RELEASE}"]
+    subprocess.run([*download, "--no-deps", *source], check=True)
+
+
+def horovod_build(folder):
+    """Return the step that builds Horovod for this GPU, against the NCCL in torch's wheel."""
+    env = {}
+    for library in (
+        path for each in site.getsitepackages() for path in Path(each).glob("nvidia/nccl/lib/libnccl.so.2")
+    ):
+        Path(folder, "lib", "libnccl.so").symlink_to(library)  # Horovod's build looks for this name.
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        env = {
+            "HOROVOD_GPU_OPERATIONS": "NCCL",
+            "HOROVOD_NCCL_LINK": "SHARED",
+            "HOROVOD_NCCL_LIB": str(Path(folder, "lib")),
+            "HOROVOD_NCCL_INCLUDE": str(library.parents[1] / "include"),
+            "HOROVOD_BUILD_CUDA_CC_LIST": subprocess.check_output(query, text=True).split()[0].replace(".", ""),
+        }
+        break
+    return Step("Build Horovod", ["-m", "commlayer_horovod.build"], env)
+
+
+def tests(title, words, *files):
+    selection = "gpu and not simulated" + (" and not card" if IS_REHEARSAL else "")
+    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", selection, "-k", words]
+    return Step(f"Tests: {title}", [*pytest, *(f"tests/gpu/{file}" for file in files or [""])])
+
+
+def chains(backends, folder):
+    """Return lists of steps that can run side by side, the longest first."""
+    found = [
+        [horovod_build(folder), *([] if IS_REHEARSAL else [tests("horovod", "horovod and not nccl and not gloo")])],
+        [tests("the contract on nccl", "nccl and not three", "test_conformance.py")],
+        [
+            tests(
+                "streams, graphs and training on nccl", "nccl", "test_streams.py", "test_graphs.py", "test_training.py"
+            )
+        ],
+        [tests("late and lost ranks on nccl", "", "test_faults.py")],
+        [tests("the kernels", "", "test_kernels.py"), tests("three ranks on nccl", "three", "test_conformance.py")],
     ]
-    benchmarks, tests = [], []
-    for name in backends:
-        if device == "cpu" and name in ("nccl", "bagua"):
-            continue
-        # The libraries that are built on NCCL need a GPU for each rank.
-        ranks = gpus if name in ("nccl", "bagua", "horovod") else max(gpus, 2)
+    for name in ("bagua", "gloo", "shm", "mpi"):
+        if name in backends and not (IS_REHEARSAL and name == "bagua"):
+            found.append([tests(name, name)])
+    return found
+
+
+def timings(backends, gpus):
+    def calls(backend, ranks):
         devices = ",".join(str(rank % gpus) for rank in range(ranks))
-        flags = ["-n", str(ranks), "--backends", name, "--devices", devices, "--bare", "-f", "16", "--seconds", "0.05"]
-        benchmarks.append(Step(f"Collectives on {name}", ["-m", "commlayer", "bench", *flags]))
-        tests.append(Step(f"Tests on {name}", [*pytest, name], 6 if name == "nccl" else 3))
-    head = ["benchmarks/partial_fc.py", "--ranks", str(gpus), *(["--cases", "1", "--rounds", "3"] * (device == "cpu"))]
-    return [*benchmarks, Step("Partial FC", head, 2), *tests]
+        launch = ["-m", "commlayer", "run", "-n", str(ranks), "--backend", backend, "--devices", devices]
+        return Step(f"Calls on {backend}", [*launch, "benchmarks/gpu_calls.py", *(["--scale", "0.01"] * IS_REHEARSAL)])
+
+    steps = [calls(name, 1 if name == "nccl" else 2) for name in ("nccl", "gloo", "shm", "mpi") if name in backends]
+    return steps if IS_REHEARSAL else [*steps, Step("Partial FC", ["benchmarks/partial_fc.py", "--ranks", str(gpus)])]
 
 
-def markdown(device, outcomes):
-    lines = [f"# commlayer on {device}", "", time.strftime("%Y-%m-%d"), ""]
+def markdown(outcomes):
+    lines = [f"# commlayer on {'simulated GPUs' if IS_REHEARSAL else 'a GPU'}", "", time.strftime("%Y-%m-%d"), ""]
     lines += ["| step | result | seconds |", "|---|---|---:|"]
     lines += [f"| {each.step.title} | {each.verdict} | {each.seconds:.0f} |" for each in outcomes]
     for each in outcomes:
@@ -114,35 +157,46 @@ def markdown(device, outcomes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses (%(default)s)")
     parser.add_argument("--minutes", type=float, default=9.0, help="for all steps together (%(default)s)")
-    parser.add_argument("--wheels", type=Path, metavar="DIR", help="wheels of the packages that this Python lacks")
+    parser.add_argument("--jobs", type=int, default=9, help="test runs at once (%(default)s)")
+    parser.add_argument("--files", type=Path, default=ROOT / "gpu-files", metavar="DIR", help="the fetched files")
+    parser.add_argument("--fetch", action="store_true", help="only fill that folder")
+    parser.add_argument("--python", default="{}.{}".format(*sys.version_info), help="to fetch for (%(default)s)")
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"), metavar="FILE", help="(%(default)s)")
     args = parser.parse_args()
-    deadline, outcomes, python = time.monotonic() + 60 * args.minutes, [], sys.executable
-    env = os.environ | {"COMMLAYER_DEVICE": args.device, "GPU_TESTS_DEVICE": args.device, "COLUMNS": "120"}
+    if args.fetch:
+        fetch(args.files, args.python)
+        return
+    deadline, outcomes, writing = time.monotonic() + 60 * args.minutes - 5, [], threading.Lock()
+    env = os.environ | {"COMMLAYER_DEVICE": "cuda", "COLUMNS": "120", "OMP_NUM_THREADS": "1"}
+    env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(args.files.resolve())}
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"  # mpiexec and mpicxx may be there.
 
-    def take(step, seconds):
-        outcomes.append(outcome := run(python, step, max(seconds, 1), env))
-        print(f"{step.title}: {outcome.verdict}, {outcome.seconds:.0f} s", flush=True)
-        # Rewrite the whole report after each step, in case the machine is taken away.
-        args.output.write_text(markdown(args.device, outcomes), encoding="utf-8")
+    def take(step, until):
+        seconds = until - time.monotonic()
+        outcome = run(python, step, seconds, env) if seconds > 1 else Outcome(step, "not begun", 0, "")
+        with writing:  # Rewrite the whole report after each step, in case the machine is taken away.
+            outcomes.append(outcome)
+            print(f"{step.title}: {outcome.verdict}, {outcome.seconds:.0f} s", flush=True)
+            args.output.write_text(markdown(outcomes), encoding="utf-8")
         return outcome
 
     with tempfile.TemporaryDirectory() as folder:
-        if args.wheels or not entry_points(group="commlayer.backends"):
-            python = environment_on_top(folder)
-            wheels = [str(path.resolve()) for path in args.wheels.glob("*.whl")] if args.wheels else []
-            offline = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
-            take(Step("Install", ["-m", "pip", "install", *offline, *wheels, "--editable", "."]), 180)
-        if args.device == "cuda":
-            take(Step("GPUs", ["-c", "import os; os.execvp('nvidia-smi', ['nvidia-smi'])"]), 30)
-        doctor = take(Step("Backends", ["-m", "commlayer", "doctor", "--json"]), 90)
-        steps = []
+        python = environment_on_top(folder)
+        install = ["-m", "pip", "install", "--quiet", "--no-build-isolation", *PACKAGES.split(), "--editable", "."]
+        take(Step("Install", install), deadline)
+        take(Step("Install Bagua", ["-m", "commlayer_bagua.install", "--cache", folder]), deadline)
+        if not IS_REHEARSAL:
+            take(Step("GPUs", ["-c", "import os; os.execvp('nvidia-smi', ['nvidia-smi'])"]), deadline)
+        doctor = take(Step("Backends", ["-m", "commlayer", "doctor", "--json"]), deadline)
         if doctor.verdict == "passed":
-            steps = steps_for(json.JSONDecoder().raw_decode(doctor.output, doctor.output.index("{\n"))[0], args.device)
-        for index, step in enumerate(steps):
-            take(step, (deadline - time.monotonic()) * step.weight / sum(later.weight for later in steps[index:]))
+            found = json.JSONDecoder().raw_decode(doctor.output, doctor.output.index("{\n"))[0]
+            backends = [name for name, backend in found["backends"].items() if backend["usable"]]
+            tests_end = time.monotonic() + TESTS_SHARE * (deadline - time.monotonic())
+            with ThreadPoolExecutor(args.jobs) as threads:
+                list(threads.map(lambda chain: [take(step, tests_end) for step in chain], chains(backends, folder)))
+            for step in timings(backends, max(found["gpus"], 1)):
+                take(step, deadline)
     print(f"Wrote {args.output}")
     sys.exit(any(each.verdict != "passed" for each in outcomes))
 

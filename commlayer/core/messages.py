@@ -62,16 +62,14 @@ class Messages:
         return queue.submit(self._transfer, arguments, ready)
 
     def exchange(self, sent: Operand, dst: int, target: Operand, src: int) -> None:
-        """Send and receive at once."""
-        self._direction("recv", target, src)  # Refuse a capture before anything is sent.
+        """Send and receive at once. A small send returns at once, and this thread then runs the receive too."""
+        self._direction("send", sent, dst)  # Refuse a capture before anything is started.
         (start, stop), (other_start, other_stop) = sent.span(), target.span()
-        sending = self.start("send", sent.copy() if start < other_stop and other_start < stop else sent, dst)
-        try:
-            self.run("recv", target, src)
-        except BaseException:
-            sending.was_seen = True  # The communicator has failed, and one report is enough.
-            raise
-        sending.wait()
+        sent = sent.copy() if start < other_stop and other_start < stop else sent
+        receiving = self.start("recv", target, src)
+        receiving.was_seen = True  # If the send fails, so does the communicator, and one report is enough.
+        self.run("send", sent, dst)
+        receiving.wait()
 
     def links(self) -> list[Backend]:
         """Return the adapters that were connected for messages alone."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from commlayer.core import streams
 from commlayer.core.operands import operand
 from commlayer.core.routes import Function
+from commlayer.errors import UnsupportedError
 
 #: A chunk is large enough to hide a call's fixed cost. Only the first one's copy and the last one's are not overlapped.
 CHUNK_BYTES = 4 << 20
@@ -28,6 +29,9 @@ def whole(device: torch.device, needs_copy: list[bool], reads: bool, writes: boo
                 run(*given)
             return
         operands = [operand(x) for x in given]
+        # A communicator on the CPU does not look for captures, but may be given a GPU's tensors.
+        if streams.is_capturing() and any(x.device != device for x in operands):
+            raise UnsupportedError("a call that is staged through the host cannot be captured in a CUDA graph")
         flat: list[Any] = [
             _buffer(x.tensor, device) if copy else x.flat for x, copy in zip(operands, needs_copy, strict=True)
         ]

@@ -95,14 +95,14 @@ def test_reduction_overlaps_the_backward_pass(three_ranks):
     assert three_ranks.run(reduced_before_the_backward_pass_ends) == [[True]] * 3
 
 
-def fully_sharded(comm):
+def fully_sharded(comm, device="cpu"):
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Shard, distribute_tensor
 
     torch.manual_seed(0)
-    model, batches, mesh = Network(), torch.randn(2, 6, 8), init_device_mesh("cpu", (3,))
+    model, batches, mesh = Network().to(device), torch.randn(2, 6, 8).to(device), init_device_mesh(device, (3,))
     whole = copy.deepcopy(model)
     for part in (model.first, model):
         fully_shard(part, mesh=mesh)

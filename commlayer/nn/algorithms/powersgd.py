@@ -48,7 +48,7 @@ class PowerSGD(Compressing):
         pairs = list(zip(bucket.parameters(), bucket.gradients(), strict=True))
         compressed = {p: t.view(len(t), -1) for p, t in pairs if self._gains(t)}
         plain = [t for p, t in pairs if p not in compressed]
-        if compressed and self._steps < self._plain_steps + 2:
+        if any(self._steps == self._plain_steps + 1 or p not in self._states for p in compressed):
             self._draw(compressed)
         return self.start(self._average, plain, [self._states[p] for p in compressed], list(compressed.values()))
 

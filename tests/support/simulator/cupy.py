@@ -37,6 +37,9 @@ class Device(contextlib.nullcontext):
         super().__init__()
         self.id = id
 
+    def __eq__(self, other):
+        return self.id == other.id
+
 
 cuda = types.SimpleNamespace(Stream=Stream, get_current_stream=get_current_stream)
 

@@ -40,7 +40,7 @@ def pointer(t):
     assert t.is_contiguous()
     assert t.dtype in DTYPES
     # DDP's own bookkeeping is on the GPU too, but the simulator cannot tell.
-    return (t if memory.block_of(t) is None else tensors.for_a_kernel(t)).detach().view(-1)
+    return (t if memory.block_of(t) is None else tensors.for_a_kernel(t)).detach().as_strided((t.numel(),), (1,))
 
 
 class Work(dist.Work):
@@ -158,6 +158,8 @@ class Group(dist.ProcessGroup):
             out.copy_(reduced(parts, options))
 
         return self.collective("reduce_scatter", options, out, t, lambda t: t.tensor_split(self.size()), finish)
+
+    all_gather_single, reduce_scatter_single = _allgather_base, _reduce_scatter_base
 
     def alltoall_base(self, out, t, recv_counts, send_counts, options):
         return self.collective("all_to_all", options, out, t, lambda t: t.split(send_counts), joined)

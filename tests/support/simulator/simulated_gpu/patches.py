@@ -227,6 +227,10 @@ def patch_triton(interpreter):
         with torch._C._DisableTorchDispatch():
             pointers = tensors.mapped(tensors.for_a_kernel, args)
 
+        (programs,), block = kwargs["grid"], pointers[-1]
+        if self.fn.__name__ == "order_bits" and programs > 16:  # The interpreter takes milliseconds for each program.
+            pointers, kwargs = (*pointers[:-1], 16 * block), kwargs | {"grid": (-(-programs // 16),)}
+
         def kernel():
             with warnings.catch_warnings(action="ignore"):  # NumPy warns of the NaNs that a GPU takes in silence.
                 run(self, *pointers, **kwargs)
@@ -249,7 +253,10 @@ def install():
 
     def start_with_kernels(thread):
         tensors.enter()
-        start(thread)
+        try:
+            start(thread)
+        finally:
+            tensors.leave()
 
     threading.Thread._bootstrap_inner = start_with_kernels
     tensors.enter()

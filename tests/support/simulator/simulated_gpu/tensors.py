@@ -96,6 +96,11 @@ def enter():
     torch._C._push_on_torch_dispatch_stack(Kernels())
 
 
+def leave():
+    """A thread that ended with the mode on would need the GIL to free it, which aborts a process that is exiting."""
+    torch._C._pop_torch_dispatch_stack(None)
+
+
 def is_for_a_model(kwargs, frame):
     """autograd and DDP make tensors in C++, with the device of a tensor that C++ takes for the CPU's."""
     dtype = kwargs.get("dtype") or torch.float32
@@ -136,7 +141,7 @@ def run(stream, op, args, kwargs, inputs):
     returns_written = bool(written) and all(each.alias_info for each in schema.returns)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     dry = None
-    if is_random or not returns_written or any(not t.numel() for t in tensors_in(written)):
+    if is_random or (schema.returns and not returns_written) or any(not t.numel() for t in tensors_in(written)):
         dry = dry_run(op, args, kwargs, is_random)
     if returns_written:
         result = None if not schema.returns else written[0] if len(schema.returns) == 1 else tuple(written)

@@ -1,4 +1,4 @@
-"""What MPI is handed for CUDA tensors and CuPy arrays: real MPI, on host-backed device memory."""
+"""What MPI is handed for CUDA tensors and CuPy arrays: real MPI, on simulated GPUs."""
 
 import contextlib
 import dataclasses
@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import commlayer
-from commlayer.testing import RankPool
 from commlayer_mpi import Mpi, library
-from tests.support import fake_cuda
+from tests.gpu.jobs import gpu_pool
+
+pytestmark = pytest.mark.simulated
 
 CALLS = {
     "all_reduce": lambda inputs, rank: sum(inputs),
@@ -24,10 +25,9 @@ CALLS = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pool():
-    with RankPool(2, backend="mpi", device="cpu") as ranks:
-        yield ranks
+    return gpu_pool("mpi")
 
 
 class Recorder:
@@ -38,17 +38,18 @@ class Recorder:
 
     def __getattr__(self, name):
         def call(*arguments):
+            from simulated_gpu import memory
+
             buffers = [spec[0] for spec in arguments if isinstance(spec, tuple) and len(spec[0])]
-            self.kinds.update(fake_cuda.kind_of(buffer.address) for buffer in buffers)
+            self.kinds.update(memory.kind_of(buffer.address) for buffer in buffers)
             return getattr(self.comm, name)(*arguments)
 
         return call
 
 
 @contextlib.contextmanager
-def on_fake_gpu(world, *, reports, setting=None):
-    fake_cuda.install()
-    group = dataclasses.replace(world.context.group, device=fake_cuda.DEVICE, options={"cuda_aware": setting})
+def with_recorded_mpi(world, *, reports, setting=None):
+    group = dataclasses.replace(world.context.group, options={"cuda_aware": setting})
     with mock.patch.object(library, "reports_cuda_support", return_value=reports):
         adapter = Mpi(group)
     adapter._comm = recorder = Recorder(adapter._comm)
@@ -58,24 +59,27 @@ def on_fake_gpu(world, *, reports, setting=None):
 
 def still_being_produced(values, kind, layout):
     """Return a device array whose values are yet to be written by its library's current stream."""
-    memory = np.full((len(values), 2), -1, values.dtype)
-    host = {"dense": memory.reshape(-1)[: len(values)], "column": memory[:, 0], "reversed": memory[::-1, 0]}[layout]
-    stream = fake_cuda.cupy_stream if kind == "cupy" else fake_cuda.current_stream()
-    stream.later(lambda: np.copyto(host, values))
-    return fake_cuda.CupyArray(host) if kind == "cupy" else fake_cuda.on_device(torch.from_numpy(host))
+    import cupy
+
+    memory = torch.from_numpy(np.full((len(values), 2), -1, values.dtype)).cuda()
+    t = memory.view(-1)[: len(values)] if layout == "dense" else memory[:, 0]
+    source = torch.from_numpy(values[:: -1 if layout == "reversed" else 1].copy()).cuda()
+    with cupy.on_own_stream() if kind == "cupy" else contextlib.nullcontext():
+        t.copy_(source)
+        source.record_stream(torch.cuda.current_stream())
+    return t if kind == "torch" else cupy.ndarray(t)[::-1] if layout == "reversed" else cupy.ndarray(t)
 
 
 def every_call(world, aware, kind, layout, async_op):
-    with on_fake_gpu(world, reports=aware) as (comm, kinds), fake_cuda.use_stream(fake_cuda.Stream()):
+    with with_recorded_mpi(world, reports=aware) as (comm, kinds), torch.cuda.stream(torch.cuda.Stream()):
         for dtype in (np.float32, np.int16):  # A native reduction, and a derived one.
             inputs = [np.arange(6, dtype=dtype) + 10 * rank for rank in range(2)]
             for call, expected in CALLS.items():
                 array = still_being_produced(inputs[comm.rank], kind, layout)
                 result = getattr(comm, call)(array, async_op=async_op)
                 result = result.wait() if async_op else result
-                fake_cuda.current_stream().synchronize()
                 assert type(result) is type(array)
-                actual = result.host if kind == "cupy" else fake_cuda.peek(result).numpy()
+                actual = result.get() if kind == "cupy" else result.cpu().numpy()
                 np.testing.assert_array_equal(actual, expected(inputs, comm.rank), err_msg=f"{call} of {dtype}")
     return kinds
 
@@ -92,8 +96,8 @@ def test_mpi_waits_for_the_producer_and_gets_memory_that_it_can_take(pool, aware
 
 
 def passes_device_memory(world, reports, setting):
-    with on_fake_gpu(world, reports=reports, setting=setting) as (comm, kinds):
-        t = fake_cuda.on_device(torch.ones(4))
+    with with_recorded_mpi(world, reports=reports, setting=setting) as (comm, kinds):
+        t = torch.ones(4, device=comm.device)
         if comm.rank == 0:
             comm.send(t, 1)
         else:
