@@ -1,6 +1,6 @@
 """Build Horovod for the installed torch, and install it: ``python -m commlayer_horovod.build``.
 
-Horovod's last release asks for C++14, which torch's headers reject, so a plain ``pip install``
+Horovod's last release asks for C++14, which torch 2.1 and later reject, so a plain ``pip install``
 fails. This fetches its source package, checks the hash, patches it and caches the wheel.
 """
 

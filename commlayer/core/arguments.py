@@ -14,6 +14,7 @@ from commlayer.backend import ReduceOp
 from commlayer.core.operands import DTYPE_NAMES, Operand, operand
 
 _OPS: dict[str, ReduceOp] = {op.value: op for op in ReduceOp} | {"product": ReduceOp.PROD}
+_REDUCED = frozenset(DTYPE_NAMES.values())
 _INT = frozenset({int})
 _TORCH_OP = type(dist.ReduceOp.SUM)
 
@@ -113,7 +114,7 @@ class ArgumentChecker:
         return x.shape[0]
 
     def op(self, value: Any, dtype: torch.dtype) -> Op:
-        if dtype not in DTYPE_NAMES.values():
+        if dtype not in _REDUCED:
             raise self.wrong_type(
                 f"t's dtype can be moved, but not reduced. Convert it to one of {', '.join(DTYPE_NAMES)}."
             )

@@ -41,11 +41,13 @@ class Messages:
             lambda: _Direction(WorkQueue(executor.note_failure))
         )
         self._device, self._numbers = transport.adapter.group.device, itertools.count()
+        self._is_on_gpu = self._device.type == "cuda"
 
     def run(self, primitive: str, x: Operand, peer: int) -> Operand | None:
         """Send or receive on this thread and stream, after the earlier messages in that direction."""
         direction = self._direction(primitive, x, peer)
-        direction.queue.drain()
+        if direction.queue.last is not None:
+            direction.queue.drain()
         if direction.queue.lane.flights:
             direction.queue.lane.join()
         result = self._transfer(direction, primitive, x, peer)
@@ -93,8 +95,7 @@ class Messages:
 
     def _direction(self, primitive: str, x: Operand, peer: int) -> _Direction:
         direction = self._directions[primitive, peer]
-        needs_host = direction.tracker is None or not x.is_torchs_on(self._device)
-        if needs_host and "cuda" in (self._device.type, x.device.type):
+        if self._is_on_gpu and (direction.tracker is None or not x.is_torchs_on(self._device)):
             self._executor.require_no_capture(primitive)
         return direction
 

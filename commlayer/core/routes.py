@@ -19,11 +19,13 @@ from commlayer.core.operands import SIGNED, UNSIGNED
 
 # Up to this many bytes, one call that sends extra data is faster than several calls that send the minimum.
 _ONE_CALL_BYTES = 256 * 1024
+_CPU_IMAGE_BYTES = 32 << 20
 # Half types are reduced in float32. On the CPU that is done in blocks of this size, which stay in cache.
 _WIDENED_ELEMENTS = 2**17
 
 # One element of each dtype. Expanded to a length, it shows `Backend.bind` a dtype and a size without allocating.
 _SAMPLES = {dtype: torch.empty((), dtype=dtype, device="cpu") for dtype in DTYPES}
+_IMAGED = frozenset({ReduceOp.MAX, ReduceOp.MIN, ReduceOp.AVG})
 _HALVES = (torch.float16, torch.bfloat16)
 _BOOL_OPS: dict[Op, Op] = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PROD: ReduceOp.MIN}
 _COMBINE: dict[Op | None, Callable[..., Tensor]] = {
@@ -103,9 +105,10 @@ class Routes:
 
     def image(self, primitive: str, dtype: torch.dtype, nbytes: int, op: Op | None) -> Image | None:
         """Return an image of the values that the library can reduce in one call, where that is the best way."""
-        adapter, is_small = self._adapter, self._world_size * nbytes <= _ONE_CALL_BYTES
-        if not isinstance(op, ReduceOp) or op in (ReduceOp.SUM, ReduceOp.PROD):
+        if op not in _IMAGED:
             return None
+        assert isinstance(op, ReduceOp)
+        adapter = self._adapter
         if dtype in UNSIGNED:
             return ordering(dtype, op, SIGNED[dtype.itemsize])
         native = "all_reduce" if primitive == "reduce" and not adapter.defines("reduce") else primitive
@@ -114,8 +117,10 @@ class Routes:
         if op is ReduceOp.AVG:  # float32 doubles the bytes, so a large average of halves is an exchange instead.
             is_faster = nbytes <= _ONE_CALL_BYTES and dtype in _HALVES and adapter.reduces(native, torch.float32, op)
             return Image(torch.float32) if is_faster else None
-        # A small max is one gather and one kernel. On the CPU, an image's passes cost more than they save.
-        if is_small or not adapter.group.all_on_gpus:
+        if self._world_size * nbytes <= _ONE_CALL_BYTES:  # A small max is one gather and one kernel.
+            return None
+        # On the CPU an image takes several passes, which pay only against the slow exchange of a library like gloo.
+        if not adapter.group.all_on_gpus and (nbytes < _CPU_IMAGE_BYTES or adapter.defines("reduce_scatter")):
             return None
         carriers = (each for each in SIGNED.values() if dtype.itemsize <= each.itemsize <= 2 * dtype.itemsize)
         carrier = next((each for each in carriers if adapter.reduces(native, each, op)), None)

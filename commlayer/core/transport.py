@@ -116,20 +116,21 @@ class Transport:
     ) -> Route:
         result, source = tensors[0], tensors[-1]  # They are the same tensor in an in-place call.
         # Skip a call on empty tensors. all_to_all cannot be skipped, since the other ranks may have data to exchange.
-        if not (result.nbytes or source.nbytes or primitive == "all_to_all" or self.adapter.compares_calls):
+        nbytes = max(result.nbytes, source.nbytes)
+        if not (nbytes or primitive == "all_to_all" or self.adapter.compares_calls):
             return Route(lambda *_: None)
-        nbytes, (reads, writes) = max(result.nbytes, source.nbytes), self.access(primitive, arguments)
         # An image and the chunks are made on the tensor's own device, and then take a route of their own.
         device, launch, by_address = source.device, None, False
         if nbytes and (image := self._routes.image(primitive, result.dtype, nbytes, op)):
             run = self._through_image(image, primitive, arguments, op, is_repeated=is_repeated)
         elif self._uses_chunks and primitive in staging.CHUNKED and nbytes > staging.CHUNK_BYTES:
+            reads, writes = self.access(primitive, arguments)
             run = staging.in_chunks(reads, writes, lambda *chunks: self.run(primitive, chunks, arguments, op))
         else:
-            device = source.device if self.adapter.reaches(source.device) else self.device
+            device = device if self.adapter.reaches(device) else self.device
             lengths = tuple([x.shape.numel() for x in tensors])
             dtype = result.tensor.dtype if isinstance(result, Operand) else result.dtype
-            use_bind = is_repeated and (device.type == "cpu" or self.enqueues)
+            use_bind = is_repeated and (self.enqueues or device.type == "cpu")
             step = self._routes.choose(Request(primitive, dtype, lengths, arguments, op, use_bind))
             run, by_address = self._routes.blocking(step), step.by_address
             launch = step.function if self.adapter.asynchronous and step.native else None
@@ -143,7 +144,7 @@ class Transport:
             if len(operands) == 2 and overlap(*operands):
                 needs_copy[1] = True  # Copy the input, so that writing the result cannot change it.
             if any(needs_copy):
-                return Route(staging.whole(device, needs_copy, reads, writes, run))
+                return Route(staging.whole(device, needs_copy, *self.access(primitive, arguments), run))
         return Route(_flattening(run), launch and _flattening(launch))
 
     def _through_image(

@@ -46,6 +46,9 @@ CALLS = {
     "async": lambda comm, t: comm.all_gather(t, async_op=True).wait(),
     "async, never waited for": lambda comm, t: [comm.all_reduce(t, async_op=True), comm.barrier()][1],
     "send and recv": ring,
+    "sendrecv": lambda comm, t: comm.sendrecv(
+        t, (comm.rank + 1) % comm.world_size, t * 0, (comm.rank - 1) % comm.world_size
+    ),
     "the current one": lambda _, t: commlayer.current().all_reduce(t),
 }
 
@@ -154,6 +157,20 @@ WRONG = {
     "Give 3 row counts": lambda comm, t: comm.reduce_scatter(t, splits=[6]),
     "out has shape": lambda comm, t: comm.all_gather(t, out=t.clone()),
 }
+
+
+def swaps_between_graphs(comm):
+    def step(t):
+        sending = comm.send(t * 2, 1 - comm.rank, async_op=True)
+        theirs = comm.recv(torch.empty_like(t), 1 - comm.rank, async_op=True).wait()
+        sending.wait()
+        return theirs + comm.all_reduce(0.5)
+
+    return compiled(step, fullgraph=False)(torch.full((100_000,), comm.rank + 1.0)).unique().tolist()
+
+
+def test_async_messages_and_scalars_run_between_two_graphs():
+    assert pool(2, "shm").run(swaps_between_graphs, deadline=COMPILE_SECONDS) == [[5], [3]]
 
 
 def refuses(comm, message):

@@ -60,6 +60,20 @@ def test_a_small_all_reduce_on_gloo_is_one_exchange(nbytes, call):
     assert pool(2, "gloo").run(library_calls, nbytes) == [[call]] * 2
 
 
+def large_max(comm):
+    t = torch.arange(2.0**23) * (1 - 2 * comm.rank)
+    t[comm.rank] = math.nan * (1 - 2 * comm.rank)
+    with torch.profiler.profile() as profile:
+        comm.all_reduce(t, "max")
+    assert t[:2].isnan().all()
+    assert torch.equal(t[2:], torch.arange(2.0, 2**23))
+    return [event.name for event in profile.events() if event.name.startswith("gloo:")]
+
+
+def test_a_large_float_max_on_gloo_is_one_all_reduce():
+    assert pool(2, "gloo").run(large_max) == [["gloo:all_reduce"]] * 2
+
+
 def with_counts_sent_one_by_one(comm):
     with mock.patch.object(rows, "_GATHERED_HEADERS", 1):  # As on many ranks.
         check_cases(comm, [Case("all_to_all", shape=(0, 5), rows=(2, 0, 3), tell_rows=False)] * 2)

@@ -108,7 +108,8 @@ def closing(comm):
     """When the library is shut down, this rank's calls have ended."""
     part, seen = comm.split(0), []
     part.all_reduce(late(comm, 1))
-    part.all_reduce(late(comm, 1))
+    t = late(comm, 1)
+    part.all_reduce(t)
     ended, close = torch.cuda.current_stream().record_event(), part.context.adapter.close
     part.context.adapter.close = lambda: (seen.append(ended.query()), close())
     part.close()

@@ -22,7 +22,7 @@ from commlayer.nn.algorithms.base import Compressing
 _HEADER_BYTES = 8
 _TINY = torch.finfo(torch.float32).tiny
 #: The blocks that a CPU thread works on at a time, which stay in its cache.
-_CPU_TILE = 128
+_CPU_TILE = 256
 _SEGMENT_ELEMENTS = 2**21
 
 
@@ -60,10 +60,12 @@ class _Quantised(Compressing):
         share, width = -(-len(t) // (size * BLOCK)), cls.dtype.itemsize
         packed = t.new_empty(size, share, _HEADER_BYTES + BLOCK * width, dtype=torch.uint8)
         if not kernels.launch("encode", size * share * BLOCK, t, packed, len(t), width):
-            whole, rows = len(t) // BLOCK, packed.flatten(0, 1)
-            rest = torch.nn.functional.pad(t[whole * BLOCK :], (0, len(rows) * BLOCK - len(t)))
-            cls._pack(t[: whole * BLOCK].view(whole, BLOCK), rows[:whole])
-            cls._pack(rest.view(-1, BLOCK), rows[whole:])
+            rows = packed.flatten(0, 1)
+            for span, scratch in _tiles(rows):
+                values = t[span.start * BLOCK : span.stop * BLOCK]
+                if len(values) < scratch.numel():
+                    values = torch.nn.functional.pad(values, (0, scratch.numel() - len(values)))
+                cls._pack(values.view_as(scratch), rows[span], scratch)
         return packed
 
     @classmethod
@@ -71,44 +73,43 @@ class _Quantised(Compressing):
         """Average the ranks' versions of this rank's share, and write a copy for each rank to ``packed``."""
         size, share = arrived.shape[:2]
         if not kernels.launch("average", share * BLOCK, arrived, packed, size, cls.dtype.itemsize):
-            mean = arrived.new_zeros(share, BLOCK, dtype=torch.float32)
-            for rows in arrived:
-                for span, values, step in cls._unpacked(rows):
-                    mean[span].addcmul_(values, step / size)
-            cls._pack(mean, packed[0])
+            for (span, mean), (_, scratch) in zip(_tiles(packed[0]), _tiles(packed[0]), strict=True):
+                step = cls._unpack(arrived[0, span], mean)
+                mean.mul_(step / size)
+                for rows in arrived[1:, span]:
+                    step = cls._unpack(rows, scratch)
+                    mean.addcmul_(scratch, step / size)
+                cls._pack(mean, packed[0, span], scratch)
             packed[1:] = packed[0]
 
     @classmethod
     def decode(cls, packed: Tensor, t: Tensor) -> None:
         if not kernels.launch("decode", len(t), t, packed, len(t), cls.dtype.itemsize):
-            for span, values, step in cls._unpacked(packed.flatten(0, 1)):
-                part = t[span.start * BLOCK : span.stop * BLOCK]
-                part.copy_(values.mul_(step).view(-1)[: len(part)])
+            rows = packed.flatten(0, 1)
+            for span, scratch in _tiles(rows):
+                step, values = cls._unpack(rows[span], scratch), t[span.start * BLOCK : span.stop * BLOCK]
+                if len(values) == scratch.numel():
+                    torch.mul(scratch, step, out=values.view_as(scratch))
+                else:
+                    values.copy_(scratch.mul_(step).view(-1)[: len(values)])
 
     @classmethod
-    def _pack(cls, blocks: Tensor, rows: Tensor) -> None:
-        if not len(blocks):
-            return
-        extremes = [(blocks[span].amin(1), blocks[span].amax(1)) for span, _ in _tiles(rows)]
-        step, lowest = cls.levels(*(torch.cat(each).float()[:, None] for each in zip(*extremes, strict=True)))
+    def _pack(cls, blocks: Tensor, rows: Tensor, scratch: Tensor) -> None:
+        step, lowest = cls.levels(blocks.amin(1, keepdim=True).float(), blocks.amax(1, keepdim=True).float())
         rows[:, :_HEADER_BYTES].view(torch.float32).copy_(torch.cat([step, lowest], 1))
-        values, shorts = rows[:, _HEADER_BYTES:].view(cls.dtype), None
-        for span, tile in _tiles(rows):
-            torch.div(blocks[span], step[span], out=tile)
-            # Convert through int16, since torch's float-to-byte conversion is not vectorised.
-            if cls.dtype is torch.uint8:
-                shorts = torch.empty_like(tile, dtype=torch.int16) if shorts is None else shorts
-                tile = shorts[: len(tile)].copy_(tile.round_().sub_(lowest[span]).clamp_(0, 255))
-            values[span] = tile
+        values = torch.div(blocks, step, out=scratch)
+        if cls.dtype is torch.uint8:  # Convert through int16, since torch's float-to-byte conversion is not vectorised.
+            values = values.round_().sub_(lowest).clamp_(0, 255).short()
+        rows[:, _HEADER_BYTES:].view(cls.dtype).copy_(values)
 
     @classmethod
-    def _unpacked(cls, rows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yield tiles of blocks in units of their steps, and those steps."""
-        step, lowest = rows[:, :_HEADER_BYTES].view(torch.float32).split(1, dim=1)
-        values = rows[:, _HEADER_BYTES:].view(cls.dtype)
-        for span, tile in _tiles(rows):
-            tile.copy_(values[span])
-            yield span, tile.add_(lowest[span]) if cls.dtype is torch.uint8 else tile, step[span]
+    def _unpack(cls, rows: Tensor, out: Tensor) -> Tensor:
+        """Write the blocks to ``out`` in units of their steps, and return those steps."""
+        header = rows[:, :_HEADER_BYTES].view(torch.float32)
+        out.copy_(rows[:, _HEADER_BYTES:].view(cls.dtype))
+        if cls.dtype is torch.uint8:
+            out.add_(header[:, 1:])
+        return header[:, :1]
 
 
 def _tiles(rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
