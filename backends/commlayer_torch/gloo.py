@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from commlayer.backend import BackendUnavailableError, Pending, ReduceOp
+from commlayer.backend import Backend, BackendUnavailableError, Group, Pending, ReduceOp
 from commlayer_torch.base import TorchBackend, options
 
 # gloo refuses int16, and its sum of bools stores a 2.
@@ -22,6 +24,7 @@ _NUMBERS = (*_INTEGERS, torch.float32, torch.float64)
 # commlayer times collectives itself. At its own timeout gloo cuts its connections, and the peers blame the wrong rank.
 _NO_TIMEOUT = timedelta(days=400)
 _POLL_INTERVAL = timedelta(seconds=0.1)
+_UNUSED_TAG = 1
 
 
 class Gloo(TorchBackend):
@@ -46,6 +49,11 @@ class Gloo(TorchBackend):
             raise BackendUnavailableError("This torch was built without gloo.", "pip install --force-reinstall torch")
         return f"gloo from torch {torch.__version__}"
 
+    def __init__(self, group: Group) -> None:
+        #: The peer of each message that a thread is waiting for.
+        self._awaited: list[int] = []
+        super().__init__(group)
+
     def _connect(self, store: dist.Store) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         interfaces = [name for name in os.environ.get(self.interface_variable, "").split(",") if name]
@@ -62,11 +70,30 @@ class Gloo(TorchBackend):
         return self._pending(self._library.allgather([parts], [t], self._options(c10d.AllgatherOptions)))
 
     def send(self, t: Tensor, dst: int) -> None:
-        self._library.send([t], dst, 0).wait(self.group.timeout)
+        self._wait_for_message(self._library.send([t], dst, 0), dst)
 
     def recv(self, t: Tensor, src: int) -> None:
+        self._wait_for_message(self._library.recv([t], src, 0), src)
+
+    def _wait_for_message(self, work: Any, peer: int) -> None:
         """Wait for the whole timeout at once, since a short wait that expires would cut the connection."""
-        self._library.recv([t], src, 0).wait(self.group.timeout)
+        self._awaited.append(peer)
+        try:
+            work.wait(self.group.timeout)
+        finally:
+            self._awaited.remove(peer)
+
+    @classmethod
+    def abort_together(cls, adapters: Sequence[Backend], process_groups: Sequence[Any]) -> None:
+        for adapter in adapters:
+            if isinstance(adapter, Gloo):
+                adapter.end_messages()
+
+    def end_messages(self) -> None:
+        """Make pending messages fail, by a wait that expires. A thread that left gloo during the exit would abort."""
+        for peer in set(self._awaited):
+            with contextlib.suppress(RuntimeError):
+                self._library.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     @staticmethod
     def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:

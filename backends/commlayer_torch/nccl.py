@@ -58,7 +58,8 @@ class Nccl(TorchBackend):
         """Pass a subgroup's own timeout on to torch."""
         super().__setattr__(name, value)
         if name == "group" and hasattr(self, "_library"):
-            self._library._set_default_timeout(value.timeout + _GRACE)  # noqa: SLF001
+            setter = getattr(self._library, "set_timeout", None) or self._library._set_default_timeout  # noqa: SLF001
+            setter(value.timeout + _GRACE)
 
     @staticmethod
     def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:

@@ -64,8 +64,12 @@ def _attach_group(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessG
     context.after_close.callback(setattr, context, "process_group", None)
     if context.transport.enqueues and not isinstance(group, BridgeGroup):
         context.monitor.torch_count = functools.partial(compat.collectives_enqueued, group)
-    on_gpu = comm.device.type == "cuda"
-    context.after_close.callback(lambda: compat.destroy_group(group, abort=on_gpu and context.monitor.gave_up))
+
+    @context.after_close.callback
+    def destroy() -> None:
+        if not context.executor.is_in_a_graph:
+            compat.destroy_group(group, abort=comm.device.type == "cuda" and context.monitor.gave_up)
+
     context.after_close.callback(setattr, context.monitor, "torch_count", lambda: None)
     return group
 

@@ -119,7 +119,7 @@ def scatter(transport: Transport, check: ArgumentChecker, t: Any, out: Any, src:
 
 def _sending_nothing(choose_route: Callable[..., Route]) -> Callable[..., Route]:
     def choose_without_input(out: Any, _t: Any) -> Route:
-        nothing = out.new_empty((0,))
+        nothing = out.new_empty((0, *out.shape[1:]))
         run, launch = choose_route(out, nothing)
         return Route(lambda out, _t: run(out, nothing), launch and (lambda out, _t: launch(out, nothing)))
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from commlayer import compat, dynamo
 from commlayer.backend import DTYPES, Backend
-from commlayer.core import scalars, subgroups, traced
+from commlayer.core import scalars, streams, subgroups, traced
 from commlayer.core.arguments import ArgumentChecker, Checks
 from commlayer.core.call import Call, Route
 from commlayer.core.gpu_executor import executor_for
@@ -189,6 +189,12 @@ class Context:
         """Return the type of the error that failed this communicator or an open subgroup, if any."""
         return next(filter(None, (context.monitor.failure for context in self.with_subgroups())), None)
 
+    def is_held_by_a_graph(self) -> bool:
+        """Decide whether to leave the library open. Calls in torch's own group may have been captured unseen."""
+        is_possible = self.executor.was_captured or (self._enqueues and self.process_group is not None)
+        self.executor.is_in_a_graph = is_possible and streams.graphs_are_alive()
+        return self.executor.is_in_a_graph
+
     def close(self, *, wait: bool = True) -> None:
         """Close this context and its subgroups.
 
@@ -200,6 +206,7 @@ class Context:
         if failure is not None:
             self.monitor.fail(failure, "a call on a subgroup", "see its error")
         abort = not wait or failure is not None
+        free = [context for context in with_subgroups if not context.is_held_by_a_graph()]
         with self.after_close as steps:  # The steps run in reverse order.
             steps.callback(self._calls.clear)
             steps.callback(lambda: self.messages.close(abort=self.monitor.gave_up))
@@ -209,8 +216,8 @@ class Context:
                 steps.callback(child.close, wait=not abort)
             for callback in self.before_close:
                 steps.callback(callback, abort)
-            groups = [context.process_group for context in with_subgroups if context.process_group is not None]
-            adapters = [each for context in with_subgroups for each in (context.adapter, *context.messages.links())]
+            groups = [context.process_group for context in free if context.process_group is not None]
+            adapters = [each for context in free for each in (context.adapter, *context.messages.links())]
             for kind in {type(adapter) for adapter in adapters if abort}:
                 kind.abort_together(adapters, groups)
         for context in with_subgroups if wait else ():

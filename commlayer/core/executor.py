@@ -54,6 +54,9 @@ class Executor:
         self._failed: list[Work[Any]] = []
         self._failure_was_raised = False
         self._trackers: list[streams.Tracker] = []
+        self.was_captured = False
+        #: Whether a CUDA graph may still hold the library's calls. The context decides that when it closes.
+        self.is_in_a_graph = False
         #: The source line that made the running async call, for ``check``.
         self._line = ""
         self.queue = WorkQueue(self.note_failure)
@@ -202,12 +205,12 @@ class Executor:
             if not is_idle:  # Interrupt the queue's thread, which must have left torch before Python exits.
                 self._adapter.interruption = ConfigError("the communicator was closed meanwhile")
             self.queue.stop()
-            if self.queue.is_idle() and others_are_idle():
+            if self.queue.is_idle() and others_are_idle() and not self.is_in_a_graph:
                 self._transport.close(abort=self._monitor.gave_up)
                 self.queue.lane.flights.clear()
             else:
-                # Leak this object on purpose. Destroying a library's group waits for its calls, even at exit, and the
-                # pending call may never end.
+                # Leak this object on purpose. Destroying a library's group, even at exit, waits for its calls and for
+                # the graphs that hold them, and those may never end.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         if mismatch:
             raise MismatchError(f"close on rank {self._monitor.rank}: {mismatch}")

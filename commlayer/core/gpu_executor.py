@@ -48,7 +48,9 @@ class EnqueuingExecutor(Executor):
         if self._lane.flights:
             self._lane.join()
         value = super().run(call, t, out)
-        if not is_captured:
+        if is_captured:
+            self.was_captured = True
+        else:
             self._tracker.add((call.signature, self._recorder.count, None))
         return value
 

@@ -64,14 +64,16 @@ class Messages:
         return queue.submit(self._transfer, arguments, ready)
 
     def exchange(self, sent: Operand, dst: int, target: Operand, src: int) -> None:
-        """Send and receive at once. A small send returns at once, and this thread then runs the receive too."""
-        self._direction("send", sent, dst)  # Refuse a capture before anything is started.
+        """Send and receive at once."""
+        self._direction("recv", target, src)  # Refuse a capture before anything is started.
         (start, stop), (other_start, other_stop) = sent.span(), target.span()
-        sent = sent.copy() if start < other_stop and other_start < stop else sent
-        receiving = self.start("recv", target, src)
-        receiving.was_seen = True  # If the send fails, so does the communicator, and one report is enough.
-        self.run("send", sent, dst)
-        receiving.wait()
+        # Copy before either message starts. On a GPU, loading the copy's kernel could wait for a running receive.
+        if sent.flat is None or (start < other_stop and other_start < stop):
+            sent = sent.copy()
+        works = self.start("send", sent, dst), self.start("recv", target, src)
+        works[1].was_seen = True  # If the send fails, so does the communicator, and one report is enough.
+        for work in works:
+            work.wait()
 
     def links(self) -> list[Backend]:
         """Return the adapters that were connected for messages alone."""
@@ -88,10 +90,15 @@ class Messages:
         return all(each.queue.last is None or each.queue.last.join(0.25) for each in list(self._directions.values()))
 
     def close(self, *, abort: bool) -> None:
-        for direction in list(self._directions.values()):
+        """Stop the threads and close the links. A link's two ends may wait for each other, so all ranks go in order."""
+        for _, direction in sorted(self._directions.items(), key=lambda entry: self._ends(*entry[0])):
             direction.queue.stop()
-            if direction.transport and direction.transport is not self._transport and direction.queue.is_idle():
+            is_link = direction.transport is not self._transport
+            if direction.transport and is_link and direction.queue.is_idle() and not self._executor.is_in_a_graph:
                 direction.transport.close(abort=abort)
+
+    def _ends(self, primitive: str, peer: int) -> list[int]:
+        return [self._transport.rank, peer] if primitive == "send" else [peer, self._transport.rank]
 
     def _direction(self, primitive: str, x: Operand, peer: int) -> _Direction:
         direction = self._directions[primitive, peer]
@@ -103,9 +110,12 @@ class Messages:
         signature, start = (primitive, x.dtype, x.shape, peer), perf_counter()
         with compat.profiled(primitive):
             self._executor.guard(signature, functools.partial(self._move, direction, primitive, x, peer), None, (peer,))
-        if x.nbytes and direction.transport and direction.transport.enqueues and not streams.is_capturing():
-            direction.tracker = direction.tracker or self._executor.new_tracker(direction.transport.device)
-            direction.tracker.add((signature, None, (peer,), next(self._numbers)))
+        if x.nbytes and direction.transport and direction.transport.enqueues:
+            if streams.is_capturing():
+                self._executor.was_captured = True
+            else:
+                direction.tracker = direction.tracker or self._executor.new_tracker(direction.transport.device)
+                direction.tracker.add((signature, None, (peer,), next(self._numbers)))
         self._counters[primitive].add(x.nbytes, perf_counter() - start)
         return x if primitive == "recv" else None
 
@@ -118,6 +128,6 @@ class Messages:
         """A library that enqueues runs a pair's messages on one stream, so each direction needs a link of its own."""
         if self._transport.adapter.defines("send") and not self._transport.enqueues:
             return self._transport, peer
-        ends = [self._transport.rank, peer] if primitive == "send" else [peer, self._transport.rank]
+        ends = self._ends(primitive, peer)
         adapter, _ = subgroups.link(self._transport.adapter, self._backend, ends, f"messages-{ends[0]}-{ends[1]}")
         return Transport(adapter), ends.index(peer)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -47,6 +48,11 @@ def adopt(values: object) -> None:
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def graphs_are_alive() -> bool:
+    """NCCL waits for the graphs that hold its calls before it closes. torch keeps no list of them."""
+    return any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects())
 
 
 def capture_refusal(call: str, rank: int, reason: str) -> UnsupportedError:

@@ -94,6 +94,7 @@ def every_plain_dtype_moves(comm: Communicator) -> None:
     for array in (records, records["f2"], np.arange(2 * size).astype("datetime64[D]")):
         gathered = comm.all_gather(array[2 * comm.rank :][:2])
         assert (gathered.dtype, gathered.tolist()) == (array.dtype, array.tolist())
+        assert comm.scatter(array).tolist() == array[2 * comm.rank :][:2].tolist()
         assert comm.all_gather(array[comm.rank, ...]).tolist() == array[:size].tolist()
         assert comm.broadcast(np.roll(array, comm.rank)[::-1]).tolist() == array[::-1].tolist()
 

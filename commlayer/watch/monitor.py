@@ -87,7 +87,8 @@ class Monitor:
             number, signature = self.log.latest()
             return self.describe(signature, number, None) if number == key and self.log.active else None
         if isinstance(key, tuple):
-            return self.describe(*key[:3]) if key in self._running_on_gpu() else None
+            is_running = key in self._running_on_gpu()
+            return self.describe(*key[:3])._replace(may_trail=key[1] is None) if is_running else None
         return None if (parts := self._waits.get(key)) is None else self.describe(*parts)
 
     def _running_on_gpu(self) -> list[Any]:

@@ -37,6 +37,8 @@ class Wait(NamedTuple):
     peers: tuple[int, ...]
     #: Whether any one of those ranks is enough, as in a receive from any rank.
     any_of: bool = False
+    #: Whether the call is a message on a GPU, whose peer may have done its part and closed long before it runs.
+    may_trail: bool = False
 
 
 def named(ranks: Iterable[int], noun: str = "rank") -> str:
@@ -58,7 +60,11 @@ def lost(wait: Wait, answers: Answers) -> CommError | None:
     if gone := [rank for rank, answer in answers.items() if answer is Absence.GONE]:
         return PeerLostError(f"{named(gone)} died. {_SEE_ITS_OUTPUT}")
     # Ignore a rank that made this call and finished it before closing.
-    ended = {rank: state for rank, state in states.items() if not (state["finished"] and _arrived(wait, state))}
+    ended = {
+        rank: state
+        for rank, state in states.items()
+        if not (state["finished"] and (wait.may_trail or _arrived(wait, state)))
+    }
     if failed := [rank for rank, state in ended.items() if state["failed"]]:
         return PeerLostError(f"{named(failed)} gave up after an error. {_SEE_ITS_OUTPUT}")
     closed = [rank for rank, state in ended.items() if state["closed"]]

@@ -3,6 +3,7 @@
 import time
 import weakref
 
+import pytest
 import torch
 
 from commlayer.core import work as work_module
@@ -50,3 +51,21 @@ def test_the_queue_keeps_running_when_a_poll_expires_before_it_begins(monkeypatc
         time.sleep(1e-5)
         assert queue.submit(int, (), []).join(10)
     queue.stop()
+
+
+def gives_up_with_a_receive_pending(comm):
+    part = comm.split(0)
+    work = part.recv(torch.zeros(1), 1 - comm.rank, async_op=True)
+    time.sleep(0.2)
+    if comm.rank == 0:
+        part.context.close(wait=False)
+    has_ended = work.is_completed()
+    comm.barrier()
+    part.context.close(wait=False)
+    return has_ended
+
+
+@pytest.mark.parametrize("name", ["gloo", "shm"])
+def test_an_error_ends_a_pending_message(name):
+    """Otherwise its thread could leave the library while Python exits, which aborts the process."""
+    assert pool(2, name).run(gives_up_with_a_receive_pending)[0]

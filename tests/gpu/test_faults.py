@@ -63,6 +63,19 @@ def test_an_idle_job_on_nccl_gets_no_report(script):
     assert (done.returncode, "commlayer." in done.stderr) == (0, False), done.stderr
 
 
+@pytest.mark.simulated
+def test_a_receive_behind_a_long_kernel_outlasts_a_sender_that_has_closed(script):
+    """NCCL would have buffered the message. The simulator does not, so the receive stays pending for good."""
+    program = script(f"""{START}
+if comm.rank == 0:
+    comm.recv(t, 1)
+    time.sleep(5)
+    print("alive", flush=True)
+    os._exit(0)
+""")
+    assert run_on_gpus("nccl", program, deadline=55).stdout == "alive\n"
+
+
 def test_sizes_that_differ_on_nccl_are_a_mismatch(script):
     program = script(f"{START}comm.all_reduce(t.repeat(1 + 100_000 * comm.rank)).tolist()\ncomm.barrier()")
     done = run_on_gpus("nccl", program, deadline=55)

@@ -101,6 +101,24 @@ def test_on_nccl_a_captured_rank_that_would_miss_the_backward_pass_fails(script)
     assert "Call requires_grad_() on the input before the capture" in done.stdout + done.stderr
 
 
+@pytest.mark.parametrize(("ending", "status"), [("comm.close()", 0), ("raise KeyError", 1)])
+def test_a_job_on_nccl_ends_while_its_graph_is_alive(script, ending, status):
+    program = script(f"""
+        comm = commlayer.init()
+        t, peer = torch.ones(2, device=comm.device), 1 - comm.rank
+        def calls():
+            comm.sendrecv(comm.all_reduce(t), peer, t, peer), torch.distributed.all_reduce(t)
+        calls()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            calls()
+        graph.replay()
+        print(t.tolist())
+        {ending}
+    """)
+    done = run_on_gpus("nccl", program, deadline=60)
+    assert (done.returncode, done.stdout) == (status, "[16.0, 16.0]\n" * 2), done.stderr
+
+
 def refusals(comm, with_plain_calls):
     t, peer = torch.ones(2, device=comm.device), 1 - comm.rank
     hvd.init()

@@ -45,14 +45,14 @@ def only_for_us(fake, real, us=("commlayer", "bagua")):
     return call
 
 
-def zeros_like(t):
+def zeros_like(t, **options):
     """Place tensors as CUDA's allocator does: one after the other, each in a storage of its own."""
     global free
     size = max(-(-t.nbytes // 512), 1) * 512
     free = free if len(free) >= size else memoryview(mmap.mmap(-1, max(size, 2 << 20)))
     block, free = free[:size], free[size:]
     storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
-    return t.new_empty(0).set_(storage, 0, t.shape, torch.empty_like(t).stride())
+    return t.new_empty(0).set_(storage, 0, t.shape, torch.empty_like(t, **options).stride())
 
 
 def patch_torch():

@@ -7,6 +7,7 @@ import collections
 import os
 import time
 import uuid
+import weakref
 from pathlib import Path
 
 import torch
@@ -72,6 +73,8 @@ class Group(dist.ProcessGroup):
         self.prefix = Path(os.environ["SIMULATOR_FOLDER"], store.compare_set("id", "", uuid.uuid4().hex).decode())
         #: The stream of each communicator that has connected: the whole group's, and one for each pair of ranks.
         self.streams = {}
+        #: The graphs that hold calls, which NCCL waits for before it closes.
+        self.graphs = weakref.WeakSet()
         self.calls, self.messages = 0, collections.Counter()
         self.is_aborted, self.latest, self.label = False, streams.Event(), ""
 
@@ -89,6 +92,8 @@ class Group(dist.ProcessGroup):
     def kernel(self, name, sent, dtype, sources, finish):
         """Return a kernel that writes a file for each destination, and finishes once it has one from each source."""
         runs, is_running = 0, False
+        if streams.capture is not None:
+            self.graphs.add(streams.capture)
 
         def path(src, dst):
             return Path(f"{self.prefix}-{name}-{runs}-{src}-{dst}")
@@ -115,7 +120,9 @@ class Group(dist.ProcessGroup):
         own, caller = self.connect(everyone), streams.current_stream()
         stream = own if getattr(options, "asyncOp", True) else caller
         stream.wait_stream(caller)
-        if self.latest.graph is (stream.recorder and streams.capture):  # NCCL runs a communicator's calls in order.
+        if self.latest.graph is (
+            stream.recorder and streams.capture.name
+        ):  # NCCL runs a communicator's calls in order.
             stream.wait_event(self.latest)
         self.calls += 1
         streams.log.add("library calls", name)
@@ -186,10 +193,12 @@ class Group(dist.ProcessGroup):
     def abort(self):
         """Freeing a communicator's memory waits for every kernel on the GPU, those of other communicators too."""
         self.is_aborted = True
-        streams.synchronize()
+        self.shutdown()
 
     def shutdown(self):
         streams.synchronize()
+        while self.graphs:
+            time.sleep(0.01)
 
     def _set_default_timeout(self, timeout):
         self.timeout = timeout

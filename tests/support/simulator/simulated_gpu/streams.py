@@ -117,7 +117,7 @@ class Stream:
     def wait_event(self, event):
         if event.point is None:
             return
-        if event.graph is not None and event.graph is capture:
+        if capture is not None and event.graph is capture.name:
             capture.include(self)
         elif event.graph is not None or self.recorder is not None:
             raise RuntimeError("CUDA error: a stream waits for an event across the border of a capture")
@@ -142,7 +142,7 @@ class Event:
 
     def record(self, stream=None):
         stream = stream or current_stream()
-        self.point, self.graph = stream.end(), stream.recorder and capture
+        self.point, self.graph = stream.end(), stream.recorder and capture.name
 
     def wait(self, stream=None):
         (stream or current_stream()).wait_event(self)
@@ -263,7 +263,7 @@ def run_when_idle():
 
 class Graph:
     def __init__(self):
-        self.recorders, self.is_broken = {}, False
+        self.recorders, self.is_broken, self.name = {}, False, object()
 
     def include(self, stream):
         if stream.recorder is None:
