@@ -139,7 +139,9 @@ def timings(backends, gpus):
     def calls(backend, ranks):
         devices = ",".join(str(rank % gpus) for rank in range(ranks))
         launch = ["-m", "commlayer", "run", "-n", str(ranks), "--backend", backend, "--devices", devices]
-        return Step(f"Calls on {backend}", [*launch, "benchmarks/gpu_calls.py", *(["--scale", "0.01"] * IS_REHEARSAL)])
+        return Step(
+            f"Calls on {backend}", [*launch, "benchmarks/gpu_calls.py", *(["--scale", "0.0005"] * IS_REHEARSAL)]
+        )
 
     steps = [calls(name, 1 if name == "nccl" else 2) for name in ("nccl", "gloo", "shm", "mpi") if name in backends]
     return steps if IS_REHEARSAL else [*steps, Step("Partial FC", ["benchmarks/partial_fc.py", "--ranks", str(gpus)])]
@@ -171,6 +173,8 @@ def main():
     env = os.environ | {"COMMLAYER_DEVICE": "cuda", "COLUMNS": "120", "OMP_NUM_THREADS": "1"}
     env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(args.files.resolve())}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"  # mpiexec and mpicxx may be there.
+    if any(Path(sys.prefix, "lib").glob("libmpi.so*")):  # mpi4py would look in the temporary environment.
+        env.setdefault("MPI4PY_LIBMPI", str(Path(sys.prefix, "lib")))
 
     def take(step, until):
         seconds = until - time.monotonic()
@@ -195,8 +199,8 @@ def main():
             tests_end = time.monotonic() + TESTS_SHARE * (deadline - time.monotonic())
             with ThreadPoolExecutor(args.jobs) as threads:
                 list(threads.map(lambda chain: [take(step, tests_end) for step in chain], chains(backends, folder)))
-            for step in timings(backends, max(found["gpus"], 1)):
-                take(step, deadline)
+            for index, step in enumerate(steps := timings(backends, max(found["gpus"], 1))):
+                take(step, time.monotonic() + (deadline - time.monotonic()) / (len(steps) - index))
     print(f"Wrote {args.output}")
     sys.exit(any(each.verdict != "passed" for each in outcomes))
 
