@@ -27,9 +27,11 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 KEPT_LINES = 150
 #: The share of the time that is left after the installation, which the tests may take.
-TESTS_SHARE = 0.72
+TESTS_SHARE = 0.6
 #: What the tests and the two libraries' installers need, and a machine for training may lack.
 PACKAGES = "pytest pytest-timeout hypothesis gorilla==0.4.0 pydantic tqdm wheel cffi libcst rapidfuzz tomlkit typer"
+#: The head's peers. They need only torch and Triton.
+PEERS = "cut-cross-entropy liger-kernel"
 IS_REHEARSAL = "SIMULATOR_FOLDER" in os.environ
 
 
@@ -85,6 +87,7 @@ def fetch(folder, python_version):
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder]
     wheels = ["--only-binary=:all:", f"--python-version={python_version}"]
     subprocess.run([*download, *wheels, *PACKAGES.split()], check=True)
+    subprocess.run([*download, "--no-deps", *wheels, *PEERS.split()], check=True)
     bagua = ["--python-version=3.10", "--abi=cp310", f"--platform={install.PLATFORM}", "--only-binary=:all:"]
     subprocess.run([*download, "--no-deps", *bagua, f"{install.NAME}=={install.RELEASE}"], check=True)
     source = ["--no-binary=horovod", "--no-build-isolation", f"horovod=={build.RELEASE}"]
@@ -128,14 +131,16 @@ def chains(backends, folder):
         ],
         [tests("late and lost ranks on nccl", "", "test_faults.py")],
         [tests("the kernels", "", "test_kernels.py"), tests("three ranks on nccl", "three", "test_conformance.py")],
+        [tests("the head's kernels", "", "test_head.py")],
+        [tests("the head's steps", "", "test_optimizers.py", "test_head_steps.py")],
     ]
     for name in ("bagua", "gloo", "shm", "mpi"):
         if name in backends and not (IS_REHEARSAL and name == "bagua"):
-            found.append([tests(name, name)])
+            found.append([tests(name, f"{name} and not test_head")])
     return found
 
 
-def timings(backends, gpus):
+def timings(backends, gpus, files):
     def calls(backend, ranks):
         devices = ",".join(str(rank % gpus) for rank in range(ranks))
         launch = ["-m", "commlayer", "run", "-n", str(ranks), "--backend", backend, "--devices", devices]
@@ -144,7 +149,10 @@ def timings(backends, gpus):
         )
 
     steps = [calls(name, 1 if name == "nccl" else 2) for name in ("nccl", "gloo", "shm", "mpi") if name in backends]
-    return steps if IS_REHEARSAL else [*steps, Step("Partial FC", ["benchmarks/partial_fc.py", "--ranks", str(gpus)])]
+    head = ["benchmarks/partial_fc.py", *(["--rehearse"] if IS_REHEARSAL else [])]
+    if (files / "insightface").is_dir():
+        head += ["--peer", str(files / "insightface")]
+    return [*steps, Step("Partial FC", head)]
 
 
 def markdown(outcomes):
@@ -160,7 +168,7 @@ def markdown(outcomes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=9.0, help="for all steps together (%(default)s)")
-    parser.add_argument("--jobs", type=int, default=9, help="test runs at once (%(default)s)")
+    parser.add_argument("--jobs", type=int, default=11, help="test runs at once (%(default)s)")
     parser.add_argument("--files", type=Path, default=ROOT / "gpu-files", metavar="DIR", help="the fetched files")
     parser.add_argument("--fetch", action="store_true", help="only fill that folder")
     parser.add_argument("--python", default="{}.{}".format(*sys.version_info), help="to fetch for (%(default)s)")
@@ -191,6 +199,7 @@ def main():
         take(Step("Install", install), deadline)
         take(Step("Install Bagua", ["-m", "commlayer_bagua.install", "--cache", folder]), deadline)
         if not IS_REHEARSAL:
+            take(Step("Install the peers", ["-m", "pip", "install", "--quiet", "--no-deps", *PEERS.split()]), deadline)
             take(Step("GPUs", ["-c", "import os; os.execvp('nvidia-smi', ['nvidia-smi'])"]), deadline)
         doctor = take(Step("Backends", ["-m", "commlayer", "doctor", "--json"]), deadline)
         if doctor.verdict == "passed":
@@ -199,7 +208,7 @@ def main():
             tests_end = time.monotonic() + TESTS_SHARE * (deadline - time.monotonic())
             with ThreadPoolExecutor(args.jobs) as threads:
                 list(threads.map(lambda chain: [take(step, tests_end) for step in chain], chains(backends, folder)))
-            for index, step in enumerate(steps := timings(backends, max(found["gpus"], 1))):
+            for index, step in enumerate(steps := timings(backends, max(found["gpus"], 1), args.files.resolve())):
                 take(step, time.monotonic() + (deadline - time.monotonic()) / (len(steps) - index))
     print(f"Wrote {args.output}")
     sys.exit(any(each.verdict != "passed" for each in outcomes))

@@ -7,9 +7,13 @@ thread. It lasts until the slowest rank ends. Each head gets ranks of its own, a
 step's three products alone, by the faster of torch.mm and oneDNN. Memory is the peak of a whole rank, read before the
 floor runs. bfloat16 is timed where the device has it.
 The largest case needs 11 GB, and 18 GB with --peer. The backend and the device come from commlayer's settings.
+
+On a GPU the default is one rank, and other tables: one GPU's share of a step with bfloat16 products, in turns with its
+floor, with a torch.compile'd softmax, and with cut-cross-entropy and Liger if they are installed.
 """
 
 import argparse
+import functools
 import resource
 import statistics
 import sys
@@ -17,7 +21,11 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import partial_fc_gpu
+import rounds
 import torch
+from torch.nn.functional import cross_entropy
 
 import commlayer
 from commlayer import compat, nn
@@ -25,7 +33,7 @@ from commlayer.bench import machine
 from commlayer.bench.timing import slowest, time_calls
 
 WARM_UP = 3
-SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
+SGD = partial_fc_gpu.SGD
 
 
 class Case(NamedTuple):
@@ -48,6 +56,7 @@ class Result(NamedTuple):
 COMPARED = [Case(100_000, 512, 128, 1.0), Case(400_000, 512, 128, 0.1), Case(2_000_000, 512, 64, 0.1)]
 LARGEST = Case(10_000_000, 128, 64, 0.1)
 HALF = Case(100_000, 512, 128, 1.0, torch.bfloat16)
+SMALL = Case(1000, 512, 32, 1.0)
 
 
 def ours(case):
@@ -57,7 +66,7 @@ def ours(case):
     return head, commlayer.optim.SGD(head.parameters(), **SGD)
 
 
-def insightface(case, folder, device):
+def insightface(folder, device, case, half=False):
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True
     warnings.simplefilter("ignore", FutureWarning)
@@ -66,7 +75,7 @@ def insightface(case, folder, device):
 
     if device.type == "cpu":
         torch.Tensor.cuda = lambda t: t  # This call is the peer's only use of a GPU.
-    head = PartialFC_V2(CombinedMarginLoss(64, 1.0, 0.5, 0.0), case.size, case.classes, case.rate).to(device)
+    head = PartialFC_V2(CombinedMarginLoss(64, 1.0, 0.5, 0.0), case.size, case.classes, case.rate, half).to(device)
     return head, torch.optim.SGD(head.parameters(), **SGD)
 
 
@@ -109,10 +118,10 @@ def peak_bytes(device):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def measure(comm, case, peer, rounds):
+def measure(comm, case, peer, count):
     torch.set_num_threads(1)
     torch.manual_seed(comm.rank)
-    head, optimizer = ours(case) if peer is None else insightface(case, peer, comm.device)
+    head, optimizer = ours(case) if peer is None else insightface(peer, comm.device, case)
     embeddings = torch.randn(case.batch, case.size, device=comm.device)
     labels, losses = torch.randint(case.classes, (case.batch,), device=comm.device), []
 
@@ -127,9 +136,29 @@ def measure(comm, case, peer, rounds):
         step()
     peak = comm.all_reduce(torch.tensor(peak_bytes(comm.device)), "max").item()
     tasks = {"step": step} | floors(case, comm)
-    times = zip(*([seconds(comm, task) for task in tasks.values()] for _ in range(rounds)), strict=True)
+    times = zip(*([seconds(comm, task) for task in tasks.values()] for _ in range(count)), strict=True)
     own, *others = zip(map(statistics.median, times), tasks, strict=True)
     return Result(own[0], *min(others), peak, losses[0].item(), losses[-1].item())
+
+
+def fixed_cost(comm, case=SMALL):
+    """Return the seconds of a small head's two passes, and of a plain softmax's on a rank's share of the work."""
+    torch.set_num_threads(1)
+    ranks, head = comm.world_size, ours(case)[0]
+    weight = torch.randn(case.classes // ranks, case.size, device=comm.device, requires_grad=True)
+
+    def passes(loss_of, parameter, batch, classes):
+        embeddings = torch.randn(batch, case.size, device=comm.device, requires_grad=True)
+        labels = torch.randint(classes, (batch,), device=comm.device)
+
+        def run():
+            parameter.grad = embeddings.grad = None
+            loss_of(embeddings, labels).backward()
+
+        return run
+
+    plain = passes(lambda x, y: cross_entropy(x @ weight.T, y), weight, case.batch * ranks, len(weight))
+    return np.median(rounds.measure(comm, [passes(head, head.weight, case.batch, case.classes), plain], 3, 12, 0.02), 1)
 
 
 def checkout(text):
@@ -143,11 +172,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", type=checkout, metavar="DIR", help="a checkout of insightface, whose code is run")
     parser.add_argument("--rounds", type=int, default=11, help="timed steps, of which the median counts (%(default)s)")
-    parser.add_argument("--ranks", type=int, default=2, help="processes, or GPUs (%(default)s)")
+    parser.add_argument("--ranks", type=int, help="processes (2), or GPUs (1)")
     parser.add_argument("--cases", type=int, default=4, help="how many to run, from the smallest (%(default)s)")
-    args = parser.parse_args()
+    parser.add_argument("--rehearse", action="store_true", help="run one GPU's tables at tiny sizes")
+    args, device = parser.parse_args(), commlayer.get_device()
+    if args.ranks is None:
+        args.ranks = 1 if device.type == "cuda" else 2
     if min(args.rounds, args.ranks) < 1:
         parser.error("--rounds and --ranks must be 1 or more")
+
+    if device.type == "cuda" and args.ranks == 1:
+        peer = args.peer and functools.partial(insightface, args.peer, device)
+        partial_fc_gpu.main(peer, 1 if args.rehearse else min(args.rounds, 5), args.rehearse)
+        return
 
     print(machine.describe()["cpu"], torch.backends.cpu.get_cpu_capability())
     columns = (
@@ -155,7 +192,7 @@ def main():
         f"{'floor':>20}{'MiB':>7}{'loss':>16}"
     )
     print(columns + (f"{'peer, ms':>10}{'speed-up':>10}{'peer, MiB':>11}{'memory':>8}" if args.peer else ""))
-    has_half = commlayer.get_device().type == "cuda" or compat.cpu_multiplies(HALF.dtype)
+    has_half = device.type == "cuda" or compat.cpu_multiplies(HALF.dtype)
     for case in (*(*COMPARED, LARGEST)[: args.cases], *[HALF] * has_half):
         own = commlayer.spawn(measure, args.ranks, (case, None, args.rounds))[0]
         line = f"{case.classes:11,}{case.size:6}{case.batch:7}{case.rate:6}{own.seconds * 1e3:10.1f}"
@@ -167,6 +204,11 @@ def main():
             line += f"{peer.seconds * 1e3:10.1f}{peer.seconds / own.seconds:10.2f}"
             line += f"{peer.peak_bytes / 2**20:11.0f}{own.peak_bytes / peer.peak_bytes:8.2f}"
         print(line, flush=True)
+    own, plain = commlayer.spawn(fixed_cost, args.ranks)[0]
+    print(
+        f"{SMALL.classes:,} classes and {SMALL.batch} samples a rank take {own * 1e3:.2f} ms without an optimizer: "
+        f"{own / plain:.2f} times a plain softmax."
+    )
 
 
 if __name__ == "__main__":

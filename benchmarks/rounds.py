@@ -6,16 +6,14 @@ import numpy as np
 
 from commlayer.bench.timing import slowest, time_calls
 
-BATCH_SECONDS = 0.002
 
-
-def measure(comm, contenders, budget, at_least=12):
+def measure(comm, contenders, budget, at_least=12, batch_seconds=0.002):
     """Return the seconds for one call, as an array of contenders by rounds.
 
     Each round times a batch of calls of each contender, in a new order. A batch takes as long as its slowest rank.
     """
     once = slowest(comm, [min(time_calls(comm, call, 2, lead_in=True) for _ in range(2)) / 2 for call in contenders])
-    repeats = [math.ceil(BATCH_SECONDS / seconds) for seconds in once]
+    repeats = [math.ceil(batch_seconds / seconds) for seconds in once]
     times = np.empty((max(at_least, int(budget / (once @ np.add(repeats, 1)))), len(contenders)))
     orders = np.random.default_rng(0)
     for row in times:

@@ -9,6 +9,7 @@ import itertools
 import pickle
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -230,6 +231,22 @@ def sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: Sequence[i
     return cast(torch.Tensor, made(*dims, shape, indices, values, layout=torch.sparse_coo, **options))
 
 
+def coalesced_gradient(weight: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Return a sparse gradient of ``weight`` on ascending ``rows``, for the running backward pass to return.
+
+    Autograd drops the coalesced flag when it stores a gradient, and finding that out again would wait for the GPU. So
+    the flag is set again after the pass, unless another gradient has been added.
+    """
+
+    def mark() -> None:
+        stored = weight.grad if weight.is_leaf else None
+        if stored is not None and stored.is_sparse and stored._indices().is_set_to(rows[None]):
+            stored._coalesced_(True)
+
+    after_backward(mark)
+    return sparse_tensor(rows[None], values, weight.shape)._coalesced_(True)
+
+
 def sparse_indices(t: torch.Tensor) -> torch.Tensor:
     """Return the indices of a sparse tensor, which need not be coalesced."""
     return t._indices()
@@ -250,16 +267,20 @@ def step_without_hooks(step: Any) -> None:
 
 
 class GradScaler(torch.amp.GradScaler):
-    """torch's scaler, with a hook for each optimizer's overflow flag."""
+    """torch's scaler, with a hook in place of its unscaling of an optimizer's gradients."""
 
-    def _agree(self, overflow: torch.Tensor) -> torch.Tensor:
-        return overflow
+    def _unscale(self, parameters: list[torch.Tensor], factor: torch.Tensor, overflow: torch.Tensor) -> torch.Tensor:
+        """Multiply the gradients by ``factor``. Return ``overflow``, or a copy, raised if one is not finite."""
+        optimizer: Any = types.SimpleNamespace(param_groups=[{"params": parameters}])
+        flags = super()._unscale_grads_(optimizer, factor, overflow, self._allows_float16).values()
+        return sum((flag.to(overflow.device) for flag in flags), overflow)
 
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
-        flags = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16).values()
-        return {found_inf.device: self._agree(sum((flag.to(found_inf.device) for flag in flags), found_inf))}
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._allows_float16 = allow_fp16
+        return {found_inf.device: self._unscale(parameters, inv_scale, found_inf)}
 
 
 def load_data(path: Path) -> Any:

@@ -201,7 +201,8 @@ def train(comm, args):
 
     backbone = make_backbone(len(dataset[0][0])).to(comm.device)
     model, margin = nn.DistributedDataParallel(backbone), MARGINS[args.margin](args.scale)
-    head = nn.PartialFC(EMBEDDING_SIZE, classes, margin, args.sample_rate, args.sample_rate < 1, compute_dtype=dtype)
+    types = {"compute_dtype": dtype, "dtype": getattr(torch, args.centres)}
+    head = nn.PartialFC(EMBEDDING_SIZE, classes, margin, args.sample_rate, args.sample_rate < 1, **types)
     optimizer = commlayer.optim.AdamW([*model.parameters(), *head.parameters()], lr=args.lr)
     scaler = commlayer.optim.GradScaler(enabled=dtype is torch.float16)
     run = f"{len(labels)} images of {classes} classes with seed {args.seed}"  # Another split would leak test images.
@@ -267,6 +268,7 @@ def parse_arguments(argv=None):
     parser.add_argument("--margin", choices=MARGINS, default="cosface", help="(%(default)s)")
     parser.add_argument("--scale", type=float, default=16, help="of the logits; 64 suits many classes (%(default)s)")
     parser.add_argument("--precision", choices=("float32", "bfloat16", "float16"), default="float32")
+    parser.add_argument("--centres", choices=("float32", "bfloat16"), default="float32", help="the head's dtype")
     parser.add_argument("--workers", type=int, default=0, help="processes that decode a rank's images (%(default)s)")
     parser.add_argument("--resume", type=Path, metavar="DIR", help="go on from DIR if it can, and save there")
     parser.add_argument("--save-every", type=positive, default=1000, help="steps, beside each epoch (%(default)s)")

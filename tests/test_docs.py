@@ -155,10 +155,10 @@ def test_the_adapter_installs_as_a_package_of_its_own_and_passes_the_suite(tmp_p
 
 
 def test_no_page_has_code_that_nothing_runs():
-    """`test_ported_scripts` runs the porting page's."""
+    """`test_ported_scripts` runs the porting page's, and `test_insightface_page` that page's."""
     covered = {"README", "adapters", "backends", "checkpoints", "contract", "launching", "partial-fc", "porting"}
     covered |= {"torch-distributed", "compile", "existing-programs", "cluster", "choosing", "distributed-loss", "hangs"}
-    assert {page for page in PAGES if blocks(page, "python")} == covered
+    assert {page for page in PAGES if blocks(page, "python")} == covered | {"insightface"}
 
 
 # Commands.

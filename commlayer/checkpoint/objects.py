@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from commlayer import compat
+from commlayer import compat, shards
 from commlayer.checkpoint.tree import Place, shown
 from commlayer.errors import CheckpointError
-from commlayer.nn import shards
 from commlayer.nn.shard_tensor import ShardTensor
 
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from commlayer import shards
 from commlayer.errors import CheckpointError
-from commlayer.nn import shards
 from commlayer.nn.shard_tensor import ShardTensor
 
 #: The keys and indices that lead to a value.

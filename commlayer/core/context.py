@@ -86,6 +86,7 @@ class Context:
         self._calls: dict[object, Call] = {}
         self._enqueues = self.transport.enqueues
         self._children: dict[Context, None] = {}
+        self._on_host: Context | None = None
         self._times_connected = collections.Counter[object]()
         self._closing = threading.Lock()
         _contexts.add(self)
@@ -175,11 +176,12 @@ class Context:
         adapter = self.executor.guard((name,), lambda: subgroups.duplicate(self.adapter, name))
         return self._child(adapter, self.backend, self._watchdog, timeout, self.counters)
 
-    def on_host(self, name: str) -> Context:
-        """Return a context of the same ranks whose calls launch nothing on a GPU: this one, or else a new one."""
-        if self.transport.device == torch.device("cpu"):
-            return self
-        return self._child(*self.executor.guard((name,), lambda: subgroups.on_cpu(self.adapter, name)), self._watchdog)
+    def on_host(self) -> Context:
+        """Return a context of the same ranks whose calls launch nothing on a GPU. The first call may connect it."""
+        if self._on_host is None and self.transport.device != torch.device("cpu"):
+            connected = self.executor.guard(("hosts",), lambda: subgroups.on_cpu(self.adapter, "hosts"))
+            self._on_host = self._child(*connected, self._watchdog)
+        return self._on_host or self
 
     def with_subgroups(self) -> list[Context]:
         """Return this context and all open contexts that were made from it."""

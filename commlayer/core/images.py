@@ -34,7 +34,9 @@ class Image(NamedTuple):
         """Write the image of ``t`` to ``out``, which may be the same memory."""
         if self.bits is None:
             out.copy_(t)
-        elif not kernels.launch("order_bits", len(t), t.view(self.bits), out, len(t), self.inverted, 0, self.shift):
+        elif not kernels.launch(
+            "elementwise.order_bits", len(t), t.view(self.bits), out, len(t), self.inverted, 0, self.shift
+        ):
             for values, image in _blocks(t.view(self.bits), out):
                 image.copy_(self._inverted(values).add_(self.shift))
 
@@ -42,7 +44,7 @@ class Image(NamedTuple):
         if self.bits is None:
             out.copy_(image)
         elif not kernels.launch(
-            "order_bits", len(out), image, out.view(self.bits), len(out), self.inverted, self.shift, 0
+            "elementwise.order_bits", len(out), image, out.view(self.bits), len(out), self.inverted, self.shift, 0
         ):
             for values, ordered in _blocks(out.view(self.bits), image):
                 values.copy_(self._inverted(ordered.to(self.bits).sub(self.shift)))

@@ -64,7 +64,7 @@ class Matcher:
         self.comm = Communicator.over(world.context.duplicate(f"horovod-{next(_starts)}"))
         self.is_closed = self._is_serving = self._is_awaited = False
         # The rounds stay on the host. On a GPU, a round that waits for a late rank would hold up cuda.synchronize().
-        context, on_host = self.comm.context, self.comm.context.on_host("rounds")
+        context, on_host = self.comm.context, self.comm.context.on_host()
         self._rounds = self.comm if on_host is context else Communicator.over(on_host)
         self._executor, self._lane = on_host.executor, streams.Lane()
         self._changed = threading.Condition()

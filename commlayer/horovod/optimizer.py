@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlayer import dynamo
+from commlayer import dynamo, shards
 from commlayer.horovod import asynchronous
 from commlayer.horovod.basics import Average, global_process_set, matcher
 from commlayer.horovod.compression import Compression
-from commlayer.nn import shards
 
 _optimizers = itertools.count()
 #: Keeps each wrapper alive with its optimizer. A program that drops the wrapper and steps the plain optimizer then gets

@@ -10,9 +10,9 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from commlayer import shards
 from commlayer.horovod import asynchronous, blocking
 from commlayer.horovod.basics import global_process_set, matcher, rank
-from commlayer.nn import shards
 from commlayer.nn.shard_tensor import ShardTensor
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import logging
+import pkgutil
 from typing import Any
 
 import torch
@@ -12,21 +12,27 @@ from torch import Tensor
 
 from commlayer.errors import first_line
 
-#: The elements that one of a kernel's programs works on.
+#: The elements that one of an elementwise kernel's programs works on.
 BLOCK = 1024
 
 _unavailable: set[str] = set()
 
 
+def run(name: str, programs: int, t: Tensor, *arguments: Any, **options: Any) -> None:
+    """Launch a kernel, named as ``module.function``, on ``t``'s GPU."""
+    if t.device.index == torch.cuda.current_device():
+        _kernel(name)[(programs,)](t, *arguments, **options)
+    else:
+        with torch.cuda.device(t.device):
+            run(name, programs, t, *arguments, **options)
+
+
 def launch(name: str, elements: int, t: Tensor, *arguments: Any) -> bool:
-    """Launch a kernel of `elementwise` on ``t``'s GPU. Return False if the caller must do the work with torch."""
+    """Launch an elementwise kernel. Return False if the caller must do the work with torch."""
     if not t.is_cuda or name in _unavailable:
         return False
     try:
-        if t.device.index != torch.cuda.current_device():
-            with torch.cuda.device(t.device):
-                return launch(name, elements, t, *arguments)
-        _kernel(name)[(-(-elements // BLOCK),)](t, *arguments, BLOCK)
+        run(name, -(-elements // BLOCK), t, *arguments, BLOCK)
     except Exception as error:  # Triton is missing, or cannot compile, as on a host without a C compiler.
         _unavailable.add(name)
         logging.getLogger("commlayer").warning(
@@ -38,4 +44,4 @@ def launch(name: str, elements: int, t: Tensor, *arguments: Any) -> bool:
 
 @functools.cache
 def _kernel(name: str) -> Any:
-    return getattr(importlib.import_module("commlayer.kernels.elementwise"), name)
+    return pkgutil.resolve_name(f"{__name__}.{name.replace('.', ':')}")

@@ -8,11 +8,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from commlayer import dynamo
+from commlayer import dynamo, shards
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
-from commlayer.nn import shards
-from commlayer.optim.rows import summed
+from commlayer.optim.rows import rescale, summed
 
 
 @torch.no_grad()
@@ -34,16 +33,19 @@ def clip_grad_norm_(
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
         raise ValueError(f"clip_grad_norm_: max_norm {max_norm} must be 0 or more, and norm_type {norm_type} above 0.")
-    gradients = []
-    for parameter in dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters):
+    gradients, heads = {}, shards.owners()
+    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if parameter.grad is not None:
             if parameter.grad.is_sparse:
                 parameter.grad = summed(parameter.grad)
-            gradients.append(parameter.grad)
-    total = total_norm(gradients, norm_type, error_if_nonfinite, comm or current())
+            gradients[parameter] = parameter.grad
+    total = total_norm(list(gradients.values()), norm_type, error_if_nonfinite, comm or current())
+    # Our kernel leaves a gradient alone if it needs no clipping. torch's scales many small ones at once.
+    ours = {p: gradient for p, gradient in gradients.items() if gradient.is_sparse or p in heads}
+    torch.nn.utils.clip_grads_with_norm_([p for p in gradients if p not in ours], max_norm, total)
     factor = (max_norm / (total + 1e-6)).clamp(max=1)
-    for gradient in gradients:
-        (gradient.values() if gradient.is_sparse else gradient).mul_(factor.to(gradient.device))
+    for gradient in ours.values():
+        rescale(gradient, factor)
     return total
 
 
@@ -52,6 +54,7 @@ def total_norm(gradients: list[Tensor], order: float, error_if_nonfinite: bool, 
     heads = {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
     dtype, members = torch.float32, set(comm.context.group.ranks)
     of_shards, of_replicas = ([torch.zeros((), dtype=torch.float64, device=comm.device)] for _ in range(2))
+    together = []
     for gradient in gradients:
         if gradient in heads and set(heads[gradient].comm.context.group.ranks) != members:
             raise ValueError(
@@ -60,8 +63,16 @@ def total_norm(gradients: list[Tensor], order: float, error_if_nonfinite: bool, 
             )
         values = summed(gradient).values() if gradient.is_sparse else gradient
         dtype = torch.promote_types(dtype, values.real.dtype)
-        if values.numel():
-            (of_shards if gradient in heads else of_replicas).append(_norm(values, order).to(comm.device))
+        if not values.numel():
+            continue
+        if gradient in heads:
+            of_shards.append(_norm(values, order).to(comm.device))
+        elif values.is_cuda and values.dtype is torch.float32:  # A GPU sums in a tree, which loses little.
+            together.append(values)
+        else:
+            of_replicas.append(_norm(values, order).to(comm.device))
+    if together:
+        of_replicas.append(torch.nn.utils.get_total_norm(together, order).to(comm.device, torch.float64))
 
     own, shared = (torch.linalg.vector_norm(torch.stack(norms), order) for norms in (of_shards, of_replicas))
     if order == math.inf:
@@ -81,9 +92,10 @@ def _norm(gradient: Tensor, order: float) -> Tensor:
 
     One float32 pass over millions of rows loses the later ones.
     """
-    within_rows = tuple(range(1, gradient.dim())) or None
-    rows = torch.linalg.vector_norm(
-        gradient, order, within_rows, dtype=torch.promote_types(gradient.dtype, torch.float32)
-    )
+    within_rows, wide = tuple(range(1, gradient.dim())) or None, torch.promote_types(gradient.dtype, torch.float32)
+    if gradient.is_cpu and gradient.dtype is not wide and within_rows:  # The CPU would first widen all of it.
+        rows = torch.cat([torch.linalg.vector_norm(t, order, within_rows, dtype=wide) for t in gradient.split(1024)])
+    else:
+        rows = torch.linalg.vector_norm(gradient, order, within_rows, dtype=wide)
     norm: Tensor = torch.linalg.vector_norm(rows, order, dtype=torch.float64)
     return norm

@@ -7,12 +7,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from commlayer.core import streams
+
 #: AdaFace's epsilon, which keeps a norm, a deviation and an angle away from their limits.
 _EPSILON = 1e-3
+#: How far from 1 the norm of a normalised embedding may be, in bfloat16.
+_UNIT_TOLERANCE = 0.01
+#: Only the cosines 1 and -1 have a smaller sine, even in float64.
+_ZERO_SINE = 1e-10
+
+#: A margin's values, and their derivatives in the cosines.
+Sloped = tuple[Tensor, Tensor | float]
 
 
 @dataclass(frozen=True)
@@ -32,18 +42,36 @@ class Margin(ABC):
         """Apply the margin to the cosines between samples and their own classes. The scale is not applied."""
 
 
+class _ClosedForm(Margin):
+    """A margin that knows its derivative, which saves a small head a fifth of its operations."""
+
+    def __call__(self, cosine: Tensor) -> Tensor:
+        return self.with_slope(cosine)[0]
+
+    @abstractmethod
+    def with_slope(self, cosine: Tensor) -> Sloped: ...
+
+
+def closed_form(margin: Margin | AdaptiveMargin, cosine: Tensor) -> Sloped | None:
+    """Apply a built-in margin without autograd. Return None for any other, and for one that holds a tensor."""
+    if type(margin).__call__ is not _ClosedForm.__call__ or any(isinstance(v, Tensor) for v in vars(margin).values()):
+        return None
+    assert isinstance(margin, _ClosedForm)
+    return margin.with_slope(cosine)
+
+
 @dataclass(frozen=True)
-class CosFace(Margin):
+class CosFace(_ClosedForm):
     """``cos θ - margin``."""
 
     margin: float = 0.4
 
-    def __call__(self, cosine: Tensor) -> Tensor:
-        return cosine - self.margin
+    def with_slope(self, cosine: Tensor) -> Sloped:
+        return cosine - self.margin, 1.0
 
 
 @dataclass(frozen=True)
-class ArcFace(Margin):
+class ArcFace(_ClosedForm):
     """``cos(θ + margin)``.
 
     Past ``θ = π - margin`` that would rise again, so there it is ``cos θ - margin * sin(margin)``. ``straight_through``
@@ -57,23 +85,28 @@ class ArcFace(Margin):
         super().__post_init__()
         _check_angle(self, self.margin)
 
-    def __call__(self, cosine: Tensor) -> Tensor:
-        shifted = torch.cos(_angle(cosine) + self.margin)
-        if self.straight_through:
-            return shifted.detach() + (cosine - cosine.detach())
-        return shifted.where(cosine >= math.cos(math.pi - self.margin), cosine - self.margin * math.sin(self.margin))
+    def with_slope(self, cosine: Tensor) -> Sloped:
+        shifted, slope = _turned(cosine, 1, self.margin, self.straight_through)
+        if not isinstance(slope, Tensor):
+            return shifted, slope
+        is_past = cosine < math.cos(math.pi - self.margin)
+        return torch.where(is_past, cosine - self.margin * math.sin(self.margin), shifted), slope.masked_fill_(
+            is_past, 1
+        )
 
 
 @dataclass(frozen=True)
-class CombinedMargin(Margin):
-    """``cos(m1 * θ + m2) - m3``."""
+class CombinedMargin(_ClosedForm):
+    """``cos(m1 * θ + m2) - m3``. ``straight_through`` selects insightface's gradient: derivative 1 in the cosine."""
 
     m1: float = 1.0
     m2: float = 0.0
     m3: float = 0.0
+    straight_through: bool = False
 
-    def __call__(self, cosine: Tensor) -> Tensor:
-        return torch.cos(self.m1 * _angle(cosine) + self.m2) - self.m3
+    def with_slope(self, cosine: Tensor) -> Sloped:
+        turned, slope = _turned(cosine, self.m1, self.m2, self.straight_through)
+        return turned - self.m3, slope
 
 
 class AdaptiveMargin(torch.nn.Module, ABC):
@@ -108,6 +141,15 @@ class AdaptiveMargin(torch.nn.Module, ABC):
         """
         return None
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Follow a cast only to float32 or wider. In 16 bits, a running mean would stop short of its target."""
+
+        def wide(t: Tensor) -> Tensor:
+            cast = fn(t)
+            return t.to(cast.device) if cast.is_floating_point() and cast.itemsize < min(t.itemsize, 4) else cast
+
+        return super()._apply(wide, recurse)  # type: ignore[no-untyped-call]
+
 
 Margin.register(AdaptiveMargin)  # type: ignore[type-abstract]
 
@@ -122,6 +164,7 @@ class AdaFace(AdaptiveMargin):
     needs_all_cosines = False
     norm_mean: Tensor
     norm_std: Tensor
+    _has_seen_lengths = False
 
     def __init__(self, scale: float = 64.0, margin: float = 0.4, h: float = 0.333, momentum: float = 0.01) -> None:
         super().__init__(scale)
@@ -129,13 +172,22 @@ class AdaFace(AdaptiveMargin):
         if not 0 <= momentum <= 1:
             raise ValueError(f"AdaFace: momentum is {momentum}, but is a new batch's weight, from 0 to 1.")
         self.margin, self.h, self.momentum = margin, h, momentum
-        self.register_buffer("norm_mean", torch.tensor(20.0))
-        self.register_buffer("norm_std", torch.tensor(100.0))
+        self.register_buffer("norm_mean", torch.tensor(20.0, dtype=torch.float32))
+        self.register_buffer("norm_std", torch.tensor(100.0, dtype=torch.float32))
 
     def extra_repr(self) -> str:
         return f"scale={self.scale}, margin={self.margin}, h={self.h}, momentum={self.momentum}"
 
     def update(self, cosine: Tensor, norm: Tensor) -> None:
+        # Reading the norms waits for the GPU, so this check ends with the first batch that passes it.
+        if not self._has_seen_lengths and len(norm) > 1 and not streams.is_capturing() and norm.isfinite().all():
+            if ((norm - 1).abs() < _UNIT_TOLERANCE).all():
+                raise ValueError(
+                    "AdaFace takes a sample's quality from its embedding's norm, but every embedding has norm 1. Pass "
+                    "them as they are before normalising. If the backbone returns (embeddings, norms), as the AdaFace "
+                    "authors' does, pass embeddings * norms."
+                )
+            self._has_seen_lengths = True
         norm = norm.clamp(_EPSILON, 100).where(norm.isfinite(), torch.nan)
         _move(self.norm_mean, norm.mean(), self.momentum)
         if len(norm) > 1:
@@ -160,7 +212,7 @@ class CurricularFace(AdaptiveMargin):
         super().__init__(scale)
         _check_angle(self, margin)
         self.margin = margin
-        self.register_buffer("t", torch.tensor(0.0))
+        self.register_buffer("t", torch.tensor(0.0, dtype=torch.float32))
 
     def extra_repr(self) -> str:
         return f"scale={self.scale}, margin={self.margin}"
@@ -209,7 +261,19 @@ def described(margin: Margin | AdaptiveMargin) -> str:
     return f"{type(margin).__name__}({values})"
 
 
+def _turned(cosine: Tensor, factor: float, shift: float, straight_through: bool) -> Sloped:
+    """Return ``cos(factor * θ + shift)`` and its derivative, which like `_angle`'s is 0 at 1 and -1."""
+    angle = _angle(cosine)
+    turned = (angle if factor == 1 else angle * factor) + shift
+    if straight_through:
+        return turned.cos().detach() + (cosine - cosine.detach()), 1.0
+    slope = turned.sin() / torch.threshold_(angle.sin(), _ZERO_SINE, math.inf)
+    return turned.cos(), slope if factor == 1 else slope * factor
+
+
 def _angle(cosine: Tensor) -> Tensor:
     """Return acos, with derivative 0 instead of infinity at 1 and -1, where the cosine's own gradient vanishes."""
+    if not cosine.requires_grad:
+        return cosine.clamp(-1, 1).acos()
     inside = cosine.abs() < 1
     return cosine.where(inside, 0).acos().where(inside, cosine.detach().clamp(-1, 1).acos())

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlayer.nn.shards import Sharded
+from commlayer.shards import Sharded
 
 # The operations that copy a state dict, and so keep the mark. All others return plain tensors.
 _COPIES = frozenset({"to", "cpu", "clone", "detach", "contiguous", "new_empty"})

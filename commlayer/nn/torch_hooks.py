@@ -15,9 +15,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from commlayer import compat
+from commlayer import compat, shards
 from commlayer.errors import UnsupportedError
-from commlayer.nn import clipping, shards
+from commlayer.nn import clipping
 from commlayer.nn.shard_tensor import ShardTensor
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,19 +11,29 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from commlayer import compat
+from commlayer import compat, kernels, shards
+from commlayer.core import streams
+from commlayer.errors import UnsupportedError
 from commlayer.optim import rows
 
 Group = dict[str, Any]
 
 
 class _ByRows(torch.optim.Optimizer):
-    """A mixin that updates sparse and very large parameters by rows, and leaves the rest to torch's optimizer."""
+    """A mixin that updates sparse, sharded and very large parameters by rows, and leaves the rest to torch's optimizer.
+
+    A GPU updates a parameter in one kernel. Elsewhere torch's own function runs on a tile of rows at a time.
+    """
+
+    #: Whether the formulas need the number of steps. Stochastic rounding needs it anyway, as its seed.
+    _counts_steps: bool
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        taken = [(p, p.grad, group) for group in self.param_groups for p in group["params"] if self._takes(p, group)]
+        heads = shards.owners()
+        everything = ((p, p.grad, group) for group in self.param_groups for p in group["params"] if p.grad is not None)
+        taken = [(p, gradient, group) for p, gradient, group in everything if self._takes(p, group, p in heads)]
         try:
             for parameter, _, _ in taken:
                 parameter.grad = None
@@ -30,63 +41,151 @@ class _ByRows(torch.optim.Optimizer):
         finally:
             for parameter, gradient, _ in taken:
                 parameter.grad = gradient
-        # With fused=True, a loss scaler leaves skipping and unscaling to the optimizer, through found_inf and
-        # grad_scale.
-        if not (taken and getattr(self, "found_inf", False)):
-            with torch.no_grad():
-                for parameter, _, group in taken:
-                    self._update(parameter, group)
+        with torch.no_grad():
+            for parameter, gradient, group in taken:
+                rounds = parameter.dtype is torch.bfloat16 and (gradient.is_sparse or parameter in heads)
+                self._update(parameter, rows.summed(gradient) if gradient.is_sparse else gradient, group, rounds)
         return loss
 
-    def _takes(self, parameter: Tensor, group: Group) -> bool:
-        if parameter.grad is None:
-            return False
+    def _takes(self, parameter: Tensor, group: Group, is_shard: bool) -> bool:
+        assert parameter.grad is not None
         if not parameter.grad.is_sparse:
-            is_default = not any(map(group.get, ("foreach", "fused", "capturable", "differentiable")))
-            return is_default and rows.gains_from_tiles(parameter)
-        name = f"commlayer.optim.{type(self).__name__}"
-        if parameter.grad.sparse_dim() != 1 or group.get("capturable") or group.get("differentiable"):
+            if group.get("differentiable"):
+                return False
+            if not (is_shard and (parameter.dtype is torch.bfloat16 or _has_kernel(parameter, group))):
+                return not any(map(group.get, ("foreach", "fused", "capturable"))) and rows.gains_from_tiles(parameter)
+        elif parameter.grad.sparse_dim() != 1 or group.get("differentiable"):
             raise ValueError(
-                f"{name}: a sparse gradient must be sparse in its rows alone, and goes with neither capturable nor "
+                f"{self._name}: a sparse gradient must be sparse in its rows alone, and does not go with "
                 f"differentiable. Make the gradient of the parameter with shape {list(parameter.shape)} dense."
             )
         for key, value in self.state.get(parameter, {}).items():
             if isinstance(value, Tensor) and value.dim() and value.shape != parameter.shape:
                 raise ValueError(
-                    f"{name}: {key} has shape {list(value.shape)}, but its parameter {list(parameter.shape)}. "
+                    f"{self._name}: {key} has shape {list(value.shape)}, but its parameter {list(parameter.shape)}. "
                     "To restore a shard's state, call head.load(folder, optimizer) after load_state_dict()."
                 )
         return True
 
-    def _tiles(self, parameter: Tensor, state: list[Tensor], how: Group) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        assert parameter.grad is not None
-        scale = getattr(self, "grad_scale", None)
-        # The fused kernel makes a single pass, so tiles would gain nothing.
-        if "fused" in how and scale is None and not parameter.grad.is_sparse:
-            yield parameter.grad, [parameter, *state]
+    @property
+    def _name(self) -> str:
+        return f"commlayer.optim.{type(self).__name__}"
+
+    def _update(self, parameter: Tensor, gradient: Tensor, group: Group, rounds: bool) -> None:
+        # With fused=True, a loss scaler leaves skipping and unscaling to the optimizer, through these two tensors.
+        skips, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        keys, counted = self._keys(group), ["step"] if rounds or self._counts_steps else []
+        state, has_kernel = self.state[parameter] if keys or counted else {}, _has_kernel(parameter, group)
+        if any(state.get(key) is None for key in (*keys, *counted)):
+            self._require_no_capture("a replay would create its state anew. Take a step before the capture")
+            if skips:
+                return
+        options, steps = self._options(group, state), None
+        for key in keys:
+            state[key] = torch.zeros_like(parameter) if state.get(key) is None else state[key].to_dense()
+        tensors = [state[key] for key in keys]
+        if counted:
+            steps = state["step"] if "step" in state else torch.zeros((), dtype=torch.float32, device="cpu")
+            if has_kernel and steps.device != parameter.device:
+                self._require_no_capture("its state was loaded just now. Take a step before the capture")
+                steps = steps.to(parameter.device)
+            state["step"] = steps
+
+        if not (has_kernel and self._launch(parameter, gradient, tensors, steps, skips, scale, options)):
+            self._require_no_capture("it needs its Triton kernel, and so float32 or bfloat16 and no fused=False")
+            if skips:
+                return
+            options |= _how(parameter, tensors, group, rounds)
+            self._in_tiles(parameter, gradient, tensors, steps, scale, options, rounds)
+        if steps is not None:
+            steps += 1 if skips is None else (skips == 0).to(steps.device).view(())
+
+    def _launch(
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        state: list[Tensor],
+        steps: Tensor | None,
+        skips: Tensor | None,
+        scale: Tensor | None,
+        options: Group,
+    ) -> bool:
+        values, lr, device = rows.values_of(gradient).contiguous(), options["lr"], parameter.device
+        if not all(t.dtype is parameter.dtype and t.device == device and t.is_contiguous() for t in state):
+            return False
+        indices = compat.sparse_indices(gradient).contiguous() if gradient.is_sparse else None
+        # A learning rate on the GPU is read there, so a CUDA graph sees its changes.
+        rates = (lr, 0.0) if isinstance(lr, Tensor) and lr.device == device else (None, float(lr))
+        name, *own = self._kernel(state, options)
+        torch.autograd.graph.increment_version(parameter)
+        return kernels.launch(
+            name,
+            values.numel(),
+            *(parameter, values, indices, values.numel()),
+            *(t if t is None else t.to(device) for t in (skips, scale)),
+            *(steps, *rates, -1.0 if options["maximize"] else 1.0, float(options["weight_decay"])),
+            *(*own, parameter.shape[1:].numel()),
+        )
+
+    def _in_tiles(
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        state: list[Tensor],
+        steps: Tensor | None,
+        scale: Tensor | None,
+        options: Group,
+        rounds: bool,
+    ) -> None:
+        steps = None if steps is None else steps.cpu()
+        # torch's fused kernel makes a single pass, so tiles would gain nothing.
+        if "fused" in options and scale is None and not rounds and not gradient.is_sparse:
+            self._apply(parameter, gradient, state, steps, options)
             return
-        for gradient, pieces in rows.tiles(parameter.grad, [parameter, *state]):
-            yield gradient if scale is None else gradient / scale, pieces
+        # The noise depends on the step alone, so replicas round alike, and so does a run that has been resumed.
+        generator = torch.Generator(parameter.device).manual_seed(int(steps)) if rounds and steps is not None else None
+        for piece, stored in rows.tiles(gradient, [parameter, *state]):
+            with contextlib.nullcontext(stored) if generator is None else rows.in_float32(stored, generator) as pieces:
+                values = piece.to(pieces[0].dtype)
+                self._apply(pieces[0], values if scale is None else values / scale, pieces[1:], steps, options)
 
-    def _state(self, parameter: Tensor, key: str) -> Tensor:
-        state = self.state[parameter]
-        state[key] = torch.zeros_like(parameter) if state.get(key) is None else state[key].to_dense()
-        found: Tensor = state[key]
-        return found
+    def _require_no_capture(self, reason: str) -> None:
+        if streams.is_capturing():
+            raise UnsupportedError(f"{self._name} cannot be captured in a CUDA graph, since {reason}.")
 
-    def _update(self, parameter: Tensor, group: Group) -> None:
+    def _keys(self, group: Group) -> list[str]:
+        """Return the keys of the state that has the parameter's shape."""
+        raise NotImplementedError
+
+    def _options(self, group: Group, state: Group) -> Group:
+        """Return the arguments of torch's function."""
+        raise NotImplementedError
+
+    def _apply(
+        self, weight: Tensor, gradient: Tensor, state: list[Tensor], steps: Tensor | None, options: Group
+    ) -> None:
+        """Call torch's function. ``steps`` is the number of earlier steps, and stays unchanged."""
+        raise NotImplementedError
+
+    def _kernel(self, state: list[Tensor], options: Group) -> tuple[Any, ...]:
+        """Return the kernel's name, and the arguments that the other optimizer's kernel does not have."""
         raise NotImplementedError
 
 
-def _kernel(parameter: Tensor, state: list[Tensor], group: Group) -> Group:
+def _has_kernel(parameter: Tensor, group: Group) -> bool:
+    return rows.fits_kernels(parameter) and group.get("fused") is not False
+
+
+def _how(parameter: Tensor, state: list[Tensor], group: Group, rounds: bool) -> Group:
     """Choose torch's fused CPU kernel if it can be used. It does not check layouts, so this function does."""
     assert parameter.grad is not None
-    tensors = [parameter, *state, compat.sparse_values(parameter.grad) if parameter.grad.is_sparse else parameter.grad]
-    is_plain = all(t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for t in tensors)
-    if not (is_plain and all(t.shape == parameter.shape for t in state)):
+    tensors = [parameter, *state, rows.values_of(parameter.grad)]
+    is_plain = all(t.is_cpu and t.dtype is parameter.dtype and t.is_contiguous() for t in tensors)
+    is_plain &= all(t.shape == parameter.shape for t in state)
+    if not (is_plain and (parameter.dtype is torch.float32 or rounds)) or group.get("fused") is False:
         return {"foreach": False}
     torch.autograd.graph.increment_version(parameter)  # The fused kernel does not bump the version counter itself.
-    return {"foreach": False} if group.get("fused") is False else {"fused": True}
+    return {"fused": True}
 
 
 class SGD(_ByRows, torch.optim.SGD):
@@ -95,14 +194,24 @@ class SGD(_ByRows, torch.optim.SGD):
     Rows that a sparse gradient does not hold stay as they are: they neither decay nor move by their momentum.
     """
 
-    def _update(self, parameter: Tensor, group: Group) -> None:
+    _counts_steps = False
+
+    def _keys(self, group: Group) -> list[str]:
+        return ["momentum_buffer"] if group["momentum"] else []
+
+    def _options(self, group: Group, state: Group) -> Group:
         options = {key: group[key] for key in ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")}
-        if self.state.get(parameter, {}).get("momentum_buffer") is None:
-            options["dampening"] = 0  # torch starts the momentum with the whole first gradient.
-        state = [self._state(parameter, "momentum_buffer")] if group["momentum"] else []
-        how = _kernel(parameter, state, group)
-        for gradient, (weights, *momentum) in self._tiles(parameter, state, how):
-            sgd([weights], [gradient], [*momentum] or [None], **options, **how)
+        # torch starts the momentum with the whole first gradient.
+        return options | {"dampening": 0} if state.get("momentum_buffer") is None else options
+
+    def _apply(
+        self, weight: Tensor, gradient: Tensor, state: list[Tensor], steps: Tensor | None, options: Group
+    ) -> None:
+        sgd([weight], [gradient], [*state] or [None], **options)
+
+    def _kernel(self, state: list[Tensor], options: Group) -> tuple[Any, ...]:
+        factors = float(options["momentum"]), 1.0 - options["dampening"]
+        return "updates.sgd", state[0] if state else None, *factors, bool(options["nesterov"])
 
 
 class AdamW(_ByRows, torch.optim.AdamW):
@@ -112,13 +221,21 @@ class AdamW(_ByRows, torch.optim.AdamW):
     the bias correction counts the parameter's steps, not each row's.
     """
 
-    def _update(self, parameter: Tensor, group: Group) -> None:
+    _counts_steps = True
+
+    def _keys(self, group: Group) -> list[str]:
+        return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+
+    def _options(self, group: Group, state: Group) -> Group:
         options = {key: group[key] for key in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
-        options["beta1"], options["beta2"] = group["betas"]
-        keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
-        state = [self._state(parameter, key) for key in keys]
-        steps = self.state[parameter].setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
-        options |= (how := _kernel(parameter, state, group))
-        for gradient, (weights, mean, square, *peak) in self._tiles(parameter, state, how):
-            adamw([weights], [gradient], [mean], [square], peak, [steps.to("cpu", copy=True)], **options)
-        steps += 1
+        return options | dict(zip(("beta1", "beta2"), group["betas"], strict=True))
+
+    def _apply(
+        self, weight: Tensor, gradient: Tensor, state: list[Tensor], steps: Tensor | None, options: Group
+    ) -> None:
+        assert steps is not None
+        adamw([weight], [gradient], state[:1], state[1:2], state[2:], [steps.clone()], **options)
+
+    def _kernel(self, state: list[Tensor], options: Group) -> tuple[Any, ...]:
+        shares = 1 - float(options["beta1"]), 1 - float(options["beta2"])
+        return "updates.adamw", *[*state, None][:3], *shares, float(options["eps"])

@@ -10,6 +10,7 @@ from torch import Tensor
 from commlayer import compat
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
+from commlayer.optim import rows
 
 
 class GradScaler(compat.GradScaler):
@@ -27,5 +28,10 @@ class GradScaler(compat.GradScaler):
         self._comm = comm or current()
         super().__init__(torch.device(device or self._comm.device).type, *args, **kwargs)
 
-    def _agree(self, overflow: Tensor) -> Tensor:
+    def _unscale(self, parameters: list[Tensor], factor: Tensor, overflow: Tensor) -> Tensor:
+        # torch's kernel for GPUs does not take bfloat16.
+        ours = {p: p.grad for p in parameters if p.grad is not None and p.grad.dtype is torch.bfloat16}
+        overflow = super()._unscale([p for p in parameters if p not in ours], factor, overflow)
+        for gradient in ours.values():
+            rows.rescale(gradient, factor, overflow)
         return self._comm.all_reduce(overflow, "max")

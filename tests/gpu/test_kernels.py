@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,36 +76,16 @@ def test_the_average_of_a_bucket(algorithm, dtype):
         assert (fused - plain).abs().gt(1e-6).float().mean() < (0.1 if algorithm is Half else 0.01)
 
 
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from commlayer.kernels import BLOCK, elementwise as k
-
-def compiled(kernel, types, constants):
-    names, constants = kernel.arg_names, [*constants, BLOCK]
-    signature = dict(zip(names, [*types, *["constexpr"] * len(constants)], strict=True))
-    source = triton.compiler.ASTSource(kernel, signature, dict(zip(names[len(types):], constants)))
-    for capability in (80, 90):
-        print(len(triton.compile(source, GPUTarget("cuda", capability, 32)).asm["cubin"]))
-
-compiled(k.order_bits, ["*i16", "*i32", "i32"], [2**15 - 1, 0, -1023])
-compiled(k.order_bits, ["*i32", "*i16", "i32"], [2**15 - 1, 1023, 0])
-compiled(k.order_bits, ["*i32", "*i32", "i32"], [0, 0, -2**31])
-compiled(k.order_bits, ["*i64", "*i64", "i64"], [2**63 - 1, 0, 1 - 2**52])
-compiled(k.order_bits, ["*i64", "*i64", "i32"], [0, -2**63, 0])
-for width, dtype in ((1, "*fp32"), (2, "*bf16"), (1, "*fp16")):
-    compiled(k.encode, [dtype, "*u8", "i32"], [width])
-    compiled(k.average, ["*u8", "*u8"], [3, width])
-    compiled(k.decode, [dtype, "*u8", "i32"], [width])
-"""
-
-
 @pytest.mark.simulated
-def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_compile_for_ampere_and_hopper(tmp_path, capability):
     env = {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path), "PYTHONPATH": os.environ["PYTHONPATH"].split(":")[-1]}
-    sizes = succeeds(sys.executable, "-c", COMPILE, env=env, deadline=280).stdout.split()
-    assert len(sizes) == 28
-    assert all(map(int, sizes))
+    done = succeeds(sys.executable, Path(__file__).with_name("compile_kernels.py"), capability, env=env, deadline=280)
+    assert set(done.stdout.split()) == {
+        *("order_bits", "encode", "average", "decode"),
+        *("unit_rows", "exponentials", "smooth", "through_norm"),
+        *("sgd", "adamw", "rescale"),
+    }
 
 
 def test_without_triton_torch_does_the_work(monkeypatch, caplog):
@@ -113,5 +94,5 @@ def test_without_triton_torch_does_the_work(monkeypatch, caplog):
     inputs = list(torch.randn(2, 3000, generator=torch.Generator().manual_seed(0)))
     for _ in range(2):
         torch.testing.assert_close(averaged(Half, [t.cuda() for t in inputs]), averaged(Half, inputs))
-    assert caplog.text.count("Triton cannot run the kernel encode") == 1
+    assert caplog.text.count("Triton cannot run the kernel elementwise.encode") == 1
     kernels._unavailable.clear()

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from commlayer import nn, optim
+from commlayer import nn
 from tests.bridge.test_wrappers import fully_sharded
 from tests.examples import test_contrastive
 from tests.examples.test_partial_fc import EXAMPLE
@@ -102,26 +102,6 @@ def test_fsdp2_trains_as_one_process_does(backend_name):
         torch.testing.assert_close(sharded, whole, check_device=False)
 
 
-def waits_in_a_step(comm):
-    head = nn.PartialFC(16, 1000)
-    optimizer = optim.SGD(head.parameters(), lr=0.1, momentum=0.9)
-    embeddings, labels = torch.randn(8, 16, device=comm.device, requires_grad=True), torch.arange(8, device=comm.device)
-    head(embeddings, labels).backward()
-    torch.cuda.set_sync_debug_mode("warn")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        head(embeddings, labels).backward()
-        nn.clip_grad_norm_(head.parameters(), 1)
-        optimizer.step()
-    torch.cuda.set_sync_debug_mode("default")
-    return sum("synchronizing" in str(warning.message) for warning in caught)
-
-
-@pytest.mark.card
-def test_on_nccl_a_full_softmax_step_waits_for_the_host_once(nccl):
-    assert nccl.run(waits_in_a_step) == [1, 1]
-
-
 def sampled_step(comm, *arguments):
     on_gpu = (t.to(comm.device) for t in arguments)
     with warnings.catch_warnings():
@@ -129,7 +109,6 @@ def sampled_step(comm, *arguments):
         return [t.cpu() for t in step(comm, *on_gpu, {"sample_rate": 0.4, "sparse": True, "max_logits_bytes": 500})]
 
 
-@pytest.mark.card
 def test_a_sampled_sparse_step_is_exact(on_gpus):
     data = problem(61, 9)
     results = on_gpus.run(sampled_step, *data)

@@ -12,7 +12,8 @@ def with_margin(cosine, margin):
     if isinstance(margin, nn.CosFace):
         return cosine - margin.margin
     if isinstance(margin, nn.CombinedMargin):
-        return torch.cos(margin.m1 * cosine.acos() + margin.m2) - margin.m3
+        lowered = torch.cos(margin.m1 * cosine.acos() + margin.m2) - margin.m3
+        return cosine + (lowered - cosine).detach() if margin.straight_through else lowered
     m = margin.margin
     shifted = cosine * math.cos(m) - (1 - cosine**2).sqrt() * math.sin(m)
     if margin.straight_through:

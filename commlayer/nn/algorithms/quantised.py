@@ -59,7 +59,7 @@ class _Quantised(Compressing):
         """Return the packed blocks of ``t``, padded with zeros to an equal share for each of ``size`` ranks."""
         share, width = -(-len(t) // (size * BLOCK)), cls.dtype.itemsize
         packed = t.new_empty(size, share, _HEADER_BYTES + BLOCK * width, dtype=torch.uint8)
-        if not kernels.launch("encode", size * share * BLOCK, t, packed, len(t), width):
+        if not kernels.launch("elementwise.encode", size * share * BLOCK, t, packed, len(t), width):
             rows = packed.flatten(0, 1)
             for span, scratch in _tiles(rows):
                 values = t[span.start * BLOCK : span.stop * BLOCK]
@@ -72,7 +72,7 @@ class _Quantised(Compressing):
     def average(cls, arrived: Tensor, packed: Tensor) -> None:
         """Average the ranks' versions of this rank's share, and write a copy for each rank to ``packed``."""
         size, share = arrived.shape[:2]
-        if not kernels.launch("average", share * BLOCK, arrived, packed, size, cls.dtype.itemsize):
+        if not kernels.launch("elementwise.average", share * BLOCK, arrived, packed, size, cls.dtype.itemsize):
             for (span, mean), (_, scratch) in zip(_tiles(packed[0]), _tiles(packed[0]), strict=True):
                 step = cls._unpack(arrived[0, span], mean)
                 mean.mul_(step / size)
@@ -84,7 +84,7 @@ class _Quantised(Compressing):
 
     @classmethod
     def decode(cls, packed: Tensor, t: Tensor) -> None:
-        if not kernels.launch("decode", len(t), t, packed, len(t), cls.dtype.itemsize):
+        if not kernels.launch("elementwise.decode", len(t), t, packed, len(t), cls.dtype.itemsize):
             rows = packed.flatten(0, 1)
             for span, scratch in _tiles(rows):
                 step, values = cls._unpack(rows[span], scratch), t[span.start * BLOCK : span.stop * BLOCK]

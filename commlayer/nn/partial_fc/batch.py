@@ -1,18 +1,24 @@
-"""Gathers the ranks' batches in one collective."""
+"""Joins the ranks' batches."""
 
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from commlayer.core import collectives, streams
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError
 
 _WORD_BYTES = 8
+#: In the record of a graph's refused labels, this marks a sample that has had none.
+_NO_LABEL = -(2**63)
+
+Integers = NDArray[np.int64]
 
 
 class Outline(NamedTuple):
@@ -37,35 +43,54 @@ class Outline(NamedTuple):
                 )
 
 
-@dataclass(frozen=True)
-class GlobalBatch:
-    """All ranks' samples that are not ignored, in rank order."""
+class GlobalBatch(NamedTuple):
+    """All ranks' samples, in rank order.
+
+    Ignored samples are left out. In a CUDA graph, whose sizes are fixed, they stay, as zeros with the label -1.
+    """
 
     embeddings: Tensor
-    #: The labels are on the CPU, so that code which depends on them does not synchronise with the device.
     labels: Tensor
     #: Whether any rank's embeddings need a gradient.
     needs_grad: bool
     #: Each rank's number of samples, ignored ones included.
     sizes: list[int]
     comm: Communicator
-    _capacity: int
-    _slots: Tensor
+    #: The labels again, except in a CUDA graph. Code that reads these does not wait for the GPU.
+    host_labels: Integers | None = None
+    #: The samples' indices among all ranks' samples, if any were left out.
+    indices: Tensor | None = None
+    #: In a CUDA graph, whether each sample counts.
+    counts: Tensor | None = None
 
     def own_share(self, gradient: Tensor) -> Tensor:
-        """Sum the ranks' gradients of `embeddings`, and return the rows of this rank's samples."""
-        padded = gradient.new_zeros(self.comm.world_size * self._capacity, gradient.shape[1])
-        return self.comm.reduce_scatter(padded.index_copy_(0, self._slots, gradient))[: self.sizes[self.comm.rank]]
+        """Sum the ranks' gradients of `embeddings`, and return this rank's rows, times the number of ranks."""
+        everyone, ranks = self._with_ignored(gradient), self.comm.world_size
+        return everyone if ranks == 1 else self.comm.reduce_scatter(everyone, splits=self.sizes).mul_(ranks)
 
     def own_entries(self, values: Tensor) -> Tensor:
         """Take this rank's entries from a tensor with one value for each global sample. Ignored samples get 0."""
-        padded = values.new_zeros(self.comm.world_size * self._capacity).index_copy_(0, self._slots, values)
-        return padded[self.comm.rank * self._capacity :][: self.sizes[self.comm.rank]].clone()
+        return torch.split(self._with_ignored(values), self.sizes)[self.comm.rank].clone()
 
     def joined(self, values: Tensor) -> Tensor:
         """Gather each rank's values for its own samples into one value for each global sample."""
-        padded = torch.nn.functional.pad(values, (0, self._capacity - len(values)))
-        return self.comm.all_gather(padded).index_select(0, self._slots)
+        everyone = gathered(self.comm, values, self.sizes)
+        return everyone if self.indices is None else everyone.index_select(0, self.indices)
+
+    def _with_ignored(self, t: Tensor) -> Tensor:
+        if self.indices is None:
+            return t
+        return t.new_zeros(sum(self.sizes), *t.shape[1:]).index_copy_(0, self.indices, t)
+
+
+class _Agreement(NamedTuple):
+    """What the ranks found in their last step outside a CUDA graph. A capture relies on it."""
+
+    header: list[int]
+    sizes: list[int]
+    needs_grad: bool
+    #: For each global sample, the last label that a replay has refused.
+    refused: Tensor
 
 
 class Exchange:
@@ -73,54 +98,125 @@ class Exchange:
 
     The buffer has room for the largest batch so far. If a header shows a larger one, all ranks grow it and send again.
     The first buffer is only a header, so heads that differ are found before buffers of different sizes are exchanged.
+    On NCCL, reading a buffer would wait for the GPU. So there it goes between the hosts, and the embeddings follow.
     """
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._capacity = 0
+        self._agreement: _Agreement | None = None
+        self._captured: list[_Agreement] = []
 
-    def join(self, embeddings: Tensor, labels: Tensor, outline: Outline, ignore_index: int) -> GlobalBatch:
-        """Gather the global batch. This synchronises with the device once, and once more if the buffer has to grow."""
-        header = [
-            len(embeddings),
-            embeddings.requires_grad and torch.is_grad_enabled(),
-            zlib.crc32(str(outline).encode()),
-        ]
-        integers, floats = self._all_gather(header, labels, embeddings.detach(), ignore_index)
-        headers = integers[:, : len(header)].tolist()
-        if len({theirs[2] for theirs in headers}) > 1:
-            Outline.require_alike(self._comm.all_gather_object(outline))
-        sizes = [theirs[0] for theirs in headers]
-        if max(sizes) > self._capacity:
+    def join(
+        self, embeddings: Tensor, labels: Tensor, outline: Outline, ignore_index: int, *, can_mask: bool = True
+    ) -> GlobalBatch:
+        """Gather the global batch. ``can_mask`` says whether a CUDA graph may keep ignored samples in it, as zeros."""
+        needs_grad = embeddings.requires_grad and torch.is_grad_enabled()
+        header, embeddings = [len(embeddings), needs_grad, zlib.crc32(repr(outline).encode())], embeddings.detach()
+        if streams.is_capturing():
+            return self._join_in_a_graph(header, embeddings, labels, outline, ignore_index, can_mask)
+        self.check_replays(outline.num_classes, ignore_index)
+        own = labels.to("cpu", torch.int64).numpy()
+        while True:
+            integers, floats = self._all_gather(header, own, embeddings)
+            sizes, wishes, checksums = integers[:, : len(header)].T.tolist()
+            if len(set(checksums)) > 1:
+                Outline.require_alike(self._comm.all_gather_object(outline))
+            if max(sizes) <= self._capacity:
+                break
             self._capacity = max(sizes)
-            return self.join(embeddings, labels, outline, ignore_index)
 
-        labels = integers[:, len(header) :]
-        counted = labels != ignore_index
-        _check_range(labels, counted, outline.num_classes, ignore_index)
-        slots = counted.flatten().nonzero()[:, 0].to(embeddings.device, non_blocking=True)
-        joined = floats.reshape(-1, outline.embedding_size).index_select(0, slots)
-        needs_grad = any(theirs[1] for theirs in headers)
-        return GlobalBatch(joined, labels[counted], needs_grad, sizes, self._comm, self._capacity, slots)
+        everyone = np.concatenate([row[len(header) :][:size] for row, size in zip(integers, sizes, strict=True)])
+        is_ignored = everyone == ignore_index
+        is_wrong = ~is_ignored & ((everyone < 0) | (everyone >= outline.num_classes))
+        _check_labels(everyone, is_wrong, sizes, outline.num_classes, ignore_index)
+        if floats is None:
+            joined = gathered(self._comm, embeddings, sizes)
+            if self._agreement is None or self._agreement[:3] != (header, sizes, any(wishes)):
+                refused = joined.new_full((len(joined),), _NO_LABEL, dtype=torch.int64)
+                self._agreement = _Agreement(header, sizes, any(wishes), refused)
+        else:
+            joined = torch.cat([floats[rank, :size] for rank, size in enumerate(sizes)])
+        indices = None
+        if is_ignored.any():
+            everyone, indices = everyone[~is_ignored], _on(joined.device, np.flatnonzero(~is_ignored))
+            joined = joined.index_select(0, indices)
+        return GlobalBatch(joined, _on(joined.device, everyone), any(wishes), sizes, self._comm, everyone, indices)
 
-    def _all_gather(self, header: list[int], labels: Tensor, embeddings: Tensor, padding: int) -> tuple[Tensor, Tensor]:
-        """Return two tensors with a row for each rank: the headers and labels, on the CPU, and the embeddings."""
-        integers, floats = len(header) + self._capacity, self._capacity * embeddings.shape[1]
-        words = integers + -(-floats * embeddings.element_size() // _WORD_BYTES)
+    def check_replays(self, num_classes: int, ignore_index: int) -> None:
+        """Raise for a label that a replay of a CUDA graph has refused. All ranks' replays saw the same labels."""
+        for agreement in self._captured:
+            labels = agreement.refused.cpu().numpy().copy()
+            agreement.refused.fill_(_NO_LABEL)
+            _check_labels(labels, labels != _NO_LABEL, agreement.sizes, num_classes, ignore_index, " to a CUDA graph")
+
+    def _all_gather(self, header: list[int], labels: Integers, embeddings: Tensor) -> tuple[Integers, Tensor | None]:
+        """Return a row for each rank with its header and labels, and the ranks' embeddings unless those must follow."""
+        fits, context = len(labels) <= self._capacity, self._comm.context
+        integers = np.zeros(len(header) + self._capacity, np.int64)
+        integers[: len(header)] = header
+        if fits:
+            integers[len(header) :][: len(labels)] = labels
+        if self._comm.world_size == 1:
+            return integers[None], None
+        if context.transport.enqueues:
+            return context.on_host().call(collectives.all_gather, integers[None], None, None, False), None
+        count, shape = len(integers), (self._capacity, embeddings.shape[1])
+        words = count + -(-shape[0] * shape[1] * embeddings.element_size() // _WORD_BYTES)
         buffer = embeddings.new_zeros(words, dtype=torch.int64)
-        buffer[:integers].copy_(torch.tensor(header + [padding] * self._capacity, device="cpu"), non_blocking=True)
-        if 0 < len(labels) <= self._capacity:
-            buffer[len(header) :][: len(labels)].copy_(labels, non_blocking=buffer.is_cuda)
-            buffer[integers:].view(embeddings.dtype)[: embeddings.numel()].copy_(embeddings.flatten())
-        everyone = self._comm.all_gather(buffer[None])
-        return everyone[:, :integers].cpu(), everyone[:, integers:].view(embeddings.dtype)[:, :floats]
+        buffer[:count] = torch.from_numpy(integers)
+        if fits:
+            buffer[count:].view(embeddings.dtype)[: embeddings.numel()] = embeddings.flatten()
+        everyone = self._comm.all_gather(buffer).view(-1, words)
+        floats = everyone[:, count:].view(embeddings.dtype)[:, : shape[0] * shape[1]].unflatten(1, shape)
+        return everyone[:, :count].cpu().numpy(), floats
+
+    def _join_in_a_graph(
+        self, header: list[int], embeddings: Tensor, labels: Tensor, outline: Outline, ignore_index: int, can_mask: bool
+    ) -> GlobalBatch:
+        comm, agreement = self._comm, self._agreement
+        if comm.world_size > 1 and not comm.context.transport.enqueues:
+            comm.context.executor.require_no_capture("PartialFC")
+        if agreement is None or agreement.header != header:
+            reason = "the ranks must first agree on its sizes and options, in a step like it just before the capture"
+            raise streams.capture_refusal("PartialFC", comm.rank, reason)
+        if labels.device != embeddings.device:
+            raise streams.capture_refusal("PartialFC", comm.rank, "its labels are not on the head's GPU")
+        if not any(agreement is each for each in self._captured):
+            self._captured.append(agreement)
+        joined, everyone = (gathered(comm, t, agreement.sizes) for t in (embeddings, labels.long()))
+        is_ignored = everyone == ignore_index
+        is_skipped = (everyone.clamp(0, outline.num_classes - 1) != everyone) | is_ignored
+        is_refused = is_skipped != is_ignored if can_mask else is_skipped
+        torch.where(is_refused, everyone, agreement.refused, out=agreement.refused)
+        joined, everyone = torch.where(is_skipped[:, None], 0, joined), torch.where(is_skipped, -1, everyone)
+        return GlobalBatch(joined, everyone, agreement.needs_grad, agreement.sizes, comm, counts=~is_skipped)
 
 
-def _check_range(labels: Tensor, counted: Tensor, num_classes: int, ignore_index: int) -> None:
-    wrong = counted & ((labels < 0) | (labels >= num_classes))
-    if wrong.any():
-        rank, position = wrong.nonzero()[0].tolist()
+def gathered(comm: Communicator, t: Tensor, splits: list[int] | None = None) -> Tensor:
+    """Like ``all_gather``, but a lone rank gets ``t`` itself, which saves a small head a tenth of its time."""
+    return t if comm.world_size == 1 else comm.all_gather(t, splits=splits)
+
+
+def _on(device: torch.device, values: Integers) -> Tensor:
+    """Return a tensor of the values. A copy from pinned memory does not wait for the GPU."""
+    t = torch.from_numpy(values)
+    return (t.pin_memory() if device.type == "cuda" else t).to(device, non_blocking=True)
+
+
+def _check_labels(
+    labels: Integers, is_wrong: NDArray[np.bool_], sizes: list[int], num_classes: int, ignore_index: int, to: str = ""
+) -> None:
+    if not is_wrong.any():
+        return
+    index = is_wrong.argmax()
+    passed = f"PartialFC: rank {np.cumsum(sizes).searchsorted(index, 'right')} passed the label {labels[index]}{to}"
+    if labels[index] == ignore_index:
         raise ValueError(
-            f"PartialFC: rank {rank} passed the label {int(labels[rank, position])}, but classes run from 0 to "
-            f"{num_classes - 1}. Correct num_classes, or mark the sample with {ignore_index}."
+            f"{passed}, which cannot keep an ignored sample out of an adaptive margin's statistics. Run steps that "
+            "have such samples outside the graph."
         )
+    raise ValueError(
+        f"{passed}, but classes run from 0 to {num_classes - 1}. Correct num_classes, or mark the sample with "
+        f"{ignore_index}."
+    )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +17,9 @@ _LEAST_ROWS = 256
 _ZERO_NORM = 1e-12
 
 
-def inverse_norms(vectors: Tensor) -> Tensor:
-    """Return a column with the reciprocal of each row's norm. A zero row gets 1, which keeps its gradient small."""
-    norms: Tensor = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
-    return norms.masked_fill_(norms < _ZERO_NORM, 1).reciprocal_()
+def lengths_of(vectors: Tensor) -> Tensor:
+    """Return a column with each row's norm, to divide by. A zero row gets 1, which keeps its gradient small."""
+    return torch.threshold_(torch.linalg.vector_norm(vectors, dim=1, keepdim=True), _ZERO_NORM, 1)
 
 
 def tile_rows(batch: Tensor, sub_centers: int) -> int:
@@ -44,55 +43,51 @@ def tiles(weight: Tensor, rows: Tensor | None, batch: Tensor, sub_centers: int) 
             yield span, torch.index_select(weight, 0, rows[span], out=gathered[: span.stop - start]).to(batch.dtype)
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """The rows of a shard that take part in a step, and the positions of the samples' own classes among them."""
 
     #: The selected rows in ascending order, or None for all rows.
     rows: Tensor | None
     #: The number of selected rows, which is ``sub_centers`` for each class.
-    count: int
+    size: int
     sub_centers: int
-    #: The samples whose class is in this shard, and that class's rows as ``[samples, sub_centers]``.
-    owners: Tensor
-    own_rows: Tensor
-    #: For every sample, its class's position among the selected classes, or -1 if another shard has it.
+    #: For every sample, whether another shard has its class.
+    is_elsewhere: Tensor
+    #: For every sample, its class's position among the selected classes, or -1 if it is elsewhere.
     positions: Tensor
+    #: Like `positions`, with some valid position in place of -1.
+    places: Tensor
 
 
-def select(
-    labels: Tensor,
-    classes: range,
-    device: torch.device,
-    sub_centers: int = 1,
-    rate: float = 1.0,
-    generator: torch.Generator | None = None,
-) -> Selection:
-    """Select the classes in ``labels``, which are on the CPU, and add random ones up to ``rate`` of the shard."""
+def select(labels: Tensor, classes: range, sub_centers: int, count: int, draw: Callable[[], Tensor]) -> Selection:
+    """Select ``count`` classes: those in ``labels``, and random others. No shape depends on a tensor's values.
 
-    def rows_of(chosen: Tensor) -> Tensor:
-        return chosen[:, None] * sub_centers + torch.arange(sub_centers, device=device)
-
-    owners = ((labels >= classes.start) & (labels < classes.stop)).nonzero()[:, 0]
-    own = labels[owners] - classes.start
-    count = max(int(rate * len(classes)), len(own.unique()))
-    owners, own = (t.to(device, non_blocking=True) for t in (owners, own))
-    rows, found = None, own
+    ``draw`` returns a random number below 1 for each class, and one more, for the labels of other shards to land on.
+    """
+    own = labels - classes.start
+    places = own.clamp(0, max(len(classes) - 1, 0))
+    is_elsewhere = places != own
+    rows, positions = None, own.masked_fill_(is_elsewhere, -1)
     if count < len(classes):
-        priority = torch.rand(len(classes), dtype=torch.float32, device=device, generator=generator)
-        drawn = priority.index_fill_(0, own, 2).topk(count, sorted=False).indices.sort().values
-        rows, found = rows_of(drawn).flatten(), torch.searchsorted(drawn, own)
-    positions = own.new_full((len(labels),), -1).index_copy_(0, owners, found)
-    return Selection(rows, count * sub_centers, sub_centers, owners, rows_of(own), positions)
+        drawn = draw().index_fill_(0, positions, 2)[:-1].topk(count, sorted=False).indices.sort().values
+        rows, places = rows_of(drawn, sub_centers), torch.searchsorted(drawn, positions)
+        positions = places.masked_fill(is_elsewhere, -1)
+    return Selection(rows, count * sub_centers, sub_centers, is_elsewhere, positions, places)
+
+
+def rows_of(classes: Tensor, sub_centers: int) -> Tensor:
+    if sub_centers == 1:
+        return classes
+    return (classes[:, None] * sub_centers + torch.arange(sub_centers, device=classes.device)).flatten()
 
 
 def nearest(embeddings: Tensor, weight: Tensor, k: int, sub_centers: int) -> tuple[Tensor, Tensor]:
     """Return each embedding's ``k`` highest cosines and their classes, padded with -inf if there are fewer classes."""
-    units = embeddings * inverse_norms(embeddings)
+    units = embeddings / lengths_of(embeddings)
     best = units.new_full((len(units), k), -torch.inf)
     classes = torch.zeros_like(best, dtype=torch.int64)
     for span, tile in tiles(weight, None, units, sub_centers):
-        cosines = product(units, tile.T).mul_(inverse_norms(tile).T)
+        cosines = product(units, tile.T).div_(lengths_of(tile).T)
         cosines = cosines if sub_centers == 1 else cosines.unflatten(1, (-1, sub_centers)).amax(2)
         cosines, found = cosines.topk(min(k, cosines.shape[1]))
         best, order = torch.cat([best, cosines], 1).topk(k)

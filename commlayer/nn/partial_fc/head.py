@@ -7,20 +7,22 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from commlayer import compat, dynamo
+from commlayer.core import streams
 from commlayer.core.arguments import ArgumentChecker, even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.nn import torch_hooks
 from commlayer.nn.margins import AdaptiveMargin, ArcFace, Margin, described
 from commlayer.nn.partial_fc import centres, checkpoint
-from commlayer.nn.partial_fc.batch import Exchange, Outline
+from commlayer.nn.partial_fc.batch import Exchange, GlobalBatch, Outline
 from commlayer.nn.partial_fc.loss import Step, margin_softmax
 from commlayer.nn.shard_tensor import ShardTensor
-from commlayer.nn.shards import Sharded
+from commlayer.shards import Sharded
 
 
 class PartialFC(Sharded):
@@ -44,6 +46,7 @@ class PartialFC(Sharded):
         sub_centers: The number of centres for each class. A class's cosine is the largest of theirs.
         label_smoothing: As in ``cross_entropy``, over the classes that take part in the step.
         interclass_threshold: Other classes' cosines above this value count as 0.
+        dtype: The centres' dtype. bfloat16 halves their memory, and `commlayer.optim` then rounds stochastically.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class PartialFC(Sharded):
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
         interclass_threshold: float | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         torch_hooks.install()
@@ -80,6 +84,11 @@ class PartialFC(Sharded):
             raise ValueError(f"PartialFC: max_logits_bytes is {max_logits_bytes!r}. Pass a number from 0 up, or None.")
         if compute_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"PartialFC: compute_dtype is {compute_dtype!r}. Pass torch.bfloat16, float16 or float32.")
+        if dtype not in (None, torch.float32, torch.bfloat16, torch.float64):
+            raise ValueError(
+                f"PartialFC: dtype is {dtype!r}. The centres are torch.float32, bfloat16 or float64. For float16 "
+                "products, pass compute_dtype."
+            )
         if (sub_centers := self._check.integer(sub_centers, "sub_centers")) < 1:
             raise ValueError(f"PartialFC: sub_centers is {sub_centers}, but a class needs at least 1 centre.")
         if not 0 <= label_smoothing <= 1:
@@ -106,7 +115,7 @@ class PartialFC(Sharded):
         #: The classes whose centres are this rank's `weight`.
         self.class_range = range(start, start + self._shard_sizes[self.comm.rank])
         rows = len(self.class_range) * sub_centers
-        self.weight = torch.nn.Parameter(torch.empty(rows, embedding_size, device=self.comm.device))
+        self.weight = torch.nn.Parameter(torch.empty(rows, embedding_size, dtype=dtype, device=self.comm.device))
         with torch.no_grad():
             self.weight.normal_(std=0.01, generator=self._generator())
 
@@ -138,21 +147,19 @@ class PartialFC(Sharded):
         rate = float(self.sample_rate if self.training else 1)
         threshold = None if self.interclass_threshold is None else float(self.interclass_threshold)
         options = self.compute_dtype, float(self.label_smoothing), threshold, reduction
-        mode = " in eval()" * (isinstance(self.margin, AdaptiveMargin) and not self.margin.training)
+        adapts = isinstance(self.margin, AdaptiveMargin) and self.margin.training
+        mode = " in eval()" if isinstance(self.margin, AdaptiveMargin) and not adapts else ""
         outline = self._outline(
             f"margin = {self._margin_text}{mode}, sample rate in this step = {rate}, sparse = {bool(self.sparse)}, "
             f"ignore_index = {self.ignore_index}, compute_dtype = {options[0]}, label_smoothing = {options[1]}, "
             f"interclass_threshold = {threshold}, reduction = {reduction}"
         )
         labels = self._checked_labels(labels, len(embeddings))
-        batch = self._exchange.join(embeddings, labels, outline, self.ignore_index)
+        batch = self._exchange.join(embeddings, labels, outline, self.ignore_index, can_mask=not adapts)
         # A placeholder such as torch.empty(0, d) must join the backward collective too.
         if batch.needs_grad and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()
-        generator = self._generator() if rate < 1 else None
-        selection = centres.select(
-            batch.labels, self.class_range, self.weight.device, self.sub_centers, rate, generator
-        )
+        selection = self._selection(batch, rate)
         budget = math.inf if self.max_logits_bytes is None else self.max_logits_bytes
         step = Step(batch, selection, self.margin, self.sparse, budget, *options)
         loss, self.accuracy = margin_softmax(embeddings, self.weight, step)
@@ -165,6 +172,7 @@ class PartialFC(Sharded):
         if not 1 <= (k := self._check.integer(k, "k")) <= self.num_classes:
             raise ValueError(f"{self._where}: k is {k}, but must lie between 1 and num_classes, {self.num_classes}.")
         embeddings = self._checked_embeddings(embeddings)
+        self._check_replays()
         # Use a new Exchange, so that one large query does not grow the buffer of all later training steps.
         labels = torch.full((len(embeddings),), 0, device="cpu")
         batch = Exchange(self.comm).join(embeddings, labels, self._outline(f"k = {k}"), ignore_index=-1)
@@ -183,6 +191,7 @@ class PartialFC(Sharded):
 
         A checkpoint that is already there stays loadable until the new one is complete.
         """
+        self._check_replays()
         checkpoint.save(self._shard(), folder, optimizer)
 
     def load(
@@ -209,7 +218,7 @@ class PartialFC(Sharded):
         if list(weight.shape) != expected:
             raise ValueError(f"{self._where}: the full weight has shape {list(weight.shape)}, but needs {expected}.")
         rows = weight[self.class_range.start * self.sub_centers : self.class_range.stop * self.sub_centers]
-        self.weight.copy_(torch.as_tensor(rows, device=self.weight.device))
+        self.weight.copy_(torch.as_tensor(rows, dtype=self.weight.dtype, device=self.weight.device))
 
     @property
     def _where(self) -> str:
@@ -219,6 +228,33 @@ class PartialFC(Sharded):
         """Return a generator that follows torch's seed but differs by rank. torch's advances alike on all ranks."""
         seed = int(torch.randint(2**62, (), device="cpu"))
         return torch.Generator(self.weight.device).manual_seed(seed + self.comm.rank)
+
+    def _selection(self, batch: GlobalBatch, rate: float) -> centres.Selection:
+        classes, device, samples = self.class_range, self.weight.device, len(batch.labels)
+        count = int(rate * len(classes))
+        if batch.host_labels is None:
+            smallest, largest = self._shard_sizes[-1], self._shard_sizes[0]
+            if rate < 1 and int(rate * smallest) < samples:
+                reason = (
+                    f"a rank samples only {int(rate * smallest)} classes, and the labels of a global batch of "
+                    f"{samples} may need more. A higher sample_rate avoids that"
+                )
+                raise streams.capture_refusal("PartialFC", self.comm.rank, reason)
+            # A replay advances only the GPU's own generator. All ranks draw equally many, and use other ones.
+            first, size, generator = self.comm.rank, largest + self.comm.world_size, None
+        else:
+            if count < samples:
+                labels = batch.host_labels
+                count = max(count, len(np.unique(labels[(labels >= classes.start) & (labels < classes.stop)])))
+            first, size, generator = 0, len(classes) + 1, self._generator() if rate < 1 else None
+
+        def draw() -> Tensor:
+            return torch.rand(size, dtype=torch.float32, device=device, generator=generator)[first:][: len(classes) + 1]
+
+        return centres.select(batch.labels, classes, self.sub_centers, count, draw)
+
+    def _check_replays(self) -> None:
+        self._exchange.check_replays(self.num_classes, self.ignore_index)
 
     def _outline(self, options: str) -> Outline:
         return Outline(
@@ -236,7 +272,7 @@ class PartialFC(Sharded):
             raise ValueError(
                 f"{self._where}: embeddings has shape {list(embeddings.shape)}, not [batch, {self.embedding_size}]."
             )
-        return embeddings.to(self.weight.device, torch.promote_types(self.weight.dtype, torch.float32))
+        return embeddings.to(self.weight.device, torch.promote_types(self.weight.dtype, torch.float32)).contiguous()
 
     def _checked_labels(self, labels: Tensor, count: int) -> Tensor:
         if not isinstance(labels, Tensor) or (labels.numel() and not _holds_integers(labels)):
@@ -257,6 +293,7 @@ class PartialFC(Sharded):
         return torch.tensor([self.class_range.start, self.class_range.stop, self.num_classes], device="cpu")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._check_replays()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if f"{prefix}weight" in destination:  # A parametrization moves the weight to another key.
             destination[f"{prefix}weight"] = ShardTensor.mark(destination[f"{prefix}weight"], self)

@@ -11,7 +11,7 @@ from torch import Tensor
 from commlayer import compat
 
 #: Below this many multiplications, oneDNN's set-up costs more than it saves.
-_LEAST_FOR_ONEDNN = 2**24
+_LEAST_FOR_ONEDNN = 2**22
 
 
 def operand(t: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,8 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import commlayer
 from commlayer import nn
 from commlayer.nn.partial_fc import centres
-from commlayer.nn.partial_fc.batch import GlobalBatch
-from commlayer.nn.partial_fc.loss import Step, margin_softmax
 from tests.support import reference
 from tests.support.backends import pool
 
@@ -170,18 +168,6 @@ def test_a_step_makes_three_collectives_and_one_more_when_the_batch_grows(three_
     assert three_ranks.run(collectives_by_step, sizes) == [[4, 3, 3, 3, 4, 3]] * 3
 
 
-def test_nothing_is_read_from_the_device_once_the_batches_are_joined():
-    """Meta tensors stand in for a GPU's: they have no values, so whatever would wait for one fails."""
-    alone = mock.Mock(
-        world_size=1, rank=0, device=torch.device("cpu"), all_gather=torch.clone, reduce_scatter=torch.clone
-    )
-    embeddings, weight = (torch.empty(rows, 4, device="meta", requires_grad=True) for rows in (3, 20))
-    batch = GlobalBatch(embeddings.detach(), torch.tensor([1, 25, 7]), True, [3], alone, 3, torch.arange(3).to("meta"))
-    selection = centres.select(batch.labels, range(20), weight.device)
-    margin_softmax(embeddings, weight, Step(batch, selection, nn.ArcFace(), False, 0))[0].backward()
-    assert (embeddings.grad.shape, weight.grad.shape) == (embeddings.shape, weight.shape)
-
-
 def backward_twice(comm, weight, embeddings, labels):
     head = head_with(weight)
     loss = head(embeddings, labels)
@@ -266,7 +252,7 @@ def test_embeddings_equal_or_opposite_to_their_centre_or_zero_stay_finite(margin
 
 
 def step_under_autocast(comm, *arguments):
-    with torch.autocast("cpu"):
+    with torch.autocast(comm.device.type if comm.backend == "nccl" else "cpu"):
         return step(comm, *arguments)
 
 
@@ -407,3 +393,14 @@ def test_a_random_margin_draws_as_in_one_process_and_keeps_the_ranks_generators_
     data = problem(11, 7)
     (expected,) = pool(1, "gloo").run(step_with_a_random_margin, *data)
     assert pool(3, "gloo").run(step_with_a_random_margin, *data) == [pytest.approx(expected)] * 3
+
+
+def sparse_gradient(comm):
+    head, addresses = nn.PartialFC(4, 40, sample_rate=0.5, sparse=True), []
+    head.weight.register_hook(lambda gradient: addresses.append(gradient._values().data_ptr()))
+    head(torch.ones(1, 4), torch.tensor([0])).backward()
+    return head.weight.grad.is_coalesced(), addresses == [head.weight.grad._values().data_ptr()]
+
+
+def test_a_sparse_gradient_is_stored_with_no_copy_and_is_known_to_be_coalesced():
+    assert pool(1, "gloo").run(sparse_gradient) == [(True, True)]

@@ -282,3 +282,17 @@ def mistakes(comm):
 
 def test_wrong_options_are_refused_by_name():
     pool(2, "shm").run(mistakes, deadline=30)
+
+
+def unit_embeddings(comm):
+    head, embeddings = nn.PartialFC(64, 6, nn.AdaFace()), torch.randn(comm.rank + 1, 64).bfloat16()
+    units, labels = torch.nn.functional.normalize(embeddings), torch.arange(comm.rank + 1)
+    head(units * torch.nan, labels)  # A first step that overflows shows nothing.
+    with pytest.raises(ValueError, match=r"every embedding has norm 1.* pass embeddings \* norms"):
+        head(units, labels)
+    assert head.margin.norm_mean == 20
+    return head(units if comm.rank else embeddings, labels).item()
+
+
+def test_adaface_refuses_unit_embeddings_on_every_rank():
+    assert len(set(pool(2, "shm").run(unit_embeddings, deadline=30))) == 1

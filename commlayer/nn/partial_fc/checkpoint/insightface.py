@@ -90,6 +90,5 @@ def _read(path: Path, layout: str, *, with_state: bool) -> _Saved:
 
 def _outline(saved: _Saved) -> OptimizerState:
     rows = sorted(key for key, value in saved.state.items() if key != "step" and value is not None)
-    if "step" in saved.state:
-        return OptimizerState("Adam", rows, {"step": Scalar(float(saved.state["step"]), "float32")})
-    return OptimizerState("SGD" if rows else None, rows)
+    scalars = {"step": Scalar(float(saved.state["step"]), "float32")} if "step" in saved.state else {}
+    return OptimizerState("Adam" if "exp_avg" in rows else "SGD" if rows or scalars else None, rows, scalars)

@@ -11,7 +11,7 @@ import torch
 
 from commlayer.core.communicator import Communicator
 from commlayer.nn.partial_fc.batch import Outline
-from commlayer.nn.shards import Sharded
+from commlayer.shards import Sharded
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ MAP_NORESERVE = 0x4000
 
 arena = np.frombuffer(mmap.mmap(-1, 16 << 30, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE), np.uint8)
 start, used = arena.ctypes.data, 0
+#: The most bytes that were allocated at once, since `reset_peak`. None until then, which saves the counting.
+peak = None
 #: The blocks that are in use, by their address.
 blocks = {}
 cached = collections.defaultdict(list)
@@ -61,6 +63,7 @@ class Block:
 
 
 def allocate(shape, strides, dtype, stream, owner="torch"):
+    global peak
     elements = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     size = max(-(-elements * dtype.itemsize // 512), 1) * 512
     with streams.lock:
@@ -71,6 +74,7 @@ def allocate(shape, strides, dtype, stream, owner="torch"):
         free = cached[owner, stream, size] if stream.recorder is None else []
         block = free.pop() if free else Block(size, stream, owner)
         block.is_in_a_graph, blocks[block.address] = stream.recorder is not None, block
+        peak = None if peak is None else max(peak, allocated())
     weakref.finalize(handle := block.bytes[:], block.free).atexit = False
     return tensor_on(handle, dtype, 0, shape, strides)
 
@@ -87,6 +91,11 @@ def block_of(t):
         return None if streams.here.is_on_the_host else blocks.get(t.untyped_storage().data_ptr())
     except (RuntimeError, NotImplementedError):  # It is sparse, or has no memory.
         return None
+
+
+def values_of(sparse):
+    with torch._C._DisableTorchDispatch():
+        return sparse._values()
 
 
 def raw(t):
@@ -121,3 +130,8 @@ def record_stream(t, stream):
 
 def allocated(device=None):
     return sum(len(block.bytes) for block in list(blocks.values()))
+
+
+def reset_peak(device=None):
+    global peak
+    peak = allocated()

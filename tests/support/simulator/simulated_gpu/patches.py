@@ -8,14 +8,13 @@ import os
 import sys
 import threading
 import types
-import warnings
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from commlayer import imports
-from simulated_gpu import memory, nccl, streams, tensors
+from simulated_gpu import memory, nccl, streams, tensors, triton_kernels
 
 FACTORIES = ("empty", "zeros", "ones", "full", "arange", "linspace", "eye", "rand", "randn", "randint", "randperm")
 LIKE_A_TENSOR = ["empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"]
@@ -23,6 +22,8 @@ METHODS = ["new_empty", "new_zeros", "new_ones", "new_full"]
 CPU = torch.device("cpu")
 
 is_initialized = False
+#: For the operations that only CUDA has.
+cpu_kernels = torch.library.Library("aten", "IMPL", "CPU")
 
 
 @functools.cache
@@ -62,8 +63,11 @@ def from_data(original):
 def patch_tensors():
     base = torch._C.TensorBase
 
+    def block_of(t):
+        return memory.block_of(memory.values_of(t) if t.is_sparse else t)
+
     def device(t):
-        return base.device.__get__(t) if (block := memory.block_of(t)) is None else block.stream.device
+        return base.device.__get__(t) if (block := block_of(t)) is None else block.stream.device
 
     def to(t, *args, copy=False, **kwargs):
         if args and isinstance(args[0], Tensor):
@@ -81,12 +85,16 @@ def patch_tensors():
             raise TypeError("can't convert a CUDA tensor to numpy")
         return base.numpy(t, **options)
 
+    def reduce_ex(t, protocol, original=Tensor.__reduce_ex__):
+        return original(t.cpu() if t.is_cuda and not t.requires_grad else t, protocol)
+
     def pin_memory(t):
         return memory.pin(torch.empty_like(t)).copy_(t)
 
     Tensor.device, Tensor.to, Tensor.numpy, Tensor.pin_memory = property(device), to, numpy, pin_memory
-    Tensor.is_cuda = property(lambda t: memory.block_of(t) is not None)
-    Tensor.is_cpu = property(lambda t: base.is_cpu.__get__(t) and memory.block_of(t) is None)
+    Tensor.is_cuda = property(lambda t: block_of(t) is not None)
+    Tensor.is_cpu = property(lambda t: base.is_cpu.__get__(t) and block_of(t) is None)
+    Tensor.__reduce_ex__ = reduce_ex
     Tensor.cpu = lambda t: t.to(CPU)
     Tensor.cuda = lambda t, device=None, non_blocking=False: t.to("cuda" if device is None else device)
     Tensor.tolist = lambda t: base.tolist(t.detach().cpu())
@@ -121,6 +129,14 @@ def patch_futures():
         set_result(self, result)
 
     future.__init__, future.set_result = lambda self, devices=None: create(self), set_and_record
+
+
+def patch_autocast():
+    """GPU tensors are the CPU's for torch's dispatcher, so the CPU's autocast serves both."""
+    start, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+    torch.autocast.__init__ = lambda self, device_type, *args, **kwargs: start(self, "cpu", *args, **kwargs)
+    torch.is_autocast_enabled = lambda device_type=None: is_enabled("cpu")
+    torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 
 
 def is_available():
@@ -170,6 +186,8 @@ def patch_cuda():
         "get_device_capability": lambda device=None: (9, 0),
         "mem_get_info": lambda device=None: (len(memory.arena) - memory.used, len(memory.arena)),
         "memory_allocated": memory.allocated,
+        "max_memory_allocated": lambda device=None: memory.peak,
+        "reset_peak_memory_stats": memory.reset_peak,
         "manual_seed_all": lambda seed: tensors.generator.manual_seed(seed + 1),
         "get_rng_state": lambda device=None: tensors.generator.get_state(),
         "set_rng_state": lambda state, device=None: tensors.generator.set_state(state),
@@ -217,37 +235,16 @@ def patch_gloo(adapter):
     adapter.Gloo._connect = lambda self, store: OnTheHost(connect(self, store))
 
 
-def patch_triton(interpreter):
-    """Run an interpreted kernel on the current stream."""
-    run = interpreter.InterpretedFunction.run
-
-    def launch(self, *args, **kwargs):
-        if not any(t.is_cuda for t in tensors.tensors_in(args)):
-            return run(self, *args, **kwargs)
-        with torch._C._DisableTorchDispatch():
-            pointers = tensors.mapped(tensors.for_a_kernel, args)
-
-        (programs,), block = kwargs["grid"], pointers[-1]
-        if self.fn.__name__ == "order_bits" and programs > 16:  # The interpreter takes milliseconds for each program.
-            pointers, kwargs = (*pointers[:-1], 16 * block), kwargs | {"grid": (-(-programs // 16),)}
-
-        def kernel():
-            with warnings.catch_warnings(action="ignore"):  # NumPy warns of the NaNs that a GPU takes in silence.
-                run(self, *pointers, **kwargs)
-
-        return tensors.launch(self.fn.__name__, streams.current_stream(), kernel)
-
-    interpreter.InterpretedFunction.run = launch
-
-
 def install():
     patch_tensors()
     patch_cuda()
     patch_futures()
+    patch_autocast()
+    cpu_kernels.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype))
     imports.when_imported("commlayer_torch.gloo", patch_gloo)
     atexit.register(streams.stop)
     imports.when_imported("commlayer_torch.nccl", patch_nccl)
-    imports.when_imported("triton.runtime.interpreter", patch_triton)
+    imports.when_imported("triton.runtime.interpreter", triton_kernels.install)
     threading.Thread(target=streams.run_when_idle, name="simulated GPU", daemon=True).start()
     start = threading.Thread._bootstrap_inner
 

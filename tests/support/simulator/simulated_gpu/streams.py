@@ -38,6 +38,8 @@ class Log:
 
     def __init__(self):
         self.entries = None
+        #: If a list, it gets each kernel's name and the bytes of each of its tensors.
+        self.touched = None
 
     def add(self, kind, name):
         if self.entries is not None:

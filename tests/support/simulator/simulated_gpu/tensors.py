@@ -1,5 +1,6 @@
 """Turns torch's operations on GPU tensors into kernels on the current stream."""
 
+import functools
 import sys
 import threading
 
@@ -9,9 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu import memory, streams
 
-aten = torch.ops.aten
+aten, CPU = torch.ops.aten, torch.device("cpu")
 SIZE_DEPENDS_ON_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 ONLY_METADATA = {aten._unsafe_view, aten.unsafe_split, aten.is_same_size, aten.is_set_to, aten.set_, aten.resize_}
+ONLY_METADATA |= {aten._sparse_coo_tensor_with_dims_and_tensors, aten._coalesced_, aten.is_coalesced, aten._nnz}
+ONLY_METADATA |= {aten.sparse_dim, aten.dense_dim}
 ALLOCATIONS = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
 TAKE_CPU_INDICES = {aten.index, aten.index_put_, aten._index_put_impl_}
 
@@ -55,8 +58,10 @@ def zeros_like(t):
     return t.clone() if memory.block_of(t) is None else aten.zeros_like(t)
 
 
-def launch(name, stream, kernel):
+def launch(name, stream, kernel, touched=()):
     streams.log.add("kernels", name)
+    if streams.log.touched is not None:
+        streams.log.touched.append((name, [t.nbytes for t in tensors_in(touched)]))
     stream.launch(kernel)
 
 
@@ -69,7 +74,8 @@ class Kernels(TorchDispatchMode):
         kwargs, given, asked, placement.device = kwargs or {}, placement.device, placement.device, None
         try:
             inputs = tensors_in((args, kwargs))
-            gpus = [block.stream.device for block in map(memory.block_of, inputs) if block is not None]
+            dense = [memory.values_of(t) if t.is_sparse else t for t in inputs]
+            gpus = [block.stream.device for block in map(memory.block_of, dense) if block is not None]
             if asked is None and not inputs and is_for_a_model(kwargs, sys._getframe(1)):
                 asked = streams.current_stream().device
             device = asked or next(iter(gpus), None)
@@ -84,8 +90,10 @@ class Kernels(TorchDispatchMode):
                 finally:
                     torch._C._pop_torch_dispatch_stack(None)
             if op.is_view or op.overloadpacket in ONLY_METADATA or torch.Tag.inplace_view in op.tags:
-                return op(*args, **kwargs)
+                return op(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
             stream = streams.current_stream(device)
+            if op is aten.clone.default and args[0].is_sparse:  # Under a dispatch mode, autograd copies each gradient.
+                return with_parts(args[0], lambda t: copied(t, stream))
             return copy(stream, *args, **kwargs) if op is aten.copy_.default else run(stream, op, args, kwargs, inputs)
         finally:
             placement.device = given
@@ -134,13 +142,14 @@ def run(stream, op, args, kwargs, inputs):
     if is_sparse or has_mask or (packet is not aten.index and SIZE_DEPENDS_ON_VALUES.intersection(op.tags)):
         mapped(for_a_kernel, inputs)
         streams.host_waits(op.__name__, [stream.end()])
-        result = op(*args, **kwargs)
-        return result if is_sparse else mapped(lambda t: like(t, stream).copy_(t), result)
+        return mapped(lambda t: placed(t, stream), op(*args, **kwargs))
     named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     written = [named.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     returns_written = bool(written) and all(each.alias_info for each in schema.returns)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    dry = None
+    dry, is_captured = None, stream.recorder is not None
+    if is_captured and kwargs.get("generator") is not None:
+        raise RuntimeError("CUDA error: a generator that the graph does not know is used during its capture")
     if is_random or (schema.returns and not returns_written) or any(not t.numel() for t in tensors_in(written)):
         dry = dry_run(op, args, kwargs, is_random)
     if returns_written:
@@ -153,14 +162,17 @@ def run(stream, op, args, kwargs, inputs):
     if packet in ALLOCATIONS:
         return result
     outputs = [memory.raw(t) for t in tensors_in(result)] if is_random or not returns_written else []
-    pointers, drawn = mapped(for_a_kernel, (args, kwargs)), dry if is_random else None
+    pointers, dry = mapped(for_a_kernel, (args, kwargs)), dry if is_random else None
 
     def kernel():
-        values = op(*pointers[0], **pointers[1]) if drawn is None else drawn
+        if is_random:  # Each replay of a graph draws anew.
+            values = dry_run(op, *pointers, True) if is_captured else dry
+        else:
+            values = op(*pointers[0], **pointers[1])
         for output, value in zip(outputs, tensors_in(values), strict=False):
             output.copy_(value)
 
-    launch(packet.__name__, stream, kernel)
+    launch(packet.__name__, stream, kernel, (pointers, outputs))
     return result
 
 
@@ -179,6 +191,33 @@ def dry_run(op, args, kwargs, is_random):
     finally:
         generator.set_state(torch.get_rng_state())
         torch.set_rng_state(of_the_cpu)
+
+
+def copied(t, stream):
+    """Copy a tensor for the simulator's own needs, so the log does not show it."""
+    source = t if memory.block_of(t) is None else memory.raw(t)
+    stream.launch(functools.partial(memory.raw(result := like(t, stream)).copy_, source))
+    return result
+
+
+def with_parts(sparse, function):
+    """Return a sparse tensor whose indices and values have gone through ``function``."""
+    parts = (
+        sparse.sparse_dim(),
+        sparse.dense_dim(),
+        sparse.shape,
+        function(sparse._indices()),
+        function(sparse._values()),
+    )
+    made = aten._sparse_coo_tensor_with_dims_and_tensors(*parts, dtype=sparse.dtype, layout=sparse.layout, device=CPU)
+    return made._coalesced_(sparse.is_coalesced())
+
+
+def placed(t, stream):
+    """Move a result that the host has computed to the GPU. A sparse tensor is changed in place."""
+    if t.is_sparse:
+        t.data = with_parts(t, lambda part: placed(part, stream))
+    return t if t.is_sparse or memory.block_of(t) is not None else copied(t, stream)
 
 
 def like(t, stream):
