@@ -127,10 +127,16 @@ def compare(comm, case, insightface, count, compiles):
     steps = {"ours": ours(case), "in a graph": captured(ours(case, "cuda"))}
     steps["torch path"] = mock.patch.object(fused, "_failed", {comm.device})(steps["ours"])
     peaks = {name: peak_mebibytes(steps[name]) for name in ("ours", "torch path")}
-    steps |= {"floor": floor(case), **peers(case, compiles)}
+    steps["floor"], others = floor(case), peers(case, compiles)
     if insightface is not None:
         embeddings, labels = data_for(case)
-        steps["insightface"] = training(*insightface(case, half=True), embeddings, labels.cuda())
+        others["insightface"] = training(*insightface(case, half=True), embeddings, labels.cuda())
+    for name, step in others.items():
+        try:
+            step()
+            steps[name] = step
+        except Exception as error:  # A peer may not support this torch, and the other figures still count.
+            print(f"{name} failed: {error!r}")
     times = milliseconds(comm, steps, count)
     print(f"\n{case.classes:,} classes, a batch of {case.batch}, a rate of {case.rate}")
     print(f"{'':20}{'ms':>9}{'over the floor':>16}{'over ours':>11}{'over the graph':>16}{'MiB':>8}")

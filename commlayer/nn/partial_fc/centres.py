@@ -11,7 +11,7 @@ from torch import Tensor
 from commlayer.nn.partial_fc.products import product
 
 #: The elements in a tile of centres or logits. A CPU tile should stay in cache, and a GPU tile should fill the device.
-_CPU_TILE, _DEVICE_TILE = 2**19, 2**26
+_CPU_TILE, _DEVICE_TILE = 2**18, 2**26
 #: A product with fewer rows is slow, however large the batch.
 _LEAST_ROWS = 256
 _ZERO_NORM = 1e-12
@@ -24,7 +24,8 @@ def lengths_of(vectors: Tensor) -> Tensor:
 
 def tile_rows(batch: Tensor, sub_centers: int) -> int:
     """Return the number of rows in a tile, which holds whole classes."""
-    rows = max((_CPU_TILE if batch.is_cpu else _DEVICE_TILE) // max(batch.shape), _LEAST_ROWS)
+    elements = _CPU_TILE * min(torch.get_num_threads(), 2) if batch.is_cpu else _DEVICE_TILE
+    rows = max(elements // max(batch.shape), _LEAST_ROWS)
     return max(rows // sub_centers, 1) * sub_centers
 
 
