@@ -18,6 +18,8 @@ from commlayer.optim import rows
 
 Group = dict[str, Any]
 
+_NEEDS_A_STEP = "each replay would set up its state anew. Take a step before the capture"
+
 
 class _ByRows(torch.optim.Optimizer):
     """A mixin that updates sparse, sharded and very large parameters by rows, and leaves the rest to torch's optimizer.
@@ -31,13 +33,19 @@ class _ByRows(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        heads = shards.owners()
-        everything = ((p, p.grad, group) for group in self.param_groups for p in group["params"] if p.grad is not None)
-        taken = [(p, gradient, group) for p, gradient, group in everything if self._takes(p, group, p in heads)]
+        due = [(p, p.grad, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
+        # With fused=True, a loss scaler leaves skipping and unscaling to the optimizer, through two tensors.
+        heads, skips = shards.owners(), getattr(self, "found_inf", None)
+        if (skips is not None or streams.is_capturing()) and any(self._lacks_state(p, group) for p, _, group in due):
+            self._require_no_capture(_NEEDS_A_STEP)
+            if skips:  # torch's fused SGD would skip too, but keep a momentum that it has not initialised.
+                return loss
+        taken = [(p, gradient, group) for p, gradient, group in due if self._takes(p, group, p in heads)]
         try:
             for parameter, _, _ in taken:
                 parameter.grad = None
-            compat.step_without_hooks(super().step)
+            if len(taken) < len(due):
+                compat.step_without_hooks(super().step)
         finally:
             for parameter, gradient, _ in taken:
                 parameter.grad = gradient
@@ -46,6 +54,9 @@ class _ByRows(torch.optim.Optimizer):
                 rounds = parameter.dtype is torch.bfloat16 and (gradient.is_sparse or parameter in heads)
                 self._update(parameter, rows.summed(gradient) if gradient.is_sparse else gradient, group, rounds)
         return loss
+
+    def _lacks_state(self, parameter: Tensor, group: Group) -> bool:
+        return any(self.state.get(parameter, {}).get(key) is None for key in self._keys(group))
 
     def _takes(self, parameter: Tensor, group: Group, is_shard: bool) -> bool:
         assert parameter.grad is not None
@@ -72,22 +83,17 @@ class _ByRows(torch.optim.Optimizer):
         return f"commlayer.optim.{type(self).__name__}"
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: Group, rounds: bool) -> None:
-        # With fused=True, a loss scaler leaves skipping and unscaling to the optimizer, through these two tensors.
         skips, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        keys, counted = self._keys(group), ["step"] if rounds or self._counts_steps else []
-        state, has_kernel = self.state[parameter] if keys or counted else {}, _has_kernel(parameter, group)
-        if any(state.get(key) is None for key in (*keys, *counted)):
-            self._require_no_capture("a replay would create its state anew. Take a step before the capture")
-            if skips:
-                return
+        keys, counts = self._keys(group), rounds or self._counts_steps
+        state, has_kernel = self.state[parameter] if keys or counts else {}, _has_kernel(parameter, group)
         options, steps = self._options(group, state), None
         for key in keys:
             state[key] = torch.zeros_like(parameter) if state.get(key) is None else state[key].to_dense()
         tensors = [state[key] for key in keys]
-        if counted:
+        if counts:
             steps = state["step"] if "step" in state else torch.zeros((), dtype=torch.float32, device="cpu")
             if has_kernel and steps.device != parameter.device:
-                self._require_no_capture("its state was loaded just now. Take a step before the capture")
+                self._require_no_capture(_NEEDS_A_STEP)
                 steps = steps.to(parameter.device)
             state["step"] = steps
 

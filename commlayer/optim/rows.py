@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from commlayer import compat, kernels
+from commlayer.core import streams
+from commlayer.errors import UnsupportedError
 
 #: The elements in a tile. On the CPU, those of the parameter, its gradient and its state should all stay in cache.
 _CPU_TILE, _DEVICE_TILE = 2**16, 2**25
@@ -16,6 +18,11 @@ _CPU_TILE, _DEVICE_TILE = 2**16, 2**25
 
 def summed(gradient: Tensor) -> Tensor:
     """Like ``coalesce()``, but with no copy if the rows are already sorted. Checking that waits for the GPU."""
+    if not gradient.is_coalesced() and streams.is_capturing():
+        raise UnsupportedError(
+            "A sparse gradient that may repeat rows cannot be captured in a CUDA graph, since merging them needs the "
+            "host. Make one backward pass for each step, after zero_grad(), or use sparse=False."
+        )
     if not gradient.is_coalesced() and gradient.sparse_dim() == 1:
         rows = compat.sparse_indices(gradient)[0]
         if (rows[1:] > rows[:-1]).all():

@@ -112,3 +112,11 @@ def test_a_folder_in_another_shape_gets_one_message(tmp_path, files, message):
     done = run(sys.executable, EXAMPLE, "--data", tmp_path)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert message in done.stderr
+
+
+def test_bfloat16_centres_reach_the_accuracy_of_float32():
+    def accuracy(centres):
+        done = succeeds(*launcher("run"), "--backend", "shm", EXAMPLE, "--centres", centres)
+        return float(re.search(r"held-out accuracy ([\d.]+)", done.stdout)[1])
+
+    assert accuracy("bfloat16") >= accuracy("float32") - 1  # A point is four images.

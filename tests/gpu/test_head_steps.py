@@ -25,7 +25,6 @@ class Training:
         self.head = nn.PartialFC(size, classes, **copy.deepcopy(options))
         self.lr, momentum = torch.tensor(0.01, device=comm.device), {"momentum": 0.9} if name == "SGD" else {}
         self.optimizer = getattr(optim, name)(self.head.parameters(), lr=self.lr, fused=True, **momentum)
-        self.optimizer.param_groups[0]["capturable"] = True
         self.data = torch.Generator().manual_seed(comm.rank)
         self.embeddings = torch.randn(batch, size, generator=self.data).to(comm.device).requires_grad_()
         self.labels = torch.randint(classes, (batch,), generator=self.data).to(comm.device)
@@ -205,6 +204,33 @@ def replays_beside_eager_steps(comm, name):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_replay_on_nccl_sees_new_samples_ignored_labels_and_a_new_learning_rate(name, nprocs):
     gpu_pool("nccl", nprocs).run(replays_beside_eager_steps, name)
+
+
+def replays_around_eager_calls(comm, name, dtype, folder):
+    training = Training(comm, {"dtype": dtype}, name)
+    head, optimizer = training.head, training.optimizer
+    training.embeddings.requires_grad_(False)
+    with torch.inference_mode():
+        head(training.embeddings, training.labels)
+    graph, (_, _, _, weight) = training.captured()
+    head.save(folder, optimizer)
+    results = []
+    for _ in range(2):
+        graph.replay(), graph.replay()
+        results.append([weight.clone(), optimizer.state[head.weight]["step"].clone()])
+        head.load(folder, optimizer)
+    torch.testing.assert_close(*results, rtol=0.01, atol=1e-6)
+
+    training.embeddings.copy_(head.full_weight()[training.labels])
+    head(-training.embeddings, training.labels)
+    before = head.accuracy.item()
+    graph.replay()
+    return results[1][1].item(), before, head.accuracy.item()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("AdamW", torch.float32), ("SGD", torch.bfloat16)], ids=str)
+def test_a_graph_on_nccl_sees_a_load_and_keeps_setting_the_accuracy(nccl, name, dtype, tmp_path):
+    assert nccl.run(replays_around_eager_calls, name, dtype, tmp_path) == [(3, 0, 1)] * 2
 
 
 def rows_of_replays(comm):

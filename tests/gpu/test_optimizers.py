@@ -93,3 +93,10 @@ def test_a_capture_that_would_replay_wrongly_is_refused(dtype, is_warm):
     reason = "needs its Triton kernel" if is_warm else "Take a step before the capture"
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UnsupportedError, match=reason):
         optimizer.step(lambda: weight.sum())
+
+
+def test_a_gradient_that_may_repeat_rows_is_not_captured():
+    weight = torch.nn.Parameter(torch.ones(4, 2, device="cuda"))
+    weight.grad = sparse([1, 1], torch.ones(2, 2), weight)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UnsupportedError, match="one backward pass for each"):
+        optim.SGD([weight], lr=0.1).step(lambda: weight.sum())

@@ -162,3 +162,15 @@ def test_a_large_parameters_update_is_seen_by_autograd_and_refuses_state_of_anot
     state |= {key: t[:-64] for key, t in state.items() if t.dim()}
     with pytest.raises((RuntimeError, ValueError)):
         optimizer.step()
+
+
+def test_a_first_step_that_a_scaler_skips_leaves_no_momentum():
+    weight, scaler = torch.nn.Parameter(torch.ones(3)), torch.amp.GradScaler("cpu")
+    optimizer = optim.SGD([weight], lr=0.25, momentum=0.9, dampening=0.5, fused=True)
+    for factor in (torch.inf, 1):
+        assert not optimizer.state
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.tolist() == [0.75] * 3

@@ -107,6 +107,10 @@ class Exchange:
         self._agreement: _Agreement | None = None
         self._captured: list[_Agreement] = []
 
+    @property
+    def was_captured(self) -> bool:
+        return bool(self._captured)
+
     def join(
         self, embeddings: Tensor, labels: Tensor, outline: Outline, ignore_index: int, *, can_mask: bool = True
     ) -> GlobalBatch:
@@ -133,7 +137,8 @@ class Exchange:
         if floats is None:
             joined = gathered(self._comm, embeddings, sizes)
             if self._agreement is None or self._agreement[:3] != (header, sizes, any(wishes)):
-                refused = joined.new_full((len(joined),), _NO_LABEL, dtype=torch.int64)
+                with torch.inference_mode(False):
+                    refused = torch.full((len(joined),), _NO_LABEL, device=joined.device)
                 self._agreement = _Agreement(header, sizes, any(wishes), refused)
         else:
             joined = torch.cat([floats[rank, :size] for rank, size in enumerate(sizes)])

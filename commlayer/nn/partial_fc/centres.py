@@ -29,19 +29,19 @@ def tile_rows(batch: Tensor, sub_centers: int) -> int:
     return max(rows // sub_centers, 1) * sub_centers
 
 
-def tiles(weight: Tensor, rows: Tensor | None, batch: Tensor, sub_centers: int) -> Iterator[tuple[slice, Tensor]]:
-    """Yield tiles of the selected ``rows`` of ``weight``, or of all rows, in ``batch``'s dtype.
+def tiles(weight: Tensor, rows: Tensor | None, step: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the selected ``rows`` of ``weight``, or all rows, ``step`` at a time.
 
     Each tile comes with its slice within the selection. A tile may be overwritten by the next one.
     """
-    count, step = len(weight if rows is None else rows), tile_rows(batch, sub_centers)
+    count = len(weight if rows is None else rows)
     gathered = weight.new_empty(0 if rows is None else min(count, step), weight.shape[1])
     for start in range(0, count, step):
         span = slice(start, min(start + step, count))
         if rows is None:
-            yield span, weight[span].to(batch.dtype)
+            yield span, weight[span].to(dtype)
         else:
-            yield span, torch.index_select(weight, 0, rows[span], out=gathered[: span.stop - start]).to(batch.dtype)
+            yield span, torch.index_select(weight, 0, rows[span], out=gathered[: span.stop - start]).to(dtype)
 
 
 class Selection(NamedTuple):
@@ -87,7 +87,7 @@ def nearest(embeddings: Tensor, weight: Tensor, k: int, sub_centers: int) -> tup
     units = embeddings / lengths_of(embeddings)
     best = units.new_full((len(units), k), -torch.inf)
     classes = torch.zeros_like(best, dtype=torch.int64)
-    for span, tile in tiles(weight, None, units, sub_centers):
+    for span, tile in tiles(weight, None, tile_rows(units, sub_centers), units.dtype):
         cosines = product(units, tile.T).div_(lengths_of(tile).T)
         cosines = cosines if sub_centers == 1 else cosines.unflatten(1, (-1, sub_centers)).amax(2)
         cosines, found = cosines.topk(min(k, cosines.shape[1]))

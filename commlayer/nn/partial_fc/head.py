@@ -162,7 +162,12 @@ class PartialFC(Sharded):
         selection = self._selection(batch, rate)
         budget = math.inf if self.max_logits_bytes is None else self.max_logits_bytes
         step = Step(batch, selection, self.margin, self.sparse, budget, *options)
-        loss, self.accuracy = margin_softmax(embeddings, self.weight, step)
+        loss, accuracy = margin_softmax(embeddings, self.weight, step)
+        if self._exchange.was_captured:  # Replays write to this tensor, so it must stay.
+            with torch.inference_mode():
+                self.accuracy.copy_(accuracy)
+        else:
+            self.accuracy = accuracy
         return loss
 
     @torch.no_grad()

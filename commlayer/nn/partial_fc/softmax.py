@@ -138,7 +138,7 @@ class TiledSoftmax:
         return None if grad_units is None else grad_units.mul_(each[:, None]), grad_rows
 
     def _tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        return tiles(self._weight, self._selection.rows, self._units, self._selection.sub_centers)
+        return tiles(self._weight, self._selection.rows, self._size, self._units.dtype)
 
     def _scratch(self) -> Tensor:
         """Return a scratch buffer for one tile. All tiles reuse it, so it stays in cache."""

@@ -404,3 +404,16 @@ def sparse_gradient(comm):
 
 def test_a_sparse_gradient_is_stored_with_no_copy_and_is_known_to_be_coalesced():
     assert pool(1, "gloo").run(sparse_gradient) == [(True, True)]
+
+
+def with_more_threads_in_the_backward_pass(comm, weight, embeddings, labels):
+    head = head_with(weight)
+    with mock.patch.multiple(centres, _CPU_TILE=21, _LEAST_ROWS=1):
+        loss = head(embeddings, labels)
+        with mock.patch.object(torch, "get_num_threads", return_value=2):
+            return torch.autograd.grad(loss, head.weight)[0]
+
+
+def test_the_backward_pass_keeps_the_tiles_of_the_forward_pass():
+    data = problem(11, 7)
+    assert_all_equal(pool(1, "gloo").run(with_more_threads_in_the_backward_pass, *data), dense_step(*data)[1])

@@ -64,6 +64,10 @@ def load(
         together.on_all(open_parts)
         together.on_all(copy_rows)
     if optimizer is not None:
+        for key, old in optimizer.state.get(shard.weight, {}).items():
+            # A CUDA graph may hold the address of a count of steps.
+            if isinstance(new := state.get(key), Tensor) and isinstance(old, Tensor) and old.dim() == new.dim() == 0:
+                state[key] = old.copy_(new)
         optimizer.state[shard.weight] = state
 
 

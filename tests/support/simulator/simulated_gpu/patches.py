@@ -45,7 +45,9 @@ def factory(original, follows_its_input):
         place = resolved(device if device is not None else args[0].device if follows_its_input else CPU)
         before, tensors.placement.device = tensors.placement.device, place
         try:
-            made = original(*args, device=CPU if place.type == "cuda" else device, **kwargs)
+            # A default device's mode would call this function again, with the CPU as the device.
+            with torch._C.DisableTorchFunction() if place.type == "cuda" else contextlib.nullcontext():
+                made = original(*args, device=CPU if place.type == "cuda" else device, **kwargs)
         finally:
             tensors.placement.device = before
         return memory.pin(made) if pin_memory else made
