@@ -135,6 +135,7 @@ class TiledSoftmax:
                 if scale16 is not None:
                     straight = straight.to(units.dtype).mul_(scale16 * weights.factor)
                 torch.addcmul(straight.to(units.dtype), tile, along, value=-1 / self._unit, out=out)
+                del straight  # The next tile's product can then reuse its memory, which is still in the cache.
         return None if grad_units is None else grad_units.mul_(each[:, None]), grad_rows
 
     def _tiles(self) -> Iterator[tuple[slice, Tensor]]:
