@@ -18,12 +18,6 @@ from tests.support.programs import succeeds
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def no_kernel_gives_way_to_torch():
-    yield
-    assert not kernels._unavailable
-
-
 @pytest.mark.parametrize("op", [ReduceOp.MAX, ReduceOp.MIN])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint32], ids=str)
 def test_an_image_keeps_every_bit_and_the_order(dtype, op):

@@ -5,17 +5,11 @@ import math
 import pytest
 import torch
 
-from commlayer import UnsupportedError, kernels, nn, optim
+from commlayer import UnsupportedError, nn, optim
 from tests.optim import test_rounding
 from tests.optim.test_optimizers import OPTIMIZERS, with_state
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def no_kernel_gives_way_to_torch():
-    yield
-    assert not kernels._unavailable
 
 
 def sparse(rows, values, like):

@@ -17,6 +17,7 @@ from commlayer import compat, dynamo
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.nn.algorithms.base import Algorithm
+from commlayer.optim.rows import values_of
 
 _running: weakref.WeakSet[_OnWeights] = weakref.WeakSet()
 
@@ -58,7 +59,7 @@ class _OnWeights(Algorithm):
         # Spread an overflow on any rank to all ranks, as averaging would, so that their loss scalers skip the same
         # steps.
         gradients = [p.grad for p in self._parameters if p.grad is not None]
-        values = [compat.sparse_values(grad) if grad.is_sparse else grad for grad in gradients]
+        values = [values_of(grad) for grad in gradients]
         device = self.comm.device
         sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)).to(device) for t in values]
         overflowed = ~torch.stack(sums or [torch.zeros((), device=device)]).isfinite().all()

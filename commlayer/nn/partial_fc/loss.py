@@ -89,11 +89,8 @@ class _MarginSoftmax(torch.autograd.Function):
         count: Tensor | int
         hits, count = cosines > shards[:, 1].amax(0), max(len(units), 1)
         if batch.counts is not None:
-            losses, hits, count = (
-                losses * batch.counts,
-                hits & batch.counts,
-                batch.counts.sum(dtype=own.dtype).clamp_(min=1),
-            )
+            losses, hits = losses * batch.counts, hits & batch.counts
+            count = batch.counts.sum(dtype=own.dtype).clamp_(min=1)
         accuracy = hits.sum(dtype=units.dtype) / count
 
         ctx.parts, ctx.count = (step, targets, softmax), count if step.reduction == "mean" else 1

@@ -119,7 +119,8 @@ class TiledSoftmax:
                 scores = memory.view(len(tile), len(units))
             grad_scores = self._grad_scores(scores, span, log2_total, smoothing, scratch).mul_(inverse)
             # A cosine does not depend on its centre's length, so the gradient's part along the centre is subtracted.
-            along = torch.mv(scores.mul_(grad_scores), each)[:, None].mul_(inverse)
+            if grad_rows is not None:
+                along = torch.mv(scores.mul_(grad_scores), each)[:, None].mul_(inverse)
             # float16 has a small range, so scale its input as high as possible. The first bound keeps the sum over the
             # samples from overflowing, and the second the sum over the centres, whatever their lengths.
             scale16 = None
@@ -161,7 +162,7 @@ class TiledSoftmax:
 
     def _logits(self, scores: Tensor) -> Tensor:
         """Return the classes' base-2 logits, as a new tensor that autograd can differentiate."""
-        count, (change, threshold) = self._selection.sub_centers, (self._options.change, self._options.threshold)
+        count, change, threshold = self._selection.sub_centers, self._options.change, self._options.threshold
         logits = (
             scores.clone() if count == 1 else scores.view(len(scores) // count, count, scores.shape[1]).max(1).values
         )

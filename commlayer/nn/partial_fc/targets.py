@@ -86,11 +86,8 @@ class Targets:
 
     def _with_autograd(self, batch: GlobalBatch, learned: Mapping[str, Tensor] | None) -> Tensor:
         """Apply a margin that has no closed form, and keep the graph of its result."""
-        margin, self._seen, norms = (
-            self._margin,
-            self.cosines.clone(),
-            torch.linalg.vector_norm(batch.embeddings, dim=1),
-        )
+        margin, self._seen = self._margin, self.cosines.clone()
+        norms = torch.linalg.vector_norm(batch.embeddings, dim=1)
         if isinstance(margin, AdaptiveMargin):
             if margin.needs_all_cosines:
                 batch.comm.all_reduce(self._seen)
