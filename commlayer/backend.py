@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import enum
 import os
+import socket
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -174,6 +175,7 @@ def _reconnected(store: Store, timeout: timedelta) -> Store:
         root = root.underlying_store
     if not isinstance(root, TCPStore):
         return store
+    socket.socket().close()  # Raise now if no descriptor is left. torch would retry, and log, for the whole timeout.
     prefix = store.compare_set("prefix", "", uuid.uuid4().hex).decode()
     return PrefixStore(prefix, TCPStore(root.host, root.port, None, False, timeout))
 
@@ -190,7 +192,8 @@ class Replica:
     bucket_bytes: int
     #: The reason why no engine can run this model, if commlayer knows of one.
     obstacle: str | None
-    #: The ``algorithm`` setting, if it is one of the adapter's `algorithms`, and ``communication_interval``.
+    #: The name from the argument or the settings, if it is among the adapter's `algorithms`, and the setting
+    #: ``communication_interval``.
     setting: tuple[str, int | None] | None = None
 
 

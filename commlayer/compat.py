@@ -17,6 +17,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch import _weights_only_unpickler
 from torch.autograd import profiler as _profiler
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.utils import _to_kwargs
@@ -139,6 +140,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def version_of(t: torch.Tensor) -> int:
+    """Return how often a tensor has been written in place."""
+    return t._version
+
+
 def keeps_graph() -> bool:
     """Return whether the running backward pass retains its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
@@ -146,6 +156,11 @@ def keeps_graph() -> bool:
 
 def excluded_from_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def is_in_join(ddp: Any) -> bool:
+    """Return whether a ``Join`` has been enabled for this DDP. torch never resets that."""
+    return bool(ddp._join_config.enable)
 
 
 def moved_like_ddp(inputs: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
@@ -269,6 +284,9 @@ def step_without_hooks(step: Any) -> None:
 class GradScaler(torch.amp.GradScaler):
     """torch's scaler, with a hook in place of its unscaling of an optimizer's gradients."""
 
+    def _scale_on_device(self) -> torch.Tensor:
+        return cast(torch.Tensor, self._scale)
+
     def _unscale(self, parameters: list[torch.Tensor], factor: torch.Tensor, overflow: torch.Tensor) -> torch.Tensor:
         """Multiply the gradients by ``factor``. Return ``overflow``, or a copy, raised if one is not finite."""
         optimizer: Any = types.SimpleNamespace(param_groups=[{"params": parameters}])
@@ -281,6 +299,11 @@ class GradScaler(torch.amp.GradScaler):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._allows_float16 = allow_fp16
         return {found_inf.device: self._unscale(parameters, inv_scale, found_inf)}
+
+
+def weights_only_globals() -> dict[str, Any]:
+    """Return by name what ``torch.load(weights_only=True)`` may unpickle."""
+    return cast("dict[str, Any]", _weights_only_unpickler._get_allowed_globals())
 
 
 def load_data(path: Path) -> Any:

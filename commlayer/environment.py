@@ -12,6 +12,9 @@ from typing import Any, Literal
 
 #: An MPI launcher sets one of these variables.
 _MPI_LAUNCHER_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
+#: Frameworks take their ranks from torchrun's variables only if it has set a run id. So ``commlayer run`` sets this one
+#: where it starts the ranks through mpiexec.
+RUN_ID_UNDER_MPIEXEC = "commlayer-mpiexec"
 
 _TIMER = """
 import os, select, signal, sys
@@ -59,7 +62,7 @@ def mpi_launcher() -> Literal["none", "direct", "outer"]:
     """Return whether an MPI launcher started this rank. ``outer`` means through torchrun, where MPI cannot start."""
     if not any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES):
         return "none"
-    return "outer" if "TORCHELASTIC_RUN_ID" in os.environ else "direct"
+    return "direct" if os.environ.get("TORCHELASTIC_RUN_ID", RUN_ID_UNDER_MPIEXEC) == RUN_ID_UNDER_MPIEXEC else "outer"
 
 
 def unlink_mpich_segments() -> None:

@@ -1,15 +1,26 @@
 """What commlayer raises, apart from ``TypeError`` and ``ValueError`` for a bad argument."""
 
+SECRET_CURE = "Give all hosts the same secret setting, as with the variable COMMLAYER_SECRET."
+_LONGEST_QUOTING_MESSAGE = 1500
+
 
 class CommError(RuntimeError):
     """The base of commlayer's errors."""
 
 
-class ConfigError(CommError):
+class _Quoting(CommError):
+    """An error that may quote a file. A long message loses its middle, since the place and the cure are at its ends."""
+
+    def __init__(self, message: str = "") -> None:
+        half = _LONGEST_QUOTING_MESSAGE // 2
+        super().__init__(message if len(message) <= 2 * half else f"{message[:half]} [...] {message[-half:]}")
+
+
+class ConfigError(_Quoting):
     """A setting is unknown or wrong, or commlayer is used while it is not open."""
 
 
-class LaunchError(CommError):
+class LaunchError(_Quoting):
     """The ranks cannot be started, cannot find each other, or do not fit the machine."""
 
 
@@ -41,7 +52,7 @@ class PeerLostError(CommError):
     """A peer died or closed while this rank still needed it."""
 
 
-class CheckpointError(CommError):
+class CheckpointError(_Quoting):
     """A checkpoint cannot be written or read. It is raised on every rank."""
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
@@ -29,7 +30,7 @@ def replace(old: Callable[..., Any], new: Callable[..., Any], *, within: tuple[s
 
 
 def alias(targets: Mapping[str, str], is_wanted: Callable[[], bool]) -> None:
-    """Make the import of each name return its target module. The names' top-level package need not be installed."""
+    """Make the import of each name return its target module. The packages above the names need not be installed."""
     _aliases.append(finder := _Aliases(targets, is_wanted))
     sys.meta_path.insert(0, finder)
 
@@ -76,16 +77,16 @@ class _Notifying:
 class _Aliases:
     def __init__(self, targets: Mapping[str, str], is_wanted: Callable[[], bool]) -> None:
         self._targets, self._is_wanted, self._is_suspended = targets, is_wanted, False
-        self._packages = {name.partition(".")[0] for name in targets}
+        self._packages = {name[: dot.start()] for name in targets for dot in re.finditer(r"\.", name)} - targets.keys()
         self._synthetic: set[str] = set()
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Any = None, *_: Any) -> ModuleSpec | None:
         if self._is_suspended or not (name in self._targets or name in self._packages) or not self._is_wanted():
             return None
         if name in self._packages:
-            with self.suspended():
-                if importlib.util.find_spec(name) is not None:
-                    return None
+            others = (finder for finder in sys.meta_path if not isinstance(finder, _Aliases | _Watcher))
+            if any(finder.find_spec(name, path) for finder in others):
+                return None
             self._synthetic.add(name)
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 

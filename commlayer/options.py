@@ -31,6 +31,16 @@ class Option:
     parse: Callable[[object], object]
 
 
+@dataclass(frozen=True, repr=False)
+class Secret:
+    """A value that is never shown."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return "hidden"
+
+
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
     """Return the known name that is most like ``name``, if its similarity (0 to 1) is at least ``cutoff``."""
     return next(iter(difflib.get_close_matches(name, sorted(known), n=1, cutoff=cutoff)), None)

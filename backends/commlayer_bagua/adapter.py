@@ -35,7 +35,6 @@ class Bagua(Backend):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        algorithms.check(group.options)
         self._bagua = bagua = library.load()
         # Bagua numbers its ops differently from torch, and would silently misread torch's.
         ops = bagua.ReduceOp

@@ -124,6 +124,8 @@ def _obstacle(group: Group, replica: Replica, algorithm: Any) -> str | None:
             return f"it has no {parameter.dtype}"
         if parameter.device != group.device:
             return f"a parameter is on {parameter.device}, not {group.device}"
+    if getattr(algorithm, "peer_selection_mode", None) == "shift_one" and group.world_size % 2:
+        return "it pairs an even number of ranks only"
     # The wheels have no PTX, only machine code up to sm_87. The sm_86 code also runs on 8.9.
     major = max(_everyones_major_capability(group))
     if major > 8 and _needs_kernels(algorithm):
@@ -135,19 +137,22 @@ def _obstacle(group: Group, replica: Replica, algorithm: Any) -> str | None:
     return None
 
 
+def _has_a_substitute(group: Group, replica: Replica, algorithm: Any) -> bool:
+    """Return whether commlayer's own algorithm may run instead. QAdam ignores gradients after its warm-up."""
+    if isinstance(algorithm, DecentralizedAlgorithm) and replica.setting is not None:
+        return not algorithm.hierarchical and (algorithm.peer_selection_mode == "shift_one" or group.world_size <= 2)
+    return not isinstance(algorithm, QAdamAlgorithm) and getattr(algorithm, "average", True)
+
+
 class BaguaEngine:
     def __init__(self, group: Group, replica: Replica) -> None:
-        if replica.setting is None:
-            algorithm = algorithms.choose(replica.algorithm, group.options)
-        else:
-            algorithm = algorithms.for_setting(*replica.setting, group.world_size)
+        algorithm = algorithms.choose(replica, group)
         if obstacle := replica.obstacle or _obstacle(group, replica, algorithm):
-            # Refuse to fall back to torch's DDP: QAdam ignores gradients after its warm-up, and a sum is not an
-            # average.
-            if isinstance(algorithm, QAdamAlgorithm) or not getattr(algorithm, "average", True):
+            if not _has_a_substitute(group, replica, algorithm):
                 raise ConfigError(
                     f"Bagua's engine cannot run this model: {obstacle}. torch's DDP could, but would give wrong "
-                    f"results in place of this {type(algorithm).__name__}. Use gradient_allreduce with average = true."
+                    f"results in place of this {type(algorithm).__name__}. Use gradient_allreduce, bytegrad or "
+                    "decentralized, with none of the settings under [bagua]."
                 )
             raise UnsupportedError(obstacle)
         for parameter in replica.parameters:

@@ -159,7 +159,7 @@ def _rendezvous_server(group: Group) -> Iterator[int]:
     """Serve Horovod's rendezvous, and yield its port."""
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
-    with RendezvousHTTPServer(("127.0.0.1" if group.one_host else "", 0), RendezvousHandler, False) as server:
+    with RendezvousHTTPServer((group.address, 0), RendezvousHandler, False) as server:
         threading.Thread(target=server.serve_forever, args=(0.1,), name="horovod-rendezvous", daemon=True).start()
         try:
             yield server.server_address[1]

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from commlayer import compat
+from commlayer.bridge import layouts
 from commlayer.bridge.group import NAME, BridgeGroup
 from commlayer.core import world
 from commlayer.core.communicator import Communicator
@@ -61,6 +62,8 @@ def _timeout_for_torch(comm: Communicator) -> timedelta:
 def _attach_group(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessGroup:
     context = comm.context
     context.process_group = group
+    if not isinstance(group, BridgeGroup) and group.name() == "gloo":
+        layouts.mend_gloo()
     context.after_close.callback(setattr, context, "process_group", None)
     if context.transport.enqueues and not isinstance(group, BridgeGroup):
         context.monitor.torch_count = functools.partial(compat.collectives_enqueued, group)

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from commlayer.core import pickles
 from commlayer.core.communicator import Communicator
 from commlayer.storage import folder as storage
 
 FORMAT = storage.Format("commlayer.checkpoint", 1, "a training's checkpoint")
 
 
+@pickles.plain
 class File(NamedTuple):
     file: str
     crc32: str
@@ -20,6 +22,7 @@ class File(NamedTuple):
     rows: dict[str, list[int]]
 
 
+@pickles.plain
 class Manifest(NamedTuple):
     id: str
     #: The encoded state dict of each object, and each plain value.

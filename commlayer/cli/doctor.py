@@ -21,7 +21,7 @@ def doctor(
     The exit status is 2 if init() would refuse these settings.
     """
     report = _examine(config)
-    print(json.dumps(report, indent=2) if as_json else _as_text(report))
+    print(json.dumps(report, indent=2, default=repr) if as_json else _as_text(report))
     if report["problem"]:
         raise typer.Exit(2)
 
@@ -87,7 +87,7 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def _shown(value: object) -> str:
-    return "unset" if value is None else json.dumps(value)
+    return "unset" if value is None else json.dumps(value, default=repr)
 
 
 def _columns(rows: list[tuple[str, str, str]]) -> list[str]:

@@ -1,6 +1,7 @@
 """``commlayer run``."""
 
 import gc
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -54,6 +55,8 @@ def run(
         raise LaunchError(f"--node-rank is {node_rank}, but counts from 0 and must be below --nnodes, {nnodes}.")
 
     gc.disable()  # Collecting garbage while torch is imported would delay every job by half a second.
+    import torch
+
     from commlayer.core.settings import load_settings
     from commlayer.launch.agent import Agent
     from commlayer.launch.hostfile import HostfileJob
@@ -75,8 +78,11 @@ def run(
             f"one host, run: commlayer run -n {nnodes * nprocs} --hostfile HOSTS ..."
         )
     variables = {f"COMMLAYER_{key.upper()}": value for key, value in flags.items()}
+    variables |= redirect_variables()
     if settings["redirect"]:
-        variables |= redirect_variables()
+        variables["COMMLAYER_REDIRECT"] = "true"
+    if not torch.accelerator.is_available():  # Otherwise accelerate and transformers would train each CPU rank alone.
+        variables["ACCELERATE_USE_CPU"] = os.environ.get("ACCELERATE_USE_CPU", "true")
     if settings.file is not None:
         variables["COMMLAYER_CONFIG"] = str(settings.file)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import pickle
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, NoReturn, TypeVar, cast, overload
@@ -14,7 +13,7 @@ import torch
 
 from commlayer import dynamo
 from commlayer.backend import Backend
-from commlayer.core import buckets, collectives, custom_ops, objects, traced
+from commlayer.core import buckets, collectives, custom_ops, objects, pickles, traced
 from commlayer.core.arguments import WithSplits
 from commlayer.core.context import Context
 from commlayer.core.operands import Operand
@@ -283,23 +282,24 @@ class Communicator:
 
     @dynamo.untraced
     def broadcast_object(self, obj: Any, src: int = 0) -> Any:
-        """Return rank ``src``'s object. It travels pickled, so that rank must be trusted."""
+        """Return rank ``src``'s object. It travels pickled, and signed with the job's secret."""
         check = self._checks["broadcast_object"]
         src = check.root(src, "src")
-        payload = objects.pickled(obj, check) if src == self.rank else bytearray()
+        payload = objects.pickled(obj, self.context.key, check) if src == self.rank else bytearray()
         step = functools.partial(objects.broadcast_bytes, self._transport, src)
         received = self.context.collective(("broadcast_object", src), step, payload, len(payload))
-        return obj if src == self.rank else pickle.loads(received)
+        return obj if src == self.rank else pickles.loads(received, self.context.key, src)
 
     @dynamo.untraced
     def all_gather_object(self, obj: T) -> list[T]:
-        """Return every rank's object, in rank order. They travel pickled, so the ranks must be trusted."""
+        """Return every rank's object, in rank order. They travel pickled, and signed with the job's secret."""
         return self._all_gather_object("all_gather_object", obj)
 
     def _all_gather_object(self, call: str, obj: T) -> list[T]:
-        payload = objects.pickled(obj, self._checks[call])
+        payload = objects.pickled(obj, self.context.key, self._checks[call])
         step = functools.partial(objects.all_gather_bytes, self._transport)
-        return [pickle.loads(item) for item in self.context.collective((call,), step, payload, len(payload))]
+        payloads = self.context.collective((call,), step, payload, len(payload))
+        return [pickles.loads(each, self.context.key, rank) for rank, each in enumerate(payloads)]
 
     @dynamo.untraced
     def split(self, color: int | str | None, key: int | None = None) -> Communicator | None:

@@ -75,6 +75,8 @@ class Context:
         self.messages = Messages(self.executor, self.transport, backend, self.counters)
         #: The values of the training settings. Subgroups share this dict.
         self.settings: dict[str, Any] = {key: option.default for key, option in TRAINING_OPTIONS.items()}
+        #: The key that signs pickles. It follows from the job's secret, and subgroups share it.
+        self.key = os.urandom(32)
         #: The communicator's name in compiled graphs.
         self.name = ""
         #: torch's group of the same ranks, once the bridge has made one.
@@ -260,6 +262,6 @@ class Context:
     ) -> Context:
         adapter.group = dataclasses.replace(adapter.group, timeout=timeout or adapter.group.timeout)
         child = Context(adapter, backend, self.compares_ranks, watchdog, counters)
-        self._children[child], child.settings = None, self.settings
+        self._children[child], child.settings, child.key = None, self.settings, self.key
         child.after_close.callback(self._children.pop, child)
         return child

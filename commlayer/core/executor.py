@@ -36,6 +36,7 @@ from commlayer.watch.watchdog import Watchdog
 
 T = TypeVar("T")
 
+_OUT_OF_DESCRIPTORS = "Close the communicators that are no longer used, or raise the limit with ulimit -n."
 _REMEDIES: dict[type[CommError], str] = {
     CommTimeoutError: " A rank is late or skipped the call: set check = true to find it, or raise the timeout setting.",
     PeerLostError: " Another rank has ended: look for its error in the job's output.",
@@ -290,7 +291,9 @@ class Executor:
         """Mark the communicator as failed, and raise a library's error as a `CommError` that names the cause."""
         wait, diagnosis = self._monitor.describe(signature, number, ranks), self._monitor.diagnosis
         kind = type(error) if isinstance(error, CommError) else CommError
-        if isinstance(error, Exception) and not isinstance(error, CommError):
+        if "Too many open files" in str(error):  # This rank could not reach its peers, and would blame them.
+            diagnosis = CommError(f"{first_line(error)}. {_OUT_OF_DESCRIPTORS}")
+        elif isinstance(error, Exception) and not isinstance(error, CommError):
             kind = self._adapter.classify(error)
             if self._watchdog is not None and self._monitor.state is OPEN:
                 diagnosis = self._watchdog.explain(self._monitor, wait, timed_out=kind is CommTimeoutError)

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import io
 import itertools
-import pickle
 from typing import Any
 
 import numpy as np
 import torch
 
+from commlayer.core import pickles
 from commlayer.core.arguments import ArgumentChecker
 from commlayer.core.transport import Transport
 
 Payload = bytearray | memoryview
 
 
-def pickled(obj: Any, check: ArgumentChecker) -> memoryview:
+def pickled(obj: Any, key: bytes, check: ArgumentChecker) -> memoryview:
     try:
-        pickle.dump(obj, file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        return pickles.dumps(obj, key)
     except Exception as error:
         raise check.wrong_type(f"obj cannot be pickled ({error}). Send plain data instead.") from error
-    return file.getbuffer()
 
 
 def broadcast_bytes(transport: Transport, src: int, payload: Payload) -> Payload:

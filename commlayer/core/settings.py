@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from commlayer.core import registry
 from commlayer.core.settings_file import find_settings_file, read_settings_file
 from commlayer.errors import BackendUnavailableError, ConfigError
-from commlayer.options import Option, boolean, duration, indices, nearest, one_of, whole_number, word
+from commlayer.options import Option, Secret, boolean, duration, indices, nearest, one_of, whole_number, word
 
 _PREFIX = "COMMLAYER_"
 
@@ -24,13 +24,20 @@ def _device(value: object) -> str:
     return one_of("auto", "cpu", "cuda")(value)
 
 
+def _secret(value: object) -> Secret | None:
+    if not isinstance(value, str | int):
+        raise ValueError("expected text")
+    return Secret(text) if (text := str(value).strip()) else None
+
+
 ALGORITHMS = ("gradient_allreduce", "half", "bytegrad", "powersgd", "decentralized", "local_sgd")
-#: The settings that ``nn.DistributedDataParallel`` reads.
+#: The settings that data parallelism reads. An adapter's own setting with one of these keys is another name for it.
 TRAINING_OPTIONS = {
     "algorithm": Option(ALGORITHMS[0], lambda value: one_of(*ALGORITHMS)(word(value).replace("-", "_"))),
     "communication_interval": Option(None, whole_number(1)),
     "powersgd_rank": Option(4, whole_number(1)),
     "powersgd_start": Option(10, whole_number(2)),  # At least 2, because DDP rebuilds its buckets after the first step.
+    "compare_replicas": Option(True, boolean),
 }
 _OPTIONS = {
     "backend": Option("auto", registry.parse_name),
@@ -39,6 +46,7 @@ _OPTIONS = {
     "timeout": Option(600.0, duration),
     "check": Option(False, boolean),
     "redirect": Option(False, boolean),
+    "secret": Option(None, _secret),
     **TRAINING_OPTIONS,
 }
 
@@ -64,6 +72,19 @@ class Settings:
             return {part: self.options_of(part) for part in parts}
         declared = registry.load(backend).options
         return {key: self.entries.get(f"{backend}.{key}", _default(option)).value for key, option in declared.items()}
+
+    def training(self, backend: str) -> dict[str, Any]:
+        """Return the training settings that differ from their defaults, under either of their names."""
+        changed = {}
+        for key, option in TRAINING_OPTIONS.items():
+            names = [name for name in (key, f"{backend}.{key}") if name in self.entries]
+            given = {name: self.entries[name] for name in names if self[name] != option.default}
+            if len({entry.value for entry in given.values()}) > 1:
+                both = ", but ".join(f"{name} is {value!r} ({source})" for name, (value, source) in given.items())
+                raise ConfigError(f"{both}. They are the same setting, so remove one.")
+            if given:
+                changed[key] = self[min(given)]
+        return changed
 
     def with_adapter_defaults(self) -> dict[str, Setting]:
         """Return the entries, and the defaults of every adapter that can be imported."""
@@ -153,7 +174,8 @@ def _parse(key: str, value: Any, source: str) -> dict[str, Setting]:
         return {key: Setting(options[name].parse(value), source)}
     except (ValueError, OverflowError) as error:
         problem = str(error) if str(error).endswith("?") else f"{error}."
-        raise ConfigError(f"{source}: {key} is {reprlib.repr(value)}: {problem}") from None
+        shown = "wrong" if key == "secret" else reprlib.repr(value)
+        raise ConfigError(f"{source}: {key} is {shown}: {problem}") from None
 
 
 def _unknown(name: str, backend: str, known: Iterable[str], source: str) -> ConfigError:
@@ -162,4 +184,4 @@ def _unknown(name: str, backend: str, known: Iterable[str], source: str) -> Conf
         return ConfigError(f"{problem} It belongs at the top level, above the [{backend}] table.")
     if not known:
         return ConfigError(f"{problem} That backend has no settings.")
-    return ConfigError(f"{problem} Did you mean {nearest(name, known)!r}? The keys are {', '.join(known)}.")
+    return ConfigError(f"{problem} Did you mean {nearest(name[:100], known)!r}? The keys are {', '.join(known)}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import warnings
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -15,6 +16,11 @@ from commlayer.compat import tomllib
 from commlayer.errors import ConfigError
 
 _LARGEST_FILE = 1 << 20
+#: tomllib takes time and memory in the square of a dotted key's parts.
+_MOST_DOTS = 32
+_TOML_TEXT = re.compile(
+    r"""(?s)\"\"\"(?:\\.|.)*?(?:"{3,5}|\Z)|'''.*?(?:'{3,5}|\Z)|"(?:\\.|[^"\n])*"?|'[^'\n]*'?|#[^\n]*"""
+)
 _TYPOGRAPHIC_QUOTES = "\u201c\u201d\u2018\u2019\u201e"
 
 
@@ -35,15 +41,15 @@ def find_settings_file(start: Path) -> Path | None:
 def _has_our_table(project: Path) -> bool:
     try:
         text = _decode(project.read_bytes())
-        return "commlayer" in text and "commlayer" in tomllib.loads(text).get("tool", {})
-    except tomllib.TOMLDecodeError:
+        return "commlayer" in text and "commlayer" in _read_toml(text).get("tool", {})
+    except (ValueError, TypeError, RecursionError):
         # If the broken file seems to have our table, choose it, so that reading it reports the syntax error.
         return "tool.commlayer" in text
 
 
 def read_settings_file(path: Path, keys: Collection[str] = ()) -> dict[Any, Any]:
     """Return the table of settings in a TOML, YAML or JSON file. ``keys`` are those of its top level."""
-    readers: dict[str, Any] = {".toml": tomllib.loads, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": _read_json}
+    readers: dict[str, Any] = {".toml": _read_toml, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": _read_json}
     text = ""
     try:
         with path.open("rb") as file:
@@ -57,7 +63,7 @@ def read_settings_file(path: Path, keys: Collection[str] = ()) -> dict[Any, Any]
     except OSError as error:
         raise ConfigError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot parse {path}: {' '.join(str(error).split())}.{_hint(error, text)}") from None
+        raise ConfigError(f"Cannot parse {path}: {_described(error)}.{_hint(error, text)}") from None
     if table is not None and not isinstance(table, dict):
         raise ConfigError(f"{path} must hold keys with values, but holds a {type(table).__name__}.")
     return _our_table(table or {}, path, keys)
@@ -101,6 +107,14 @@ def _decode(raw: bytes) -> str:
     return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
+def _described(error: Exception) -> str:
+    """Leave out the line that a YAML error quotes, which may hold the secret."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark) is not None:
+        problem = re.sub(r"'[^']{3,}'", "'...'", f"{error.context or ''} {error.problem}".strip())
+        return f"{problem} (at line {mark.line + 1}, column {mark.column + 1})"
+    return " ".join(str(error).split())
+
+
 def _hint(error: Exception, text: str) -> str:
     if any(quote in text for quote in _TYPOGRAPHIC_QUOTES):
         return ' Replace its curly quotes with plain ones (").'
@@ -121,6 +135,12 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
             raise ValueError(f"{key!r} is set twice")
         table[key] = value
     return table
+
+
+def _read_toml(text: str) -> dict[str, Any]:
+    if any(key.count(".") > _MOST_DOTS for key in re.split(r"[=,\n]", _TOML_TEXT.sub("", text))):
+        raise ValueError(f"a key has more than {_MOST_DOTS} dots, which is the limit")
+    return tomllib.loads(text)
 
 
 def _read_json(text: str) -> Any:

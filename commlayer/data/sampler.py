@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sized
+from typing import Any
 
 import torch
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler
 
-from commlayer import compat
+from commlayer import compat, imports
 from commlayer.core.arguments import even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
+from commlayer.errors import UnsupportedError
 
 
-class EvalSampler(Sampler[int]):
+class _Divided(DistributedSampler[int]):
+    """Frameworks divide any sampler among the ranks unless it is a DistributedSampler, whose attributes they read."""
+
+    dataset: Any
+
+    def __init__(self, dataset: Any, comm: Communicator | None, *, shuffle: bool, seed: int, drop_last: bool) -> None:
+        if not isinstance(dataset, Sized):
+            raise TypeError(
+                f"{type(self).__name__}: a {type(dataset).__name__} has no length. Pass a map-style dataset."
+            )
+        _guard_accelerate()
+        comm = comm or current()
+        super().__init__(dataset, comm.world_size, comm.rank, shuffle, seed, drop_last)  # type: ignore[arg-type]
+        self.world_size = comm.world_size
+
+
+class EvalSampler(_Divided):
     """Assigns each sample to exactly one rank.
 
     A rank's samples are consecutive, so ``comm.all_gather(results, uneven=True)`` is in the dataset's order. Ranks may
@@ -21,9 +40,8 @@ class EvalSampler(Sampler[int]):
     """
 
     def __init__(self, dataset: Sized, *, comm: Communicator | None = None) -> None:
-        _require_length(self, dataset)
-        comm = comm or current()
-        self.dataset, self.rank, self.world_size = dataset, comm.rank, comm.world_size
+        super().__init__(dataset, comm, shuffle=False, seed=0, drop_last=False)
+        self.num_samples, self.total_size = len(self), len(dataset)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._indices())
@@ -39,7 +57,7 @@ class EvalSampler(Sampler[int]):
         return range(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
 
-class TrainSampler(Sampler[int]):
+class TrainSampler(_Divided):
     """Shuffles and divides as ``DistributedSampler`` does, and resumes within an epoch on any number of ranks.
 
     Its state counts the samples that the loader has yielded to the program, not those that workers have read ahead.
@@ -62,10 +80,7 @@ class TrainSampler(Sampler[int]):
         drop_last: bool = False,
         comm: Communicator | None = None,
     ) -> None:
-        _require_length(self, dataset)
-        comm = comm or current()
-        self.dataset, self.rank, self.world_size = dataset, comm.rank, comm.world_size
-        self.seed, self.shuffle, self.drop_last, self.epoch = seed, shuffle, drop_last, 0
+        super().__init__(dataset, comm, shuffle=shuffle, seed=seed, drop_last=drop_last)
         self._start_at(0)
 
     def set_epoch(self, epoch: int) -> None:
@@ -113,8 +128,23 @@ class TrainSampler(Sampler[int]):
         self._yielded, self._delivered = 0, None
 
 
-def _require_length(sampler: object, dataset: object) -> None:
-    if not isinstance(dataset, Sized):
-        raise TypeError(
-            f"{type(sampler).__name__}: a {type(dataset).__name__} has no length. Pass a map-style dataset."
-        )
+@functools.cache
+def _guard_accelerate() -> None:
+    """accelerate divides a loader's batches among the ranks whatever its sampler is."""
+
+    def patch(module: Any) -> None:
+        original = module.BatchSamplerShard.__init__
+
+        @functools.wraps(original)
+        def init(self: Any, batch_sampler: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, batch_sampler, *args, **kwargs)
+            sampler = getattr(batch_sampler, "sampler", batch_sampler)
+            if isinstance(sampler, _Divided) and min(sampler.world_size, self.num_processes) > 1:
+                raise UnsupportedError(
+                    f"accelerate would divide {type(sampler).__name__}'s share again, and skip samples. "
+                    "Leave this loader out of prepare(), or give it a plain sampler."
+                )
+
+        module.BatchSamplerShard.__init__ = init
+
+    imports.when_imported("accelerate.data_loader", patch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -11,9 +12,10 @@ import torch.distributed as dist
 from commlayer import dynamo
 from commlayer.core import world
 from commlayer.core.communicator import Communicator
+from commlayer.environment import mpi_launcher
 from commlayer.errors import ConfigError, UnsupportedError
 from commlayer.horovod.matching import Matcher
-from commlayer.launch import script_gpu, startup
+from commlayer.launch import place, script_gpu, startup
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
@@ -27,9 +29,12 @@ class NotInitializedError(ConfigError, ValueError):
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    """Start the configured backend, or use the communicator that is open. A second call does nothing."""
+    """Start the configured backend, or use the communicator that is open. A second call does nothing.
+
+    ``comm`` may name all ranks, as a list or as an mpi4py communicator.
+    """
     global _matcher, _owned
-    if comm not in (None, []) or process_sets:
+    if not _is_everyone(comm) or process_sets:
         _no_process_sets()
     if not is_initialized():
         opened = None
@@ -39,6 +44,15 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
             script_gpu.check_at_first_step(opened, carries_its_calls=True)
         _matcher = Matcher(world.current())
         _owned = opened or _matcher.comm
+
+
+def _is_everyone(comm: Any) -> bool:
+    if comm is None or isinstance(comm, Iterable):
+        return list(comm or ()) in ([], list(range(place.get_world_size())))
+    from mpi4py import MPI
+
+    is_like_world = comm.Compare(MPI.COMM_WORLD) == MPI.CONGRUENT and comm.Get_size() == place.get_world_size()
+    return bool(comm == MPI.COMM_WORLD or is_like_world)
 
 
 def shutdown() -> None:
@@ -93,6 +107,23 @@ def mpi_built() -> bool:
     return importlib.util.find_spec("mpi4py") is not None
 
 
+def mpi_enabled() -> bool:
+    """Return whether mpi4py reaches all ranks, for which mpiexec must have started them."""
+    return mpi_built() and (mpi_launcher() == "direct" or size() == 1)
+
+
+def mpi_threads_supported() -> bool:
+    if not mpi_enabled():
+        return False
+    from mpi4py import MPI
+
+    return MPI.Is_initialized() and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+def gloo_enabled() -> bool:
+    return not mpi_enabled()
+
+
 def gloo_built() -> bool:
     return dist.is_gloo_available()
 
@@ -120,6 +151,10 @@ def ccl_built() -> bool:
 class _AllRanks:
     process_set_id = 0
     rank, size = staticmethod(rank), staticmethod(size)
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(range(size()))
 
     def included(self) -> bool:
         return True

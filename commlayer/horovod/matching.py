@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from commlayer import dynamo
-from commlayer.core import streams
+from commlayer.core import pickles, streams
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
@@ -50,6 +50,7 @@ class Request:
     ready: streams.Mark = field(init=False)
 
 
+@pickles.plain
 class _Announcement(NamedTuple):
     #: This rank's new calls by name: the description that must agree, and the request's `info`.
     calls: dict[str, tuple[str, Any]]

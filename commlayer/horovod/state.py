@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import torch
 from torch import Tensor
 
 from commlayer import shards
+from commlayer.core import pickles
 from commlayer.horovod import asynchronous, blocking
 from commlayer.horovod.basics import global_process_set, matcher, rank
 from commlayer.nn.shard_tensor import ShardTensor
@@ -49,7 +49,8 @@ def broadcast_optimizer_state(
     options = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     states = {index: optimizer.state[p] for index, p in replicated.items() if p in optimizer.state}
     outline = {
-        i: {key: _TensorSpec(v) if isinstance(v, Tensor) else v for key, v in s.items()} for i, s in states.items()
+        i: {key: _TensorSpec(v.shape, v.dtype, v.is_cpu) if isinstance(v, Tensor) else v for key, v in s.items()}
+        for i, s in states.items()
     }
     has_state, options, outline = broadcast_object((bool(optimizer.state), options, outline), root_rank)
     if rank() != root_rank:
@@ -65,11 +66,13 @@ def broadcast_optimizer_state(
     broadcast_parameters([(name, v) for name, v in named if isinstance(v, Tensor)], root_rank)
 
 
-class _TensorSpec:
+@pickles.plain
+class _TensorSpec(NamedTuple):
     """A tensor's shape and dtype, from which a rank without state can allocate it."""
 
-    def __init__(self, t: Tensor) -> None:
-        self.shape, self.dtype, self.is_cpu = t.shape, t.dtype, t.is_cpu
+    shape: torch.Size
+    dtype: torch.dtype
+    is_cpu: bool
 
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.is_cpu else device)
@@ -86,21 +89,25 @@ def _step_with_zeros(optimizer: Any, parameters: list[Tensor], model: torch.nn.M
 
 
 def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None, process_set: Any = global_process_set) -> T:
-    """Return the root's object. It travels pickled, so that rank must be trusted."""
+    """Return the root's object. It travels pickled, and signed with the job's secret."""
     root = matcher(process_set).comm.context.checks["broadcast_object"].root(root_rank, "root_rank")
     size = torch.tensor(len(payload := _pickled(obj if rank() == root else None)), device="cpu")
     blocking.broadcast_(size, root, name and f"{name}.size")
     payload = blocking.broadcast_(payload if rank() == root else payload.new_empty(int(size)), root, name)
-    return obj if rank() == root else pickle.loads(payload.numpy().data)
+    return obj if rank() == root else _unpickled(payload, root)
 
 
 def allgather_object(obj: T, name: str | None = None) -> list[T]:
-    """Return every rank's object, in rank order. They travel pickled, so the ranks must be trusted."""
+    """Return every rank's object, in rank order. They travel pickled, and signed with the job's secret."""
     request = asynchronous.allgather_request(_pickled(obj))
     payloads = matcher().submit(request, name).wait()
-    return [pickle.loads(payload.numpy().data) for payload in payloads.split(request.everyone)]
+    return [_unpickled(payload, sender) for sender, payload in enumerate(payloads.split(request.everyone))]
 
 
 def _pickled(obj: object) -> Tensor:
     """Use cloudpickle, as Horovod does, since programs also send lambdas and local classes."""
-    return torch.frombuffer(bytearray(cloudpickle.dumps(obj)), dtype=torch.uint8)
+    return torch.frombuffer(pickles.dumps(obj, matcher().comm.context.key, cloudpickle.Pickler), dtype=torch.uint8)
+
+
+def _unpickled(payload: Tensor, sender: int) -> Any:
+    return pickles.loads(payload.numpy().data, matcher().comm.context.key, sender)

@@ -1,4 +1,4 @@
-"""Broadcasts rank 0's address to the other ranks, under launchers that set no MASTER_ADDR and MASTER_PORT."""
+"""This host's addresses, and a broadcast of rank 0's under launchers that set no MASTER_ADDR and MASTER_PORT."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import http.client
 import ipaddress
 import os
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,32 @@ def is_loopback(address: str) -> bool:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
         return address == "localhost"
+
+
+def resolved(host: str) -> str:
+    """Return a host's numeric address, in IPv4 if it has one."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def towards(address: str) -> str:
+    """Return this host's address on the route to another. Connecting a datagram socket sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))
+        return str(probe.getsockname()[0])
+
+
+def to_listen_on(name: str) -> str:
+    """Return the address at which the ranks will reach this host by ``name``, or "" for every interface.
+
+    The interface is unknown if the name resolves to loopback here, or to a proxy or a translated address.
+    """
+    if is_loopback(name):
+        return LOOPBACK
+    with contextlib.suppress(OSError):
+        if not is_loopback(address := resolved(name)) and towards(address) == address:
+            return address
+    return ""
 
 
 @contextlib.contextmanager

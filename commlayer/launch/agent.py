@@ -132,11 +132,8 @@ class Agent(SimpleElasticAgent):
             self._failure = attempts.end(self._failure or attempts.failure(), self._raise_if_stopped)
         if self._failure is not None:
             return RunResult(WorkerState.FAILED)
-        if unused := job.unused_backend():
-            print_report(
-                f"commlayer: the program never started commlayer, so it did not run on {unused}. To have its own "
-                "init_process_group or hvd.init start that backend, pass --redirect."
-            )
+        if remark := job.remark():
+            print_report(remark)
         return RunResult(WorkerState.SUCCEEDED, return_values={0: None})
 
     def _stop_workers(self, worker_group: object = None, *_: object, **__: object) -> None:

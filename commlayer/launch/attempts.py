@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from commlayer.errors import CommTimeoutError, LaunchError
 from commlayer.launch import keepalive, stores
-from commlayer.launch.addresses import LOOPBACK, is_loopback
+from commlayer.launch.addresses import to_listen_on
 from commlayer.launch.deadline import Deadline
 from commlayer.launch.job import GRACE_SECONDS, Failure, Nodes
 from commlayer.watch.reports import named
@@ -45,7 +45,7 @@ class _State:
 class Attempts:
     def __init__(self, nodes: Nodes, timeout: float) -> None:
         self._nodes, self._timeout = nodes, timeout
-        self._listens_on = LOOPBACK if is_loopback(nodes.master_addr) else ""
+        self._listens_on = to_listen_on(nodes.master_addr)
         self._keys = [f"launcher/{host}" for host in range(nodes.nnodes)]
         self._mine, self._states = _State(), [_State() for _ in self._keys]
         self._heard_at = [time.monotonic()] * nodes.nnodes

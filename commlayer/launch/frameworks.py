@@ -26,7 +26,7 @@ def _name_a_backend_that_ignite_knows(native: Any) -> None:
 
 
 def _compare_lightnings_ranks(module: Any) -> None:
-    """Raise if Lightning has more processes than the default group, which it would use even as a world of one."""
+    """Raise if Lightning counts other processes than the default group, which it would use all the same."""
     if (original := getattr(module, "_init_dist_connection", None)) is None:
         return
 
@@ -38,6 +38,15 @@ def _compare_lightnings_ranks(module: Any) -> None:
                 f"Lightning runs {expected} processes, but commlayer.init() came first and joined "
                 f"{dist.get_world_size()}, so they would train apart. Start the script with: commlayer run -n "
                 f"{expected} SCRIPT. Or leave out init(), and set COMMLAYER_REDIRECT=true."
+            )
+        if dist.is_initialized() and (rank := cluster_environment.global_rank(), expected) != (
+            dist.get_rank(),
+            dist.get_world_size(),
+        ):
+            raise LaunchError(
+                f"This is rank {dist.get_rank()} of {dist.get_world_size()}, but Lightning's "
+                f"{type(cluster_environment).__name__} makes it rank {rank} of {expected}, so it would divide the "
+                "data wrongly. Give Lightning the job's devices and num_nodes, or start it with commlayer run."
             )
         return original(cluster_environment, *args, **kwargs)
 

@@ -22,6 +22,7 @@ from commlayer.launch.launchers import LAUNCHERS, SIZE_AT_LAUNCH
 
 #: After a rank has failed, mpiexec gets this long to end the job. It would wait for ever for a host that is cut off.
 _CLEAN_UP_SECONDS = 5.0
+_SECRET, _FORWARDED = "COMMLAYER_SECRET", "OMPI_MCA_mca_base_env_list"
 
 # The shell script around each rank. It keeps a marker file in the job's folder until the rank succeeds, so the launcher
 # can see a local rank fail. The trap lets the shell survive the signals that mpiexec forwards.
@@ -42,6 +43,10 @@ class HostfileJob(Job):
         # Pass the variables on the command line, since Open MPI forwards none. Rank 0 runs on the first host.
         passed = {"MASTER_ADDR": self._first_host, "PYTHONUNBUFFERED": "1"}
         passed |= {name: value for name, value in os.environ.items() if name.startswith("COMMLAYER_")}
+        passed[SIZE_AT_LAUNCH], env = str(self.nprocs), mpiexec.environment()
+        # Every user can read a command line. MPICH forwards the secret by itself, and Open MPI does by its name.
+        if passed.pop(_SECRET, None) is not None:
+            env[_FORWARDED] = ";".join(filter(None, [env.get(_FORWARDED), _SECRET]))
         settings = [f"{name}={value}" for name, value in (passed | dict(variables or {})).items()]
         # Pass the command as one argument, since mpiexec would read a lone ":" as the start of another program.
         rank = _RANK.format(
@@ -50,11 +55,14 @@ class HostfileJob(Job):
             command=shlex.join(["env", *settings, sys.executable, "-m", "mpi4py", *arguments]),
         )
         # The guard treats mpiexec as rank 0 of 1. The real ranks must not inherit those variables.
-        place = dict(zip(LAUNCHERS["torchrun"], "0101", strict=True)) | {"TORCHELASTIC_RESTART_COUNT": "0"}
+        place = dict(zip(LAUNCHERS["torchrun"], "0101", strict=True)) | {"TORCHELASTIC_RUN_ID": "commlayer"}
         unset = [word for name in (*place, SIZE_AT_LAUNCH) for word in ("-u", name)]
         launcher = [mpiexec.find_mpiexec(), "-machinefile", str(self._hostfile), "-n", str(self.nprocs)]
         guarded = self._guarded(["env", *unset, *launcher, "sh", "-c", rank])
-        self._processes = [subprocess.Popen(guarded, env=mpiexec.environment() | place, start_new_session=True)]
+        self._processes = [subprocess.Popen(guarded, env=env | place, start_new_session=True)]
+
+    def remark(self) -> None:
+        """Say nothing, since other hosts' ranks leave no marks here."""
 
     def wait(self, interrupted: Callable[[], object] = lambda: False) -> Failure | None:
         self._wait_until(lambda: interrupted() or self._a_local_rank_has_failed())

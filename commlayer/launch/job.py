@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 
 from commlayer.core import registry
 from commlayer.core.settings import Settings
-from commlayer.environment import usable_cores
-from commlayer.launch import guard, mpiexec, rendezvous, stores
+from commlayer.environment import RUN_ID_UNDER_MPIEXEC, usable_cores
+from commlayer.launch import guard, mpiexec, one_world, rendezvous, stores
 from commlayer.launch.addresses import LOOPBACK
-from commlayer.launch.launchers import LAUNCHERS, STARTED_FILE
+from commlayer.launch.launchers import LAUNCHERS
 from commlayer.launch.startup import choose_backend
 
 _POLL_SECONDS = 0.02
@@ -94,7 +94,7 @@ class Job:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             stores.LAUNCHERS_PORT: str(self._store.port),
             "TORCHELASTIC_RESTART_COUNT": "0",
-            STARTED_FILE: str(self.folder / "started"),
+            one_world.FOLDER: str(self.folder),
             **(variables or {}),
         }
         if self._nodes is not None:
@@ -141,13 +141,25 @@ class Job:
         self._processes = [handler.proc for handler in context.subprocess_handlers.values()]
 
     def _start_through_mpiexec(self, command: list[str], env: dict[str, str]) -> None:
-        env = mpiexec.on_loopback() | mpiexec.environment() | env
+        env = mpiexec.on_loopback() | mpiexec.environment() | env | {"TORCHELASTIC_RUN_ID": RUN_ID_UNDER_MPIEXEC}
         self._processes = [subprocess.Popen(command, env=env, start_new_session=True)]
 
-    def unused_backend(self) -> str | None:
-        """Return the configured backend if the program never started it. Only host 0 reports this."""
-        is_first = self._nodes is None or self._nodes.node_rank == 0
-        return self._named if is_first and not (self.folder / "started").exists() else None
+    def remark(self) -> str | None:
+        """Return what the user should know of a job that has succeeded. Only host 0 says it."""
+        if self._nodes is not None and self._nodes.node_rank > 0:
+            return None
+        remarks, size = [], self.nprocs * (1 if self._nodes is None else self._nodes.nnodes)
+        if size > 1 and not (self.folder / one_world.MET).exists():
+            remarks.append(
+                f"the {size} ranks never met, so each has run alone. To work together, the program must call "
+                "commlayer.init(), init_process_group or, under --redirect, hvd.init()."
+            )
+        if self._named is not None and not (self.folder / one_world.STARTED).exists():
+            remarks.append(
+                f"the program never started commlayer, so it did not run on {self._named}. To have its own "
+                "init_process_group or hvd.init start that backend, pass --redirect."
+            )
+        return "\n".join(f"commlayer: {each}" for each in remarks)
 
     def running(self) -> bool:
         return None in [process.poll() for process in self._processes]

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import socket
-from datetime import timedelta
 
 from torch.distributed import Store
 
@@ -18,15 +17,16 @@ def listen(address: str, port: int) -> socket.socket:
     """Listen on ``address``, or on every interface if it is empty."""
     if not address and socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN)
-    return socket.create_server((address, port), backlog=socket.SOMAXCONN)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
-def connect(store: Store, rank: int, world_size: int, address: str, timeout: timedelta) -> socket.socket | None:
+def connect(store: Store, rank: int, world_size: int, address: str, timeout: float) -> socket.socket | None:
     """Connect every rank to rank 0 at ``address``. Ranks other than 0 get their socket, to pass to `disconnect`."""
     if rank != 0:
-        return socket.create_connection((address, int(store.get("keepalive"))), timeout.total_seconds())
-    with listen(address if address == "127.0.0.1" else "", 0) as listener:
-        listener.settimeout(timeout.total_seconds())
+        return socket.create_connection((address, int(store.get("keepalive"))), timeout)
+    with listen(address, 0) as listener:
+        listener.settimeout(timeout)
         store.set("keepalive", str(listener.getsockname()[1]))
         for _ in range(world_size - 1):
             peer, _ = listener.accept()

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from commlayer.errors import LaunchError
@@ -49,8 +47,6 @@ LAUNCHERS = {
 #: Variables of launchers that set the rank but not the number of ranks: PMIx, Cray's PALS, and Hydra's -pmi-port.
 RANK_ALONE = ("PMIX_RANK", "PALS_RANKID", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK")
 
-#: Names a file that a rank creates when it starts commlayer, so that `commlayer run` can tell when none has.
-STARTED_FILE = "COMMLAYER_LAUNCHERS_MARKER"
 #: The WORLD_SIZE that `commlayer run` set. A script that sets another has started ranks of its own.
 SIZE_AT_LAUNCH = "COMMLAYER_LAUNCHERS_SIZE"
 
@@ -72,12 +68,6 @@ def detect(env: Mapping[str, str] | None = None) -> Launch:
     return replace(
         launch, master_addr=env.get("MASTER_ADDR", launch.master_addr), master_port=port or launch.master_port
     )
-
-
-def report_start() -> None:
-    if STARTED_FILE in os.environ:
-        with contextlib.suppress(OSError):  # The process may have outlived the job whose variable it inherited.
-            Path(os.environ[STARTED_FILE]).touch()
 
 
 def _number(env: Mapping[str, str], name: str) -> int | None:
@@ -116,8 +106,8 @@ def _from_launcher(env: Mapping[str, str]) -> Launch | None:
 
 def _refuse_if_inherited(launch: Launch, env: Mapping[str, str]) -> None:
     """Raise if RANK and WORLD_SIZE seem to come from a container, inside which a launcher started more ranks."""
-    if "TORCHELASTIC_RESTART_COUNT" in env:  # torchrun or commlayer run has set them for this very process.
-        return
+    if "TORCHELASTIC_RUN_ID" in env or "TORCHELASTIC_RESTART_COUNT" in env:
+        return  # torchrun or commlayer run has set them for this very process.
     sizes = [names.world_size for names in LAUNCHERS.values() if names.rank in env] + ["SLURM_STEP_NUM_TASKS"]
     larger = [name for name in sizes if (_number(env, name) or 0) > launch.world_size]
     larger += [name for name in RANK_ALONE if (_number(env, name) or 0) >= launch.world_size]

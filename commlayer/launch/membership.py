@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hmac
 import json
 import os
 import secrets
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from commlayer.environment import loopback_interface
 from commlayer.errors import CommTimeoutError, ConfigError, LaunchError
 from commlayer.launch import keepalive
-from commlayer.launch.addresses import LOOPBACK, is_loopback
+from commlayer.launch.addresses import LOOPBACK, is_loopback, resolved, towards
 from commlayer.launch.deadline import Deadline
 from commlayer.launch.launchers import Launch
 from commlayer.watch.peers import Directory
@@ -40,7 +41,9 @@ class Membership(NamedTuple):
     host_ids: tuple[int, ...]
 
 
-def join(launch: Launch, shared: dist.Store, settings: str, deadline: Deadline) -> tuple[dist.Store, Membership]:
+def join(
+    launch: Launch, shared: dist.Store, settings: str, secret: bytes, deadline: Deadline
+) -> tuple[dist.Store, Membership]:
     """Wait for all ranks. Return a prefix of the store that is private to this start, and the ranks' layout."""
     rank, size = launch.rank, launch.world_size
     prefix = _KeyPrefix(launch, shared)
@@ -54,35 +57,42 @@ def join(launch: Launch, shared: dist.Store, settings: str, deadline: Deadline) 
     local_rank = hosts[:rank].count(hosts[rank]) if launch.local_rank is None else launch.local_rank
     local_size = launch.local_world_size or hosts.count(hosts[rank])
 
-    # The store's own host may know only its loopback address. It publishes none, and the others use the store's.
-    store_address = LOOPBACK if local_size == size else _store_address(store)
-    mine = "" if is_loopback(store_address) else _address_towards(store_address)
-    listener = keepalive.listen(LOOPBACK if local_size == size else "", 0)
+    address = _own_address(store, launch, LOOPBACK if local_size == size else _store_address(store))
+    listener = keepalive.listen(address, 0)
     with contextlib.ExitStack() as undo:
         undo.callback(listener.close)
-        store.set(f"answers-at/{rank}", json.dumps([mine, listener.getsockname()[1]]))
+        store.set(f"answers-at/{rank}", mine := json.dumps([address, listener.getsockname()[1], secrets.token_hex(16)]))
         token = store.compare_set("token", "", secrets.token_hex(16)).decode()
         _wait_for_all(store, "listening", launch, deadline)
-        listed = map(json.loads, store.multi_get([f"answers-at/{each}" for each in range(size)]))
-        addresses = [(host or store_address, port) for host, port in listed]
+        records = store.multi_get([f"answers-at/{each}" for each in range(size)])
         _require_equal(store, launch)
         undo.pop_all()
-    if local_size < size:  # A loopback address on another host cannot be reached from here.
-        addresses = [
-            ("" if is_loopback(host) and name != hosts[rank] else host, port)
-            for (host, port), name in zip(addresses, hosts, strict=True)
-        ]
-    far = next((host for host, _ in addresses if host and not is_loopback(host)), None)
-    on_one_host = far is None and all(host for host, _ in addresses)
-    address = mine or (LOOPBACK if far is None else _address_towards(far))
+    # The key depends on this rank's own address and random number. So a signature from an earlier job is worthless, and
+    # so is one that a peer has sent to a forged address.
+    records[rank] = mine.encode()
+    key = hmac.digest(secret, b"".join(records), "sha256")
+    addresses = [  # A loopback address on another host cannot be reached from here.
+        ("" if local_size < size and is_loopback(host) and name != hosts[rank] else host, port)
+        for (host, port, _), name in zip(map(json.loads, records), hosts, strict=True)
+    ]
+    on_one_host = all(is_loopback(host) for host, _ in addresses)
     interface = (
         loopback_interface() if on_one_host else None if _name_resolves_to_real_address() else _interface_of(address)
     )
     numbers = {name: number for number, name in enumerate(dict.fromkeys(nodes))}
     host_ids = tuple(numbers[name] for name in nodes) if len(numbers) > 1 else ()
-    return store, Membership(
-        local_rank, local_size, Directory(listener, addresses, token), address, interface, host_ids
-    )
+    directory = Directory(listener, addresses, token, key)
+    return store, Membership(local_rank, local_size, directory, address, interface, host_ids)
+
+
+def _own_address(store: dist.Store, launch: Launch, store_address: str) -> str:
+    """Return this host's address on the route to the store. The store's own host may need the route to a peer."""
+    mine = "" if is_loopback(store_address) else towards(store_address)
+    store.set(f"address/{launch.rank}", mine)
+    if mine:
+        return mine
+    far = next(filter(None, store.multi_get([f"address/{each}" for each in range(launch.world_size)])), None)
+    return LOOPBACK if far is None else towards(far.decode())
 
 
 class _KeyPrefix:
@@ -171,16 +181,7 @@ def _wait_for_all(
 def _store_address(store: Any) -> str:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
-    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
-def _address_towards(host: str) -> str:
-    """Return this host's address on the route to ``host``. Connecting a datagram socket sends nothing."""
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))
-        return str(probe.getsockname()[0])
+    return resolved(store.host if isinstance(store, dist.TCPStore) else socket.gethostname())
 
 
 def _name_resolves_to_real_address() -> bool:

@@ -17,7 +17,7 @@ import threading
 import time
 
 from commlayer.errors import LaunchError
-from commlayer.launch.addresses import is_loopback
+from commlayer.launch.addresses import is_loopback, towards
 from commlayer.launch.job import Nodes
 
 _SEND_EVERY_SECONDS = 0.2
@@ -49,7 +49,7 @@ class NodeCheck:
             found = socket.getaddrinfo(address, port, type=socket.SOCK_DGRAM)
             family, kind, _, _, master = min(found, key=lambda entry: entry[0] != socket.AF_INET)
             with socket.socket(family, kind) as channel:
-                own = str(master[0]) if is_loopback(address) else ""
+                own = "" if is_loopback(str(master[0])) and not is_loopback(address) else towards(str(master[0]))
                 try:
                     channel.bind((own, port))
                 except OSError:  # Another launcher on this machine has the port, and is the receiver.

@@ -1,11 +1,13 @@
 """The ``redirect`` setting: a program's own ``init_process_group`` and ``horovod.torch`` start the configured backend.
 
 `install` runs before the program does, so this module imports nothing heavy until one of its hooks is reached.
+``commlayer run`` installs the hooks without the setting too, to learn whether its ranks have met.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import os
 import sys
@@ -15,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from commlayer import imports
+from commlayer.launch import one_world
 
 _HOROVOD = {
     **dict.fromkeys(("", ".mpi_ops", ".functions", ".sync_batch_norm"), ""),
@@ -27,7 +30,7 @@ _TORCH_BACKENDS = {"nccl", "gloo", "mpi", "undefined"}
 def variables() -> dict[str, str]:
     """Return the variables that `install` the hooks in a Python process, and in those that it starts."""
     paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
-    return {"COMMLAYER_REDIRECT": "true", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def is_mentioned() -> bool:
@@ -46,13 +49,16 @@ def is_mentioned() -> bool:
 
 @functools.cache
 def install() -> None:
-    """Set the hooks. They read the settings when they are reached, and do nothing if ``redirect`` is off."""
+    """Set the hooks. They read the settings when they are reached, and redirect nothing if ``redirect`` is off."""
     if "horovod.torch" in sys.modules and _is_on():
         warnings.warn(
             "redirect comes too late for horovod.torch. Import torch first, or use commlayer run.", stacklevel=1
         )
-    imports.alias({f"horovod.torch{name}": f"commlayer.horovod{ours}" for name, ours in _HOROVOD.items()}, _is_on)
+    targets = {f"horovod.torch{name}": f"commlayer.horovod{ours}" for name, ours in _HOROVOD.items()}
+    imports.alias(targets | {"horovod.common.exceptions": "commlayer.horovod.exceptions"}, _is_on)
+    imports.when_imported("horovod", _complete_horovod)
     imports.when_imported("torch.distributed", _replace_functions)
+    one_world.watch_mpi4py()
 
 
 @functools.cache
@@ -60,6 +66,14 @@ def _is_on() -> bool:
     from commlayer.core.settings import load_settings
 
     return bool(load_settings({})["redirect"])
+
+
+def _complete_horovod(package: Any) -> None:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return importlib.import_module("commlayer.horovod.runner").run(*args, **kwargs)
+
+    if _is_on():
+        package.run, package.__version__ = run, "0.28.1"
 
 
 def _replace_functions(dist: Any) -> None:
@@ -75,7 +89,9 @@ def _redirecting(original: Callable[..., Any], redirected: Callable[..., Any]) -
         asked = str(arguments.get("backend") or "undefined").lower()
         if {pair.rpartition(":")[2] for pair in asked.split(",")} <= _TORCH_BACKENDS and _is_on():
             return redirected(original, asked, arguments)
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+        one_world.note_world(sys.modules["torch.distributed"].get_world_size())
+        return result
 
     return wrapper
 

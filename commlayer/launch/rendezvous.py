@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import socket
@@ -15,8 +16,9 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
+from commlayer.core.settings import Settings
 from commlayer.errors import CommError, CommTimeoutError, ConfigError, LaunchError, first_line
-from commlayer.launch import keepalive, membership, stores
+from commlayer.launch import keepalive, membership, secret, stores
 from commlayer.launch.deadline import Deadline
 from commlayer.launch.launchers import Launch, detect
 from commlayer.watch.store_thread import StoreThread
@@ -47,6 +49,10 @@ class Meeting:
     def local_world_size(self) -> int:
         return 1 if self.members is None else self.members.local_world_size
 
+    @functools.cached_property
+    def key(self) -> bytes:
+        return os.urandom(32) if self.members is None else self.members.directory.key
+
     def report_closing(self) -> None:
         """Record the time of closing, so that the launcher can tell which of several ranks failed first."""
         if self.launcher_store is not None:
@@ -62,55 +68,45 @@ def closing_key(rank: int) -> str:
     return f"commlayer/closed/{rank}"
 
 
-def meet(launch: Launch, init_method: str | None, timeout: timedelta, settings: str = "") -> Meeting:
-    """Find the other ranks, which must all pass the same ``settings``."""
+def meet(launch: Launch, init_method: str | None, settings: Settings, shared: str = "") -> Meeting:
+    """Find the other ranks, which must all pass the same ``shared`` text."""
     if launch.world_size == 1:
         return Meeting(0, 1, dist.HashStore())
-    prefix = f"commlayer/{next(_meetings)}"
-    deadline = _deadline(launch, timeout)
+    prefix, deadline = f"commlayer/{next(_meetings)}", _deadline(launch, settings)
+    timeout = timedelta(seconds=deadline.seconds)
     open_store = stores.store_opener(launch, init_method, timeout, deadline)
 
     def join() -> Meeting:
-        root, address = open_store()
+        root, rank_0_hosts = open_store()
         root.set_timeout(timeout)
-        store, members = membership.join(launch, dist.PrefixStore(prefix, root), settings, deadline)
-        if dist.is_initialized():
-            address = _host_of_torchs_store(launch, members)
-        keepalive_socket = _keep_alive(store, launch, address, timeout)
-        launcher_store = root if stores.launcher_hosts_store(init_method) and not dist.is_initialized() else None
-        return Meeting(launch.rank, launch.world_size, store, members, launcher_store, keepalive_socket)
+        meeting = _join(launch, dist.PrefixStore(prefix, root), settings, shared, deadline, rank_0_hosts=rank_0_hosts)
+        is_launchers = stores.launcher_hosts_store(init_method) and not dist.is_initialized()
+        return replace(meeting, launcher_store=root) if is_launchers else meeting
 
     return _with_deadline(join, deadline)
 
 
-def meet_at(launch: Launch, root: dist.Store, timeout: timedelta, settings: str) -> Meeting:
+def meet_at(launch: Launch, root: dist.Store, settings: Settings, shared: str) -> Meeting:
     """Find the other ranks at a store where torch has already brought them together."""
     if launch.world_size == 1:
         return Meeting(0, 1, dist.HashStore())
-    shared = dist.PrefixStore(f"commlayer/{next(_meetings)}", root)
-    deadline = _deadline(launch, timeout)
-
-    def join() -> Meeting:
-        store, members = membership.join(launch, shared, settings, deadline)
-        keepalive_socket = _keep_alive(store, launch, _host_of_torchs_store(launch, members), timeout)
-        return Meeting(launch.rank, launch.world_size, store, members, None, keepalive_socket)
-
-    return _with_deadline(join, deadline)
+    store, deadline = dist.PrefixStore(f"commlayer/{next(_meetings)}", root), _deadline(launch, settings)
+    rank_0_hosts = not stores.launcher_hosts_store(None)
+    return _with_deadline(lambda: _join(launch, store, settings, shared, deadline, rank_0_hosts=rank_0_hosts), deadline)
 
 
-def _deadline(launch: Launch, timeout: timedelta) -> Deadline:
-    return Deadline(f"init on rank {launch.rank} of {launch.world_size}", timeout.total_seconds())
+def _deadline(launch: Launch, settings: Settings) -> Deadline:
+    return Deadline(f"init on rank {launch.rank} of {launch.world_size}", settings["timeout"])
 
 
-def _host_of_torchs_store(launch: Launch, members: membership.Membership) -> str | None:
-    """Return rank 0's address for the keep-alive connection, if rank 0 may host the store and all can reach it."""
-    if stores.launcher_hosts_store(None) or not all(host for host, _ in members.directory.addresses):
-        return None
-    return members.address if launch.rank == 0 else members.directory.addresses[0][0]
-
-
-def _keep_alive(store: dist.Store, launch: Launch, address: str | None, timeout: timedelta) -> socket.socket | None:
-    return None if address is None else keepalive.connect(store, launch.rank, launch.world_size, address, timeout)
+def _join(
+    launch: Launch, store: dist.Store, settings: Settings, shared: str, deadline: Deadline, *, rank_0_hosts: bool
+) -> Meeting:
+    store, members = membership.join(launch, store, shared, secret.of_job(settings), deadline)
+    hosts, keepalive_socket = [host for host, _ in members.directory.addresses], None
+    if rank_0_hosts and all(hosts):
+        keepalive_socket = keepalive.connect(store, launch.rank, launch.world_size, hosts[0], deadline.seconds)
+    return Meeting(launch.rank, launch.world_size, store, members, None, keepalive_socket)
 
 
 def _with_deadline(join: Callable[[], Meeting], deadline: Deadline) -> Meeting:

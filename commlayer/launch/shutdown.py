@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
+import gc
+import io
 import os
 import sys
 import time
@@ -26,6 +29,7 @@ def _at_exit(pid: int) -> None:
     if os.getpid() != pid:
         if world.is_open() or _running_mpi() is not None:
             # A normal exit would make a forked child wait for threads that it lacks, and finalise its parent's MPI.
+            _flush_files()
             exits.exit_now(status)
         return
     failure = None if latest is None else latest.context.failure()
@@ -42,6 +46,13 @@ def _at_exit(pid: int) -> None:
         _abort_mpi_at_exit(status or 1)
     else:
         keepalive.wait_for_peers()
+
+
+def _flush_files() -> None:
+    for file in [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]:
+        with contextlib.suppress(Exception):
+            if file not in (sys.stdout, sys.stderr) and file.seekable() and file.writable():
+                file.flush()
 
 
 def _running_mpi() -> Any:

@@ -8,11 +8,11 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 from commlayer import errors
+from commlayer.core import pickles
 from commlayer.core.settings import load_settings
 from commlayer.errors import CommError, LaunchError
 from commlayer.launch import place, rendezvous
@@ -65,15 +65,16 @@ def run_ranks(fn: Callable[..., object], args: Iterable[Any] = (), nprocs: int =
 
 
 def _as_launched_rank(fn: Callable[..., object], args: tuple[Any, ...]) -> None:
-    meeting = rendezvous.meet(rendezvous.place(None, None, None), None, timedelta(seconds=load_settings({})["timeout"]))
+    meeting = rendezvous.meet(rendezvous.place(None, None, None), None, load_settings({}))
     store, is_parent = meeting.store, meeting.local_rank == 0
     host = "one" if meeting.members is None else meeting.members.address
     if meeting.members is not None:
         meeting.members.directory.listener.close()
+    parent = meeting.rank - meeting.local_rank
     if is_parent:
-        store.set(f"args/{host}", pickle.dumps(args))  # type: ignore[arg-type]
+        store.set(f"args/{host}", bytes(pickles.dumps(args, meeting.key)))  # type: ignore[arg-type]
     try:
-        fn(meeting.local_rank, *(args if is_parent else pickle.loads(store.get(f"args/{host}"))))
+        fn(meeting.local_rank, *(args if is_parent else pickles.loads(store.get(f"args/{host}"), meeting.key, parent)))
     finally:
         store.add(f"done/{host}", 1)
     while is_parent and store.add(f"done/{host}", 0) < meeting.local_world_size:
@@ -116,7 +117,8 @@ def error_of(job: Job, failure: Failure) -> CommError:
     if not reports:
         return CommError(f"spawn: {failure}.")
     kind, text = pickle.loads(reports[0].read_bytes())
-    error: CommError = getattr(errors, kind, CommError)(f"spawn: rank {reports[0].stem} failed.\n\n{text}")
+    error: CommError = getattr(errors, kind, CommError)("")
+    error.args = (f"spawn: rank {reports[0].stem} failed.\n\n{text}",)  # The constructor would shorten the traceback.
     return error
 
 

@@ -18,10 +18,10 @@ from commlayer import bridge
 from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
-from commlayer.core.settings import TRAINING_OPTIONS, Settings, load_settings
+from commlayer.core.settings import Settings, load_settings
 from commlayer.environment import loopback_interface, register_torch_backend, unlink_mpich_segments
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
-from commlayer.launch import frameworks, launchers, rendezvous, script_gpu, shutdown
+from commlayer.launch import frameworks, one_world, rendezvous, script_gpu, shutdown
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch
@@ -133,24 +133,27 @@ def _open_for_torch(request: Any) -> Communicator:
 def _open(
     settings: Settings,
     launch: Launch,
-    meet: Callable[[timedelta, str], rendezvous.Meeting],
+    meet: Callable[[Settings, str], rendezvous.Meeting],
     gpu: int | None,
     *,
     for_torch: bool,
 ) -> Communicator:
-    launchers.report_start()
+    one_world.mark(one_world.STARTED)
+    one_world.require_all_ranks(launch.world_size)
     name, adapter, device_type = choose_backend(settings)
     timeout = timedelta(seconds=settings["timeout"])
     register_torch_backend(create_torch_group)
     shutdown.handle_exit()
     frameworks.install()
+    one_world.watch_mpi4py()
     if device_type == "cuda" and launch.local_rank is not None:
         # Set the device first: the rendezvous may start MPI, and a CUDA-aware MPI binds to the current GPU.
         torch.cuda.set_device(choose_gpu(launch.local_rank, settings, gpu))
     # Compare the settings that decide which library calls a rank makes, since each host may have its own file.
-    training = {key: settings[key] for key, option in TRAINING_OPTIONS.items() if settings[key] != option.default}
+    training = settings.training(name)
     shared = {"backend": name, "check": settings["check"], **training}
-    meeting = meet(timeout, ", ".join(f"{key} = {json.dumps(value)}" for key, value in shared.items()))
+    meeting = meet(settings, ", ".join(f"{key} = {json.dumps(value)}" for key, value in shared.items()))
+    one_world.note_world(meeting.world_size)
     if meeting.world_size > 1:
         exits.track_sys_exit()
         _write_whole_lines()
@@ -179,6 +182,7 @@ def _open(
         comm.context.after_close.enter_context(undo.pop_all())
     unlink_mpich_segments()
     comm.context.settings |= training
+    comm.context.key = meeting.key
     comm.context.before_close.append(lambda _: meeting.report_closing())
     comm.context.after_close.callback(world.set_current, None, for_torch=for_torch)
     world.set_current(comm, for_torch=for_torch)

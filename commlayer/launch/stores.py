@@ -35,7 +35,7 @@ def host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
         ) from None
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        LOOPBACK, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        address or LOOPBACK, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
@@ -47,18 +47,18 @@ def launcher_hosts_store(init_method: str | None) -> bool:
 
 def store_opener(
     launch: Launch, init_method: str | None, timeout: timedelta, deadline: Deadline
-) -> Callable[[], tuple[dist.Store, str | None]]:
-    """Return a function that connects, and returns the store and its address if rank 0 hosts it.
+) -> Callable[[], tuple[dist.Store, bool]]:
+    """Return a function that connects, and returns the store and whether rank 0 may be its host.
 
     Call this on the main thread, since it may start MPI. The returned function may run on any thread.
     """
     if dist.is_initialized():
-        return lambda: (compat.default_store(), None)
+        return lambda: (compat.default_store(), not launcher_hosts_store(None))
     if init_method is not None and init_method.startswith("file://"):
         deadline.address = init_method
         if (init_method,) not in _stores:
             _stores[(init_method,)] = dist.FileStore(unquote(urlsplit(init_method).path), launch.world_size)
-        return lambda: (_stores[(init_method,)], None)
+        return lambda: (_stores[(init_method,)], False)
     one_host = launch.local_world_size == launch.world_size
     rank_0_hosts = not launcher_hosts_store(init_method)
     if launch.master_addr is None or launch.master_port is None:
@@ -67,14 +67,14 @@ def store_opener(
         private = rank_0_hosts and (one_host or is_loopback(launch.master_addr))
         address, port = LOOPBACK if private else launch.master_addr, launch.master_port
         if rank_0_hosts and launch.rank == 0 and (address, port) not in _stores:
-            _stores[address, port] = host_store(LOOPBACK if private else "", port, timeout)
+            _stores[address, port] = host_store(addresses.to_listen_on(address), port, timeout)
     deadline.address = f"{address}:{port}"
 
-    def connect() -> tuple[dist.Store, str | None]:
+    def connect() -> tuple[dist.Store, bool]:
         if (address, port) not in _stores:
             _wait_for_port(address, port, deadline)
             _stores[address, port] = dist.TCPStore(address, port, None, False, timeout)
-        return _stores[address, port], address if rank_0_hosts else None
+        return _stores[address, port], rank_0_hosts
 
     return connect
 
@@ -100,8 +100,9 @@ def _on_a_free_port(launch: Launch, one_host: bool, timeout: timedelta, deadline
     with addresses.address_broadcast(launch, str(len(_stores)), deadline) as broadcast:
         store, mine = None, None
         if launch.rank == 0:
-            store = host_store(LOOPBACK if one_host else "", 0, timeout)
-            mine = f"{LOOPBACK if one_host else launch.master_addr or socket.gethostname()} {store.port}"
+            name = LOOPBACK if one_host else launch.master_addr or socket.gethostname()
+            store = host_store(addresses.to_listen_on(name), 0, timeout)
+            mine = f"{name} {store.port}"
         address, port = broadcast(mine).split()
     if store is not None:
         _stores[address, int(port)] = store

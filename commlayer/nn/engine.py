@@ -12,7 +12,7 @@ import torch
 from commlayer import compat, dynamo
 from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
-from commlayer.errors import MismatchError, UnsupportedError
+from commlayer.errors import MismatchError
 from commlayer.nn.replicas import require_alike
 from commlayer.watch.monitor import Monitor
 
@@ -62,7 +62,6 @@ class EngineRunner:
         obstacle = _obstacle(module, options)
         replica = Replica(list(trained.values()), algorithm, optimizers, bucket_bytes, obstacle, setting)
         self.engine = start(replica)
-        self._all_frozen = {} if trained else replicated
         self._gradients = _Gradients(trained, self.engine, comm.context.monitor)
         self._last_forward_synchronised = True
         weakref.finalize(self, self._gradients.close).atexit = False
@@ -73,11 +72,6 @@ class EngineRunner:
 
     @dynamo.untraced
     def _before_forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any], synchronise: bool) -> tuple[Any, Any]:
-        if unfrozen := [name for name, parameter in self._all_frozen.items() if parameter.requires_grad]:
-            raise UnsupportedError(
-                f"DistributedDataParallel: {unfrozen[0]} was frozen when the model was wrapped, so its gradient would "
-                "not be averaged. Wrap .module again after unfreezing."
-            )
         if missing := self._gradients.missing():
             raise MismatchError(
                 f"DistributedDataParallel on rank {self._comm.rank}: {', '.join(missing[:5])} got no gradient in the "

@@ -5,29 +5,35 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from commlayer import bridge, compat, dynamo
 from commlayer.core.communicator import Communicator
-from commlayer.core.settings import ALGORITHMS
+from commlayer.core.settings import ALGORITHMS, load_settings
 from commlayer.core.world import current, is_open
-from commlayer.errors import UnsupportedError
+from commlayer.errors import ConfigError, UnsupportedError
 from commlayer.nn import algorithms
+from commlayer.nn.drift import DriftCheck
 from commlayer.nn.engine import EngineRunner, NoEngine
 from commlayer.nn.partial_fc import PartialFC
 
 _PLAIN = ALGORITHMS[0]
+#: torch's comm hooks that leave each rank its own gradients.
+_HOOKS_WITHOUT_AVERAGE = ("post_localSGD_hook", "noop_hook")
 
 
 class DistributedDataParallel(TorchDDP):
     """torch's DDP, on the ranks and backend of ``comm``.
 
     The shard of a `PartialFC` inside ``module`` is neither broadcast nor averaged. A backend with an engine of its own,
-    such as Bagua, runs that engine where it can.
+    such as Bagua, runs that engine where it can. Replicas that have drifted apart raise `MismatchError` in
+    ``backward()``.
 
     Args:
         module: The model to replicate.
@@ -39,6 +45,7 @@ class DistributedDataParallel(TorchDDP):
     """
 
     _runner: EngineRunner | None = None
+    _drift: DriftCheck | None = None
     #: The algorithm that replaces torch's averaging. It is None for plain averaging and for a backend's engine.
     algorithm: algorithms.Algorithm | None = None
 
@@ -58,37 +65,78 @@ class DistributedDataParallel(TorchDDP):
         if "process_group" in options or "device_mesh" in options:
             if comm is not None or algorithm is not None:
                 raise TypeError("DistributedDataParallel: torch's process_group goes with neither comm nor algorithm.")
-            if is_open() and (name := current().context.settings["algorithm"]) != _PLAIN:
+            settings = current().context.settings if is_open() else load_settings({})
+            if settings["algorithm"] != _PLAIN:
                 _log_once(
-                    f"A DistributedDataParallel with torch's process_group averages gradients, and ignores {name}."
+                    "A DistributedDataParallel with torch's process_group averages gradients, and ignores "
+                    f"{settings['algorithm']}."
                 )
+            name: str | None = _PLAIN
             super().__init__(module, **options)
-            return
-        comm = comm or current()
-        name = _chosen(comm, algorithm)
-        runner = _start_engine(module, comm, options, algorithm, optimizers, name)
-        if runner is None:
-            super().__init__(module, process_group=bridge.process_group(comm), **options)
-            if name != _PLAIN:
-                self.algorithm = algorithms.attach(name, self, comm)
         else:
-            torch.nn.Module.__init__(self)
-            self.module, self._runner = module, runner
-            self.device_ids, self.require_backward_grad_sync = options.get("device_ids"), True
+            comm = comm or current()
+            settings, name = comm.context.settings, _chosen(comm, algorithm)
+            if (runner := _start_engine(module, comm, options, algorithm, optimizers, name or _PLAIN)) is None:
+                super().__init__(module, process_group=bridge.process_group(comm), **options)
+                if name not in (None, _PLAIN):
+                    self.algorithm = algorithms.attach(name, self, comm)
+            else:
+                torch.nn.Module.__init__(self)
+                self.module, self._runner = module, runner
+                self.device_ids, self.require_backward_grad_sync = options.get("device_ids"), True
+        if settings["compare_replicas"]:
+            self._drift = self._drift_check(comm, options)
+            if name is None or not algorithms.keeps_replicas_equal(name):
+                self._let_replicas_differ()
+
+    def _drift_check(self, comm: Communicator | None, options: dict[str, Any]) -> DriftCheck | None:
+        """Compare through the channel that the wrapper uses anyway, so that the program's calls keep their order."""
+        all_gather: Callable[[Tensor], Tensor]
+        if comm is not None and self._runner is not None:
+            size, all_gather, ignored = comm.world_size, comm.all_gather, compat.excluded_from_ddp(self.module)
+        else:
+            size, ignored = self.process_group.size(), self.parameters_to_ignore
+            all_gather = functools.partial(_all_gather_in, self.process_group)
+        all_are_used = options.keys().isdisjoint({"find_unused_parameters", "static_graph"})
+        return DriftCheck(self, self.module, ignored, all_gather, all_are_used=all_are_used) if size > 1 else None
+
+    def _let_replicas_differ(self) -> None:
+        if self._drift is not None:
+            self._drift.all_gather = None
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._drift is not None and self.require_backward_grad_sync and torch.is_grad_enabled():
+            self._drift.expect_step()
         if self.algorithm is not None and self.training and torch.is_grad_enabled():
             _before_forward(self.algorithm)
         if self._runner is None:
             return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
         return self._runner.forward(inputs, kwargs, synchronise=self.require_backward_grad_sync)
 
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        super().register_comm_hook(state, hook)
+        if hook.__name__ in _HOOKS_WITHOUT_AVERAGE:
+            self._let_replicas_differ()
+
+    @property
+    def join_process_group(self) -> Any:
+        """torch's ``Join`` reads this as it is made."""
+        group = self.process_group
+        if compat.is_in_join(self):
+            if self.algorithm is not None:
+                raise UnsupportedError(
+                    "DistributedDataParallel: join() works with gradient_allreduce only. Use that algorithm, or give "
+                    "every rank the same number of steps, as commlayer.data.TrainSampler does."
+                )
+            self._let_replicas_differ()  # A rank that has joined misses steps, so its optimizer's state differs.
+        return group
+
     def __getstate__(self) -> Any:
         if self._runner is not None or self.algorithm is not None:
             raise TypeError(
                 "This DistributedDataParallel cannot be copied. Deep-copy .module, or save the state_dict()."
             )
-        return super().__getstate__()  # type: ignore[no-untyped-call]
+        return super().__getstate__() | {"_drift": None}  # type: ignore[no-untyped-call]
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -109,13 +157,21 @@ def _before_forward(algorithm: algorithms.Algorithm) -> None:
     algorithm.before_forward()
 
 
-def _chosen(comm: Communicator, argument: Any) -> str:
-    """Return the name of commlayer's algorithm.
+def _all_gather_in(group: dist.ProcessGroup, row: Tensor) -> Tensor:
+    rows = [torch.empty_like(row) for _ in range(group.size())]
+    dist.all_gather(rows, row, group)
+    return torch.cat(rows)
 
-    An engine's own algorithm counts as the default: the engine checks it.
-    """
+
+def _chosen(comm: Communicator, argument: Any) -> str | None:
+    """Return the name of commlayer's algorithm, or None for one of an engine's own, which the engine checks."""
     if argument is None:
         return str(comm.context.settings["algorithm"])
+    if (own := comm.context.group.options.get("algorithm", _PLAIN)) not in (_PLAIN, argument):
+        raise ConfigError(
+            f"DistributedDataParallel: algorithm is {argument!r}, but the setting {comm.backend}.algorithm is "
+            f"{own!r}. Remove one."
+        )
     if isinstance(argument, str) and argument in ALGORITHMS:
         return argument
     if not comm.context.adapter.defines("data_parallel"):
@@ -123,7 +179,7 @@ def _chosen(comm: Communicator, argument: Any) -> str:
             f"DistributedDataParallel: backend {comm.backend!r} has no algorithm {argument!r}. Pass one of "
             f"{', '.join(ALGORITHMS)}, or make the choice in a backend's own settings, which other backends ignore."
         )
-    return _PLAIN
+    return None
 
 
 def _changed_options(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -156,7 +212,7 @@ def _start_engine(
         return EngineRunner(module, comm, options, algorithm, optimizers, NoEngine)
     if not adapter.defines("data_parallel") or name not in (_PLAIN, *adapter.algorithms):
         return None
-    setting = (name, comm.context.settings["communication_interval"]) if algorithm is None and name != _PLAIN else None
+    setting = None if name == _PLAIN else (name, comm.context.settings["communication_interval"])
     try:
         return EngineRunner(module, comm, options, algorithm, optimizers, adapter.data_parallel, setting)
     except UnsupportedError as reason:

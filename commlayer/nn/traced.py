@@ -56,21 +56,24 @@ def _placeholder(t: Tensor, any_needs_grad: Tensor) -> Tensor:
 
 def _run_forward(
     name: str, t: Tensor, anchor: Tensor | None, grad_mode: bool, requires_grad: bool, *fields: Any
-) -> tuple[Tensor, Tensor]:
-    """Return the result, and a tensor that says whether the backward pass communicates and how many rows arrived."""
+) -> list[Tensor]:
+    """Return the result, and a tensor that says whether the backward pass communicates and how many rows arrived.
+
+    They are a list, since Inductor loses a data-dependent size in an ordered op's tuple.
+    """
     comm = custom_ops.communicator(name)
     linear, any_needs_grad = Linear(*fields).agreed(comm, t, grad_mode and requires_grad)
     any_needs_grad = grad_mode and (requires_grad or bool(any_needs_grad))
     if any_needs_grad and not requires_grad and anchor is None:
         raise MismatchError(f"{linear.call} on rank {comm.rank}: {_NO_BACKWARD_PASS}")
     agreed = [any_needs_grad, *(linear.recv_splits or [0] * comm.world_size)]
-    return linear.apply(comm, t), torch.tensor(agreed, device="cpu")
+    return [linear.apply(comm, t), torch.tensor(agreed, device="cpu")]
 
 
-def _fake_forward(name: str, t: Tensor, _anchor: Any, _mode: bool, _needs: bool, *fields: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(name: str, t: Tensor, _anchor: Any, _mode: bool, _needs: bool, *fields: Any) -> list[Tensor]:
     comm, arguments = custom_ops.communicator(name), Linear(*fields)._asdict()
     agreed = torch.empty(1 + comm.world_size, dtype=torch.int64, device="cpu")
-    return custom_ops.result_of(comm=comm, t=t, **arguments), agreed
+    return [custom_ops.result_of(comm=comm, t=t, **arguments), agreed]
 
 
 def _run_backward(name: str, grad: Tensor, agreed: Tensor, shape: Sequence[int], *fields: Any) -> Tensor:
@@ -81,13 +84,17 @@ def _run_backward(name: str, grad: Tensor, agreed: Tensor, shape: Sequence[int],
     return linear.adjoint(custom_ops.communicator(name), grad, shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.comm, ctx.shape, ctx.fields = inputs[0], inputs[1].shape, inputs[5:]
     ctx.save_for_backward(output[1])
 
 
+def _gradients(ctx: Any, grads: list[Tensor]) -> Any:
+    return _gradients_once(ctx, grads[0])
+
+
 @torch.autograd.function.once_differentiable
-def _gradients(ctx: Any, grad: Tensor, _agreed: Tensor | None) -> tuple[Tensor | None, ...]:
+def _gradients_once(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     result = _backward(ctx.comm, grad, *ctx.saved_tensors, ctx.shape, *ctx.fields)
     return None, result if ctx.needs_input_grad[1] else None, *[None] * (3 + len(ctx.fields))
 
@@ -99,7 +106,7 @@ def _run_refuse(condition: Tensor, message: str) -> None:
 
 _forward = dynamo.ordered_op(
     "differentiable",
-    f"(str comm, Tensor t, Tensor? anchor, bool grad_mode, bool requires_grad, {_LINEAR}) -> (Tensor, Tensor)",
+    f"(str comm, Tensor t, Tensor? anchor, bool grad_mode, bool requires_grad, {_LINEAR}) -> Tensor[]",
     _run_forward,
     _fake_forward,
 )

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlayer import compat
+from commlayer import agreement, compat
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
+from commlayer.errors import MismatchError
 from commlayer.optim import rows
 
 
@@ -25,7 +26,7 @@ class GradScaler(compat.GradScaler):
         # The first argument of torch.cuda.amp's scaler is init_scale.
         if not isinstance(device, str | torch.device | None):
             device, args = None, (device, *args)
-        self._comm = comm or current()
+        self._comm, self._calls = comm or current(), 0
         super().__init__(torch.device(device or self._comm.device).type, *args, **kwargs)
 
     def _unscale(self, parameters: list[Tensor], factor: Tensor, overflow: Tensor) -> Tensor:
@@ -34,4 +35,14 @@ class GradScaler(compat.GradScaler):
         overflow = super()._unscale([p for p in parameters if p not in ours], factor, overflow)
         for gradient in ours.values():
             rows.rescale(gradient, factor, overflow)
-        return self._comm.all_reduce(overflow, "max")
+        self._calls += 1
+        scale = self._scale_on_device()
+        maxima = self._comm.all_reduce(torch.stack([overflow, scale, -scale]), "max")
+        if maxima.is_cpu or agreement.is_due(self._calls):  # On a GPU, reading the scales makes the host wait.
+            _, largest, least = maxima.abs().tolist()
+            if largest > least:
+                raise MismatchError(
+                    f"GradScaler: the ranks' scales differ, from {least:g} to {largest:g}, so their average gradient "
+                    "is wrong. Load the scaler's state, and call update(), on every rank."
+                )
+        return maxima[0]

@@ -16,13 +16,14 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from commlayer.errors import SECRET_CURE
 from commlayer.watch.flight_recorder import Snapshot
 from commlayer.watch.reports import Absence
 from commlayer.watch.stacks import Stack
 
 ANSWER_SECONDS = 1.5
 _AT_ONCE = 256
-_LONGEST_ANSWER = 1 << 20
+_LONGEST_QUESTION, _LONGEST_ANSWER = 1 << 16, 1 << 20
 
 _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -42,21 +43,34 @@ class Directory(NamedTuple):
     listener: socket.socket
     #: Each rank's numeric address and port. The address is empty where none is known.
     addresses: Sequence[tuple[str, int]]
-    #: A secret that only the job's ranks know. A question without it gets no answer.
+    #: The job's name in its store. A question without it gets no answer.
     token: str
+    #: The key that follows from the job's secret. A rank shows its stack only to those that have it.
+    key: bytes
 
 
 class Peers:
     def __init__(
         self, directory: Directory, rank: int, state_of: Callable[[str], Snapshot], own_stack: Callable[[], Stack]
     ) -> None:
-        self._directory, self._state_of, self._own_stack = directory, state_of, own_stack
+        self._directory, self._rank, self._state_of, self._own_stack = directory, rank, state_of, own_stack
         #: Hosts that have answered. A refusal from any other host may come from a firewall, not from a dead process.
         self._reachable = {directory.addresses[rank][0]}
         _listeners.add(directory.listener)
 
-    async def serve(self) -> asyncio.Server:
-        return await asyncio.start_server(self._answer, sock=self._directory.listener, backlog=socket.SOMAXCONN)
+    async def serve(self) -> None:
+        """Answer until cancelled. asyncio's own server logs thousands of errors a second once descriptors run out."""
+        loop, answers = asyncio.get_running_loop(), set()
+        with self._directory.listener as listener:
+            listener.setblocking(False)
+            while True:
+                try:
+                    connection, _ = await loop.sock_accept(listener)
+                except OSError:
+                    await asyncio.sleep(ANSWER_SECONDS)
+                else:
+                    answers.add(answer := asyncio.create_task(self._answer(connection)))
+                    answer.add_done_callback(answers.discard)
 
     async def probe_hosts(self, ranks: Iterable[int]) -> None:
         """Contact one of these ranks on each other host, to learn which hosts are reachable."""
@@ -65,23 +79,27 @@ class Peers:
 
     async def ask(self, ranks: Sequence[int], name: str) -> dict[int, Snapshot | Absence]:
         """Return each rank's state on the communicator of that name."""
-        return await self._ask_all(ranks, f"state {name}")
+        return await self._ask_all(dict.fromkeys(ranks, f"state {name}"))
 
     async def stacks(self, ranks: Sequence[int]) -> dict[int, Stack]:
         """Return the Python stacks of those of the ranks that answer."""
-        answers = await self._ask_all(ranks, "stack")
+        answers = await self._ask_all({rank: f"stack {self._proof(rank)}" for rank in ranks})
         return {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
 
-    async def _ask_all(self, ranks: Sequence[int], question: str) -> dict[int, Any]:
+    def _proof(self, rank: int) -> str:
+        """Prove the key to one rank. A stranger that poses as that rank cannot use the proof on another."""
+        return hmac.digest(self._directory.key, f"stack of rank {rank}".encode(), "sha256").hex()
+
+    async def _ask_all(self, questions: dict[int, str]) -> dict[int, Any]:
         slots = asyncio.Semaphore(_AT_ONCE)
 
         async def ask_one(rank: int) -> object:
             async with slots:
                 with contextlib.suppress(asyncio.TimeoutError):
-                    return await asyncio.wait_for(self._ask(rank, question), ANSWER_SECONDS)
+                    return await asyncio.wait_for(self._ask(rank, questions[rank]), ANSWER_SECONDS)
                 return Absence.SILENT
 
-        return dict(zip(ranks, await asyncio.gather(*map(ask_one, ranks)), strict=True))
+        return dict(zip(questions, await asyncio.gather(*map(ask_one, questions)), strict=True))
 
     async def _ask(self, rank: int, question: str) -> object:
         host, port = self._directory.addresses[rank]
@@ -99,12 +117,19 @@ class Peers:
         self._reachable.add(host)
         return answer
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # Python 3.11 logs a handler that ends cancelled.
-        ignored = (OSError, ValueError, asyncio.TimeoutError, asyncio.CancelledError)
-        with contextlib.closing(writer), contextlib.suppress(*ignored):
-            token, _, question = (await asyncio.wait_for(reader.readline(), ANSWER_SECONDS)).partition(b" ")
+    async def _answer(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
+            loop, line = asyncio.get_running_loop(), b""
+            while not line.endswith(b"\n") and len(line) < _LONGEST_QUESTION:
+                line += await asyncio.wait_for(loop.sock_recv(connection, _LONGEST_QUESTION), ANSWER_SECONDS) or b"\n"
+            token, _, question = line.partition(b" ")
             if hmac.compare_digest(token, self._directory.token.encode()):
-                subject, _, name = question.decode().rstrip("\n").partition(" ")
-                answer = self._own_stack() if subject == "stack" else self._state_of(name)
-                writer.write(json.dumps(answer).encode() + b"\n")
+                subject, _, argument = question.rstrip(b"\n").partition(b" ")
+                answer: object
+                if subject != b"stack":
+                    answer = self._state_of(argument.decode())
+                elif hmac.compare_digest(argument, self._proof(self._rank).encode()):
+                    answer = self._own_stack()
+                else:
+                    answer = Stack(process="withheld", frames=f"  Its secret differs from this rank's. {SECRET_CURE}")
+                await loop.sock_sendall(connection, json.dumps(answer).encode() + b"\n")

@@ -105,7 +105,7 @@ class Watchdog:
             self._loop.run_until_complete(self._watch_loop())
 
     async def _watch_loop(self) -> None:
-        server = await self._peers.serve()
+        server = asyncio.create_task(self._peers.serve())
         stalls: dict[tuple[Monitor, object], _Stall] = {}
         while not self._stopped:
             before = time.monotonic()
@@ -114,7 +114,7 @@ class Watchdog:
             # Time in which this process was itself stopped, as when a scheduler suspends the job, does not count.
             passed = min(time.monotonic() - before, 5 * _TICK_SECONDS)
             stalls = self._advance_timers(stalls, passed)
-        server.close()
+        server.cancel()
         unfinished = asyncio.all_tasks() - {asyncio.current_task()}
         for task in unfinished:
             task.cancel()

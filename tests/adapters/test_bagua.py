@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import commlayer
+from commlayer.testing import RankPool
 from tests.support.backends import pool
 from tests.support.programs import COMMLAYER, launcher, run, succeeds
 
@@ -61,7 +62,8 @@ def test_without_a_gpu_it_says_so(script):
         ({"device": "cpu"}, "does not run with device"),
         ({"bagua": {"algorithm": "bytegard"}}, "did you mean 'bytegrad'"),
         ({"bagua": {"algorithm": "qadam"}}, "algorithm=, with optimizers="),
-        ({"bagua": {"communication_interval": 2}}, "'gradient_allreduce' takes only hierarchical, average"),
+        ({"algorithm": "half", "bagua": {"algorithm": "bytegrad"}}, "'half' .*, but bagua.algorithm is 'bytegrad'"),
+        ({"communication_interval": 2, "bagua": {"communication_interval": 3}}, "the same setting, so remove one"),
     ],
 )
 def test_settings_that_do_not_fit(settings, message):
@@ -164,3 +166,35 @@ def averages_gradients_that_lie_side_by_side(comm):
 
 def test_neighbours_in_memory_are_not_taken_for_one_buffer():
     assert pool(2, "bagua").run(averages_gradients_that_lie_side_by_side) == [(True, [1.5])] * 2
+
+
+def decentralized_as(comm, argument):
+    model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm=argument)
+    own = commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm=argument, find_unused_parameters=True)
+    engine = model.bagua_algorithm
+    return engine.hierarchical, engine.peer_selection_mode, engine.communication_interval, type(own.algorithm).__name__
+
+
+@pytest.mark.parametrize(
+    ("argument", "settings"),
+    [
+        ("decentralized", {"communication_interval": 3}),
+        (None, {"algorithm": "decentralized", "bagua": {"communication_interval": 3}}),
+        (None, {"communication_interval": 3, "bagua": {"algorithm": "decentralized"}}),
+    ],
+)
+def test_a_name_has_one_meaning_wherever_it_comes_from(argument, settings):
+    with RankPool(2, backend="bagua", device="cuda", **settings) as ranks:
+        assert ranks.run(decentralized_as, argument) == [(False, "all", 3, "Decentralized")] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "argument", "message"),
+    [
+        ({"algorithm": "bytegrad"}, "half", "algorithm is 'half', but the setting bagua.algorithm is 'bytegrad'"),
+        ({"communication_interval": 2}, None, "'gradient_allreduce' takes only hierarchical, average"),
+    ],
+)
+def test_settings_that_do_not_fit_the_wrapper(options, argument, message):
+    with commlayer.init("bagua", bagua=options), pytest.raises(commlayer.ConfigError, match=message):
+        commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm=argument)

@@ -413,3 +413,24 @@ def test_torchs_own_suite_passes_but_for_the_backends_name(backend, tmp_path):
         failures = {name: outcome for name, outcome in outcomes.items() if outcome not in ("passed", "skipped")}
         assert list(failures) == ["test_get_backend"], "\n".join(failures.values())
         assert list(outcomes.values()).count("passed") >= 82
+
+
+def on_columns(comm):
+    calls = [
+        dist.all_reduce,
+        lambda t: dist.broadcast(t, 1, async_op=True).wait(),
+        lambda t: dist.reduce(t, comm.world_size - 1),
+        lambda t: dist.scatter(t, [t, t] if comm.rank == 0 else None),
+        lambda t: dist.reduce_scatter(t, [t.clone(), t.clone()]),
+    ]
+    for call in calls:
+        matrix = torch.arange(8.0).view(4, 2) + 10 * comm.rank
+        columns = [column.clone() for column in matrix.unbind(1)]
+        call(matrix[:, 0])
+        call(columns[0])
+        assert torch.equal(matrix, torch.stack(columns, 1))
+    return dist.get_backend()
+
+
+def test_torchs_own_gloo_is_right_on_a_strided_view():
+    assert pool(2, "gloo").run(on_columns) == ["gloo"] * 2

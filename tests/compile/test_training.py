@@ -193,3 +193,17 @@ def compiles_a_whole_step(comm):
 
 def test_a_compiled_function_may_hold_the_backward_pass_and_the_update():
     pool(2, "shm").run(compiles_a_whole_step)
+
+
+def with_rows_that_differ(comm, name):
+    def loss(x):
+        rows = functional.all_gather(x, uneven=True) if name == "all_gather" else functional.all_to_all(x)
+        return rows.square().sum()
+
+    x = values(comm, 5 + comm.rank, 4).requires_grad_()
+    torch.testing.assert_close(outcome(compiled(loss, "inductor"), x), outcome(loss, x))
+
+
+@pytest.mark.parametrize("name", ["all_gather", "all_to_all"])
+def test_the_default_compiler_takes_a_data_dependent_row_count(name):
+    pool(2, "gloo").run(with_rows_that_differ, name, deadline=COMPILE_SECONDS)

@@ -42,6 +42,8 @@ def test_defaults():
         "communication_interval": None,
         "powersgd_rank": 4,
         "powersgd_start": 10,
+        "compare_replicas": True,
+        "secret": None,
     }
 
 
@@ -209,3 +211,50 @@ def test_a_setting_outside_our_table_is_never_dropped_silently(tmp_path, text, m
     with pytest.warns(UserWarning, match=message):
         settings = load(config="a.yaml")
     assert (settings["backend"], settings["timeout"]) == ("mpi", 600)
+
+
+LONG_KEYS = {
+    "dotted": "a." * 20_000 + "a = 1",
+    "quoted": '"=,#" . ' * 20_000 + "a = 1",
+    "a table": "[" + "a." * 20_000 + "a]",
+    "behind a long text": 'x = {a = """\n""", ' + "a." * 20_000 + "a = 1}",
+}
+
+
+@pytest.mark.parametrize("name", ["commlayer.toml", "pyproject.toml"])
+@pytest.mark.parametrize("kind", LONG_KEYS)
+def test_a_key_with_many_dots_is_refused(tmp_path, name, kind):
+    (tmp_path / name).write_text(f"[tool.commlayer]\n{LONG_KEYS[kind]}\n")
+    with pytest.raises(ConfigError, match="more than 32 dots"):
+        load()
+
+
+def test_dots_in_values_and_comments_do_not_count(tmp_path):
+    dots = "." * 99
+    text = f'# {dots}\na = \'{dots}\'\nb = """\n{dots}"""\nc = {[0.5] * 99}\n[tool.commlayer]\ntimeout = 1.5\n'
+    (tmp_path / "pyproject.toml").write_text(text)
+    assert load()["timeout"] == 1.5
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("s.toml", "LONG = 1"),
+        ("s.toml", "[LONG]\n[LONG]"),
+        ("s.json", '{"LONG": 1, "LONG": 2}'),
+        ("s.yaml", "a: *LONG"),
+    ],
+)
+def test_an_error_quotes_little_of_a_file(tmp_path, name, text):
+    (tmp_path / name).write_text(text.replace("LONG", "x" * 300_000))
+    with pytest.raises(ConfigError, match=name) as error:
+        load(config=name)
+    assert len(str(error.value)) < 1600
+
+
+def test_an_adapters_setting_with_a_training_settings_key_is_that_setting():
+    assert load(bagua={"algorithm": "bytegrad"}, algorithm="bytegrad").training("bagua") == {"algorithm": "bytegrad"}
+    assert load(bagua={"communication_interval": 3}).training("bagua") == {"communication_interval": 3}
+    assert load(bagua={"algorithm": "bytegrad"}).training("gloo") == {}
+    with pytest.raises(ConfigError, match=r"algorithm is 'half' \(argument\), but bagua.algorithm is 'bytegrad'"):
+        load(bagua={"algorithm": "bytegrad"}, algorithm="half").training("bagua")

@@ -58,3 +58,31 @@ def test_lightnings_own_launcher_after_init_stops_with_the_cure(framework, tmp_p
     assert done.returncode == 1
     assert "would train apart. Start the script with: commlayer run -n 2" in done.stderr
     assert not list(tmp_path.glob("*.pt"))
+
+
+SAMPLES = """
+    from torch.utils.data import DataLoader
+    comm, seen = commlayer.init(), []
+    loader = DataLoader(range(32), 2, sampler=getattr(commlayer.data, sys.argv[1])(range(32)))
+
+    import accelerate, ignite.distributed, lightning, pytest
+    (fabric := lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")).launch()
+    ignites = ignite.distributed.auto_dataloader(range(32), batch_size=4, sampler=loader.sampler)
+    for divided in (fabric.setup_dataloaders(loader), ignites):
+        assert sorted(comm.all_gather(torch.cat(list(divided))).tolist()) == list(range(32))
+    assert (accelerator := accelerate.Accelerator()).num_processes == 2
+    with pytest.raises(commlayer.UnsupportedError, match="Leave this loader out of prepare"):
+        accelerator.prepare(loader)
+"""
+
+
+@pytest.mark.usefixtures("train")
+@pytest.mark.parametrize("sampler", ["TrainSampler", "EvalSampler"])
+def test_no_framework_divides_a_sampler_again(script, sampler):
+    succeeds(*launcher("commlayer"), script(SAMPLES), sampler, env=OFFLINE)
+
+
+def test_lightning_takes_the_launchers_ranks_within_a_slurm_job(train):
+    slurm = dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0") | {"SLURM_NTASKS": "1"}
+    result = train("fabric", *launcher("commlayer"), "--redirect", "--backend", "mpi", **slurm)
+    assert_as_on_gloo(train, "fabric", result)

@@ -35,7 +35,7 @@ MISSING = {
     "state = hvd.elastic.TorchState(model)": "has no elastic",
     "hvd.start_timeline(path)": "has no start_timeline",
     "hvd.mpi_ops.poll(handle)": "has no mpi_ops",
-    "from commlayer.horovod import mpi_enabled": "has no mpi_enabled",
+    "from commlayer.horovod import stop_timeline": "has no stop_timeline",
     "from horovod.torch.elastic import run": "still needs Horovod",
     "from horovod import run, torch": "still needs Horovod",
     "import horovod.spark": "still needs Horovod",

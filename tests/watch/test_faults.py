@@ -217,3 +217,18 @@ def test_rank_0_may_work_on_for_longer_than_the_timeout(job):
     with job("none") as process:
         end = ending(process)
     assert (end.status, end.errors(), end.stderr) == (0, [], "")
+
+
+@pytest.mark.parametrize("name", ["gloo", "mpi"])
+def test_a_rank_without_descriptors_says_so_briefly(script, name):
+    program = script("""
+        import resource
+        comm = commlayer.init(timeout=8)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (60, 60))
+        for _ in range(100):
+            comm.split(0).barrier()
+    """)
+    with started(*launcher("run"), "--backend", name, program) as job:
+        errors = finished(job).stderr
+    assert "Too many open files" in errors
+    assert len(errors.splitlines()) < 300

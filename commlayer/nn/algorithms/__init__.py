@@ -5,12 +5,13 @@ from __future__ import annotations
 from torch.nn.parallel import DistributedDataParallel
 
 from commlayer.core.communicator import Communicator
-from commlayer.nn.algorithms.base import Algorithm
+from commlayer.errors import UnsupportedError
+from commlayer.nn.algorithms.base import Algorithm, Compressing
 from commlayer.nn.algorithms.powersgd import PowerSGD
 from commlayer.nn.algorithms.quantised import ByteGrad, Half
 from commlayer.nn.algorithms.weights import Decentralized, LocalSGD, start_interval
 
-__all__ = ["ALGORITHMS", "Algorithm", "PowerSGD", "attach", "start_interval"]
+__all__ = ["ALGORITHMS", "Algorithm", "PowerSGD", "attach", "keeps_replicas_equal", "start_interval"]
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "half": Half,
@@ -21,8 +22,17 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 
 
+def keeps_replicas_equal(name: str) -> bool:
+    return name not in ALGORITHMS or issubclass(ALGORITHMS[name], Compressing)
+
+
 def attach(name: str, ddp: DistributedDataParallel, comm: Communicator) -> Algorithm:
     """Register an algorithm's hook on ``ddp``. This is collective. A head's shard is in no bucket, so it is skipped."""
+    if ddp.skip_all_reduce_unused_params and ALGORITHMS[name].counts_steps:
+        raise UnsupportedError(
+            f"DistributedDataParallel: {name} needs every bucket in every step. Leave out "
+            "skip_all_reduce_unused_params."
+        )
     algorithm = ALGORITHMS[name](ddp.module, comm)
     ddp.register_comm_hook(None, algorithm.hook())
     return algorithm

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,9 @@ _duplicates: weakref.WeakKeyDictionary[Communicator, list[Communicator]] = weakr
 
 
 class Algorithm(ABC):
+    #: Whether the algorithm counts its steps by DDP's last bucket, and so must get every bucket in every step.
+    counts_steps: ClassVar[bool] = True
+
     def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
         # Use a duplicate communicator. DDP hands over a bucket as soon as this rank has it, so the algorithm's calls
         # and the program's interleave differently on each rank.

@@ -28,6 +28,7 @@ _SEGMENT_ELEMENTS = 2**21
 
 class _Quantised(Compressing):
     dtype: ClassVar[torch.dtype]
+    counts_steps = False
 
     @staticmethod
     @abstractmethod

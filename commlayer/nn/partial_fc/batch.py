@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from commlayer.core import collectives, streams
+from commlayer.core import collectives, pickles, streams
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError
 
@@ -18,9 +18,12 @@ _WORD_BYTES = 8
 #: In the record of a graph's refused labels, this marks a sample that has had none.
 _NO_LABEL = -(2**63)
 
+NOTE_WORDS = 8
+_NO_NOTE = [0] * NOTE_WORDS
 Integers = NDArray[np.int64]
 
 
+@pickles.plain
 class Outline(NamedTuple):
     """The properties that all ranks' heads must share."""
 
@@ -62,6 +65,8 @@ class GlobalBatch(NamedTuple):
     indices: Tensor | None = None
     #: In a CUDA graph, whether each sample counts.
     counts: Tensor | None = None
+    #: Each rank's note, if they have sent one.
+    notes: NDArray[np.float64] | None = None
 
     def own_share(self, gradient: Tensor) -> Tensor:
         """Sum the ranks' gradients of `embeddings`, and return this rank's rows, times the number of ranks."""
@@ -112,17 +117,28 @@ class Exchange:
         return bool(self._captured)
 
     def join(
-        self, embeddings: Tensor, labels: Tensor, outline: Outline, ignore_index: int, *, can_mask: bool = True
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        outline: Outline,
+        ignore_index: int,
+        *,
+        can_mask: bool = True,
+        note: list[float] | None = None,
     ) -> GlobalBatch:
-        """Gather the global batch. ``can_mask`` says whether a CUDA graph may keep ignored samples in it, as zeros."""
+        """Gather the global batch. ``can_mask`` says whether a CUDA graph may keep ignored samples in it, as zeros.
+
+        ``note`` has `NOTE_WORDS` numbers that travel in the header. All ranks pass one, or none does.
+        """
         needs_grad = embeddings.requires_grad and torch.is_grad_enabled()
         header, embeddings = [len(embeddings), needs_grad, zlib.crc32(repr(outline).encode())], embeddings.detach()
         if streams.is_capturing():
             return self._join_in_a_graph(header, embeddings, labels, outline, ignore_index, can_mask)
         self.check_replays(outline.num_classes, ignore_index)
         own = labels.to("cpu", torch.int64).numpy()
+        words = header + (_NO_NOTE if note is None else np.array(note).view(np.int64).tolist())
         while True:
-            integers, floats = self._all_gather(header, own, embeddings)
+            integers, floats = self._all_gather(words, own, embeddings)
             sizes, wishes, checksums = integers[:, : len(header)].T.tolist()
             if len(set(checksums)) > 1:
                 Outline.require_alike(self._comm.all_gather_object(outline))
@@ -130,7 +146,7 @@ class Exchange:
                 break
             self._capacity = max(sizes)
 
-        everyone = np.concatenate([row[len(header) :][:size] for row, size in zip(integers, sizes, strict=True)])
+        everyone = np.concatenate([row[len(words) :][:size] for row, size in zip(integers, sizes, strict=True)])
         is_ignored = everyone == ignore_index
         is_wrong = ~is_ignored & ((everyone < 0) | (everyone >= outline.num_classes))
         _check_labels(everyone, is_wrong, sizes, outline.num_classes, ignore_index)
@@ -146,7 +162,10 @@ class Exchange:
         if is_ignored.any():
             everyone, indices = everyone[~is_ignored], _on(joined.device, np.flatnonzero(~is_ignored))
             joined = joined.index_select(0, indices)
-        return GlobalBatch(joined, _on(joined.device, everyone), any(wishes), sizes, self._comm, everyone, indices)
+        notes = None if note is None else integers[:, len(header) : len(words)].copy().view(np.float64)
+        return GlobalBatch(
+            joined, _on(joined.device, everyone), any(wishes), sizes, self._comm, everyone, indices, notes=notes
+        )
 
     def check_replays(self, num_classes: int, ignore_index: int) -> None:
         """Raise for a label that a replay of a CUDA graph has refused. All ranks' replays saw the same labels."""

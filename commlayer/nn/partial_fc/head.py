@@ -20,6 +20,7 @@ from commlayer.nn import torch_hooks
 from commlayer.nn.margins import AdaptiveMargin, ArcFace, Margin, described
 from commlayer.nn.partial_fc import centres, checkpoint
 from commlayer.nn.partial_fc.batch import Exchange, GlobalBatch, Outline
+from commlayer.nn.partial_fc.distinct import ShardCheck
 from commlayer.nn.partial_fc.loss import Step, margin_softmax
 from commlayer.nn.shard_tensor import ShardTensor
 from commlayer.shards import Sharded
@@ -109,7 +110,7 @@ class PartialFC(Sharded):
         self.sparse = sparse
         self.ignore_index = self._check.integer(ignore_index, "ignore_index")
         self.max_logits_bytes = max_logits_bytes
-        self._exchange = Exchange(self.comm)
+        self._exchange, self._shard_check = Exchange(self.comm), ShardCheck()
         self._shard_sizes = even_splits(num_classes, self.comm.world_size)
         start = sum(self._shard_sizes[: self.comm.rank])
         #: The classes whose centres are this rank's `weight`.
@@ -155,7 +156,10 @@ class PartialFC(Sharded):
             f"interclass_threshold = {threshold}, reduction = {reduction}"
         )
         labels = self._checked_labels(labels, len(embeddings))
-        batch = self._exchange.join(embeddings, labels, outline, self.ignore_index, can_mask=not adapts)
+        note = self._shard_check.note(self)
+        batch = self._exchange.join(embeddings, labels, outline, self.ignore_index, can_mask=not adapts, note=note)
+        if batch.notes is not None:
+            self._shard_check.compare(self, batch.notes)
         # A placeholder such as torch.empty(0, d) must join the backward collective too.
         if batch.needs_grad and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()
@@ -163,6 +167,8 @@ class PartialFC(Sharded):
         budget = math.inf if self.max_logits_bytes is None else self.max_logits_bytes
         step = Step(batch, selection, self.margin, self.sparse, budget, *options)
         loss, accuracy = margin_softmax(embeddings, self.weight, step)
+        if reduction != "none":
+            self._shard_check.watch_factor(self, loss)
         if self._exchange.was_captured:  # Replays write to this tensor, so it must stay.
             with torch.inference_mode():
                 self.accuracy.copy_(accuracy)
@@ -209,6 +215,7 @@ class PartialFC(Sharded):
         state.
         """
         checkpoint.load(self._shard(), folder, optimizer, extend=extend)
+        self._shard_check.start_from(self)
         if optimizer is not None:
             torch_hooks.mark_state_dicts(optimizer)
 
@@ -224,6 +231,7 @@ class PartialFC(Sharded):
             raise ValueError(f"{self._where}: the full weight has shape {list(weight.shape)}, but needs {expected}.")
         rows = weight[self.class_range.start * self.sub_centers : self.class_range.stop * self.sub_centers]
         self.weight.copy_(torch.as_tensor(rows, dtype=self.weight.dtype, device=self.weight.device))
+        self._shard_check.start_from(self)
 
     @property
     def _where(self) -> str:
@@ -318,6 +326,7 @@ class PartialFC(Sharded):
         if isinstance(weight := state_dict.get(f"{prefix}weight"), ShardTensor):
             state_dict[f"{prefix}weight"] = weight.as_subclass(Tensor)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self._shard_check.start_from(self)
 
 
 def _holds_integers(t: Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
+from commlayer import compat
 from commlayer.nn.margins import AdaptiveMargin, Margin, closed_form
 from commlayer.nn.partial_fc.batch import GlobalBatch
 from commlayer.nn.partial_fc.centres import Selection, lengths_of, rows_of
@@ -91,7 +92,7 @@ class Targets:
         if isinstance(margin, AdaptiveMargin):
             if margin.needs_all_cosines:
                 batch.comm.all_reduce(self._seen)
-            if margin.training:
+            if margin.training and not compat.is_in_backward():  # Activation checkpointing repeats the call there.
                 margin.update(self._seen, norms)
         # Differentiate detached aliases of the parameters, so that their hooks run only once, on the whole gradient.
         stand_ins = {name: p.detach().requires_grad_() for name, p in (learned or {}).items()}

@@ -21,6 +21,7 @@ _PROVIDED = re.compile(
     r"|(allgather|alltoall|reducescatter)(_async)?|synchronize|poll|barrier|broadcast_(parameters|optimizer_state)"
     r"|(broadcast|allgather)_object|DistributedOptimizer|Compression|SyncBatchNorm|Average|Sum|Min|Max|Product"
     r"|(mpi|gloo|nccl|ddl|ccl|cuda|rocm)_built|sparse_allreduce_async|HorovodInternalError"
+    r"|(mpi|gloo)_enabled|mpi_threads_supported"
 )
 _CURES = {
     "Adasum": "Use op=hvd.Average, and scale the learning rate by the number of ranks.",

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from commlayer.core import pickles
+
 WEIGHT = "weight"
 
 
+@pickles.plain
 @dataclass(frozen=True)
 class Part:
     """One file, which holds the classes from ``start`` up to ``stop``."""
@@ -18,6 +21,7 @@ class Part:
     crc32: str | None = None
 
 
+@pickles.plain
 @dataclass(frozen=True)
 class MarginState:
     """The file that holds the margin's state dict. ``kind`` is the margin's class name."""
@@ -27,6 +31,7 @@ class MarginState:
     crc32: str
 
 
+@pickles.plain
 @dataclass(frozen=True)
 class Scalar:
     """Optimizer state that is one number. ``dtype`` is None unless it is a tensor."""
@@ -35,6 +40,7 @@ class Scalar:
     dtype: str | None
 
 
+@pickles.plain
 @dataclass(frozen=True)
 class OptimizerState:
     #: The name of the ``torch.optim`` base class, or else of the optimizer's own class. None if there is no state yet.
@@ -44,6 +50,7 @@ class OptimizerState:
     scalars: dict[str, Scalar] = field(default_factory=dict)
 
 
+@pickles.plain
 @dataclass(frozen=True)
 class Contents:
     id: str

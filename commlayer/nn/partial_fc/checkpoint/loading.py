@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +18,14 @@ from commlayer.storage import folder as storage
 from commlayer.storage import rows
 from commlayer.storage.together import Together
 
-_Opener = Callable[[Path, Contents, Part, contextlib.ExitStack], dict[str, Any]]
-
 
 @torch.no_grad()
 def load(
     shard: Shard, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None, *, extend: bool
 ) -> None:
     path, together = shard.begin("load", folder, optimizer), Together(shard.comm, "PartialFC.load")
-    contents, open_part = together.on_first(lambda: _inspect(shard, path, optimizer, extend))
+    contents, is_native = together.on_first(lambda: _inspect(shard, path, optimizer, extend))
+    open_part = native.open_part if is_native else insightface.open_part
     classes = shard.head.class_range
     mine = shard.rows_of(classes.start, classes.stop)
     sources: dict[Part, dict[str, Any]] = {}
@@ -73,15 +71,15 @@ def load(
 
 def _inspect(
     shard: Shard, folder: Path, optimizer: torch.optim.Optimizer | None, extend: bool
-) -> tuple[Contents, _Opener]:
+) -> tuple[Contents, bool]:
+    """Return what the folder holds, and whether its layout is commlayer's own."""
     classes, size, sub_centers = shard.head.num_classes, shard.outline.embedding_size, shard.head.sub_centers
     storage.require_folder(folder)
-    open_part: _Opener
-    if not (folder / storage.MANIFEST).exists() and (layout := insightface.layout_in(folder)):
+    layout = None if (folder / storage.MANIFEST).exists() else insightface.layout_in(folder)
+    if layout:
         contents = insightface.inspect(folder, layout, classes, with_state=optimizer is not None, extend=extend)
-        open_part = insightface.open_part
     else:
-        contents, open_part = native.inspect(folder), native.open_part
+        contents = native.inspect(folder)
     can_extend = contents.num_classes < classes and contents.embedding_size == size
     if (contents.num_classes, contents.embedding_size) != (classes, size) and not (extend and can_extend):
         raise CheckpointError(
@@ -95,7 +93,7 @@ def _inspect(
     ):
         held = "no optimizer state" if contents.optimizer is None else f"the state of {contents.optimizer.kind}"
         raise CheckpointError(f"{folder} holds {held}. Load it without this {type(optimizer).__name__}.")
-    return contents, open_part
+    return contents, not layout
 
 
 def _new_state(shard: Shard, optimizer: torch.optim.Optimizer, saved: OptimizerState) -> dict[str, Any]:

@@ -1,0 +1,46 @@
+"""Makes a gradient that is being reduced wait for its result when the program first uses it.
+
+In Horovod, code that reads, clips or unscales a gradient between ``backward()`` and ``step()`` races with the
+reduction. Here it gets the reduced gradient, as under DDP.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from commlayer import dynamo
+
+
+class InFlight(Tensor):
+    """The class that a gradient has from `hold` until `land`. torch calls it for every use of the tensor."""
+
+    @classmethod
+    @dynamo.untraced
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _land_all([*args, *(kwargs or {}).values()])
+        return function(*args, **kwargs or {})
+
+
+def hold(grad: Tensor, finish: Callable[[], object]) -> None:
+    """Call ``finish`` before the next use of ``grad``. It stays the same object, so earlier references wait too."""
+    vars(grad)["_land"] = functools.partial(_land, grad, type(grad), finish)
+    grad.__class__ = InFlight
+
+
+def land(grad: Tensor) -> None:
+    if type(grad) is InFlight:
+        vars(grad).pop("_land")()
+
+
+def _land(grad: Tensor, kind: type[Tensor], finish: Callable[[], object]) -> None:
+    grad.__class__ = kind
+    finish()
+
+
+def _land_all(values: Any) -> None:
+    for value in values:
+        _land_all(value) if isinstance(value, list | tuple) else land(value)

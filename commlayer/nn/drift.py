@@ -1,0 +1,66 @@
+"""Raises when the replicas of a DistributedDataParallel have drifted apart, or are about to.
+
+A step is a backward pass that averages, and the comparison ends that pass. A forward pass would not do, since one rank
+may make some alone.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from commlayer import agreement, compat, dynamo
+from commlayer.errors import UnsupportedError
+
+
+class DriftCheck:
+    """``all_gather`` is None where the algorithm lets replicas differ. ``ignored`` names what is not replicated."""
+
+    def __init__(
+        self,
+        wrapper: torch.nn.Module,
+        module: torch.nn.Module,
+        ignored: Collection[str],
+        all_gather: Callable[[Tensor], Tensor] | None,
+        *,
+        all_are_used: bool,
+    ) -> None:
+        self.all_gather, self._module, self._ignored = all_gather, module, ignored
+        self._steps, self._is_expected = 0, False
+        replicated = self._replicated()
+        self._frozen = [(name, p) for name, p in replicated.items() if not p.requires_grad]
+        trained = [p for p in replicated.values() if p.requires_grad]
+        for p in trained[:1] if all_are_used else trained:
+            weakref.finalize(wrapper, p.register_post_accumulate_grad_hook(self._on_gradient).remove)
+
+    @dynamo.untraced
+    def expect_step(self) -> None:
+        """Call this before a forward pass whose backward pass would average."""
+        for name, p in self._frozen:
+            if p.requires_grad:
+                raise UnsupportedError(
+                    f"DistributedDataParallel: {name} was frozen when the model was wrapped, so its gradient would "
+                    "not be averaged. Wrap .module again after unfreezing."
+                )
+        self._is_expected = True
+
+    @dynamo.untraced
+    def _on_gradient(self, _parameter: Tensor) -> None:
+        if self._is_expected:
+            self._is_expected = False
+            if agreement.is_due(self._steps):
+                # The averaging ends in a callback that is queued later than this one, so queue ours from there.
+                compat.after_backward(lambda: compat.after_backward(self._compare))
+            self._steps += 1
+
+    @dynamo.untraced
+    def _compare(self) -> None:
+        if self.all_gather is not None:
+            agreement.require_equal("DistributedDataParallel", self._replicated(), self._steps - 1, self.all_gather)
+
+    def _replicated(self) -> dict[str, Tensor]:
+        ignored = {p for name, p in self._module.named_parameters(remove_duplicate=False) if name in self._ignored}
+        return {name: p for name, p in self._module.named_parameters() if p not in ignored}
