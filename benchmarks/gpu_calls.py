@@ -16,7 +16,7 @@ import torch.distributed as dist
 from rounds import measure
 
 import commlayer
-from commlayer.nn.algorithms.quantised import ByteGrad, Half
+from commlayer.nn.algorithms.quantised import Blocks, ByteGrad, Half
 
 OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "avg": dist.ReduceOp.AVG}
 
@@ -43,9 +43,15 @@ def on_nccl(comm, scale):
     yield "4 KiB reduce_scatter", scatter, lambda: comm.reduce_scatter(whole, out=share), 1
     bucket = torch.randn(int(25 * 2**18 * scale), device=comm.device)
     copy = torch.empty_like(bucket)
+    blocks = Blocks(Blocks.bounds_of([len(bucket)]), 8, bucket.device)
     for kind, target in ((ByteGrad, 3), (Half, None)):
         name = f"{bucket.nbytes / 2**20:.3g} MiB {kind.__name__}, coded twice"
-        yield name, lambda: copy.copy_(bucket), lambda kind=kind: kind.decode(kind.encode(bucket, 8), copy), target
+        yield (
+            name,
+            lambda: copy.copy_(bucket),
+            lambda kind=kind: kind.decode(kind.encode(bucket, blocks), copy, blocks),
+            target,
+        )
 
 
 def staged(comm, scale):

@@ -17,9 +17,9 @@ from commlayer.errors import MismatchError
 from commlayer.watch.reports import named
 
 _LONGEST_INTERVAL = 1024
-#: The elements that share a fingerprint. They stay in a core's cache while it is computed.
+#: The elements that share a fingerprint.
 CHUNK = 2**16
-_GPU_ROWS = 64
+_CPU_ROWS, _GPU_ROWS = 4, 64
 #: Each step starts its weights at another offset, so a difference that cancels once is unlikely to cancel again.
 _OFFSETS = 61
 #: Replicas may differ by this share of their size. float32's rounding stays far below it for thousands of steps.
@@ -35,23 +35,21 @@ def is_due(steps: int) -> bool:
 
 
 def blocks_of(t: Tensor) -> list[Tensor]:
-    """Cut a tensor into matrices whose rows have up to `CHUNK` elements. A CPU takes one row at a time."""
-    t = t.detach().reshape(-1)
-    t = torch.view_as_real(t.resolve_conj()).view(-1) if t.is_complex() else t
-    if len(t) <= CHUNK:
-        return [t[None]]
-    whole = len(t) - len(t) % CHUNK
-    return [*t[:whole].view(-1, CHUNK).split(1 if t.is_cpu else _GPU_ROWS), t[None, whole:]]
+    """Cut a tensor into matrices whose rows have up to `CHUNK` elements. A block may be copied to float32."""
+    t = torch.view_as_real(t.detach().resolve_conj()) if t.is_complex() else t.detach()
+    if t.numel() <= CHUNK:
+        return [t.reshape(1, t.numel())]
+    t, whole = t.reshape(-1), t.numel() - t.numel() % CHUNK
+    blocks = t[:whole].view(-1, CHUNK).split(_CPU_ROWS if t.is_cpu else _GPU_ROWS)
+    return [*blocks, t[None, whole:]] if whole < len(t) else list(blocks)
 
 
-def fingerprints(blocks: list[Tensor], offset: int = 0) -> Tensor:
-    """Return two rows: for each row of the blocks, its product with fixed random weights, and its norm."""
-    products, norms, device = [], [], blocks[0].device
-    for block in blocks:
-        values = block.float()
-        products.append((values * _weights(block.device)[offset : offset + block.shape[1]]).sum(1).to(device))
-        norms.append(torch.linalg.vector_norm(values, dim=1).to(device))
-    return torch.cat(products + norms).view(2, -1)
+def fingerprints(blocks: list[Tensor], offset: int) -> Tensor:
+    """Return each row's product with fixed random weights."""
+    device = blocks[0].device
+    with torch.autocast(device.type, enabled=False):
+        products = [block.float().mv(_weights(block.device)[offset : offset + block.shape[1]]) for block in blocks]
+    return torch.cat([each.to(device) for each in products])
 
 
 @functools.cache
@@ -68,11 +66,13 @@ def require_equal(
     pieces = [(name, block) for name, p in parameters.items() if _is_plain(p) for block in blocks_of(p)]
     if not pieces:
         return
-    everyone = all_gather(fingerprints([block for _, block in pieces], steps % _OFFSETS)[None]).cpu().numpy()
-    if (everyone == everyone[0]).all():
+    blocks = [block for _, block in pieces]
+    products = all_gather(mine := fingerprints(blocks, steps % _OFFSETS)[None]).cpu().numpy()
+    if (products == products[0]).all():
         return
+    norms = torch.cat([torch.linalg.vector_norm(block.float(), dim=1).to(mine.device) for block in blocks])
     rows = [(name, block) for name, block in pieces for _ in range(len(block))]
-    differs = _differ(everyone, [block for _, block in rows], steps)
+    differs = _differ(products, all_gather(norms[None])[0].cpu().numpy(), [block for _, block in rows], steps)
     if names := list(dict.fromkeys(rows[index][0] for index in np.flatnonzero(differs.any(0)))):
         ranks = np.flatnonzero(differs[:, [name == names[0] for name, _ in rows]].any(1)).tolist()
         raise MismatchError(
@@ -90,12 +90,11 @@ def _is_plain(p: Tensor) -> bool:
     return has_values and type(p.data) is Tensor and p.numel() > 0
 
 
-def _differ(everyone: np.ndarray, blocks: list[Tensor], steps: int) -> np.ndarray:
+def _differ(products: np.ndarray, norms: np.ndarray, blocks: list[Tensor], steps: int) -> np.ndarray:
     """Return for each rank and row whether it differs from rank 0's. Products differ by about the rows' distance."""
     walk = 16 * torch.finfo(torch.float32).eps * steps**0.5  # Rounding errors add up like a random walk.
     shares = np.array([max(_TOLERANCE, walk, 2 * torch.finfo(block.dtype).eps) for block in blocks])
-    is_finite = np.isfinite(everyone).all(1)
-    products, norms = np.where(is_finite[:, None], everyone, 0).transpose(1, 0, 2)
-    limits = shares * np.maximum(norms[0], _LEAST_SIZE * np.sqrt([block.shape[1] for block in blocks]))
+    limits = shares * np.maximum(norms, _LEAST_SIZE * np.sqrt([block.shape[1] for block in blocks]))
+    products = np.where(is_finite := np.isfinite(products), products, 0)
     result: np.ndarray = (abs(products - products[0]) > limits) | (is_finite != is_finite[0])
     return result

@@ -68,9 +68,16 @@ def _load_block(packed, index, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def encode(t, packed, count, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    offsets = _offsets(BLOCK)
-    _store_block(tl.load(t + offsets, offsets < count, 0).to(tl.float32), packed, tl.program_id(0), WIDTH, BLOCK)
+def _within(bounds, BLOCK: tl.constexpr):
+    """Return the offsets of this program's block in the bucket, and which of them belong to it."""
+    offsets = tl.load(bounds + tl.program_id(0)) + tl.arange(0, BLOCK)
+    return offsets, offsets < tl.load(bounds + tl.program_id(0) + 1)
+
+
+@triton.jit
+def encode(t, packed, bounds, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    offsets, mask = _within(bounds, BLOCK)
+    _store_block(tl.load(t + offsets, mask, 0).to(tl.float32), packed, tl.program_id(0), WIDTH, BLOCK)
 
 
 @triton.jit
@@ -85,7 +92,7 @@ def average(arrived, packed, RANKS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl
 
 
 @triton.jit
-def decode(t, packed, count, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    offsets = _offsets(BLOCK)
+def decode(t, packed, bounds, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    offsets, mask = _within(bounds, BLOCK)
     values = _load_block(packed, tl.program_id(0), WIDTH, BLOCK)
-    tl.store(t + offsets, values.to(t.dtype.element_ty), offsets < count)
+    tl.store(t + offsets, values.to(t.dtype.element_ty), mask)

@@ -15,7 +15,7 @@ from commlayer import kernels, optim
 from commlayer.backend import ReduceOp
 from commlayer.core.images import ordering
 from commlayer.core.operands import SIGNED
-from commlayer.nn.algorithms.quantised import ByteGrad, Half
+from commlayer.nn.algorithms.quantised import Blocks, ByteGrad, Half
 from commlayer.nn.partial_fc.centres import select
 from commlayer.nn.partial_fc.fused import FusedSoftmax
 from commlayer.nn.partial_fc.softmax import Options, Weights
@@ -48,9 +48,10 @@ def elementwise():
         image.encode(t := torch.empty(5, dtype=dtype), encoded := torch.empty(5, dtype=image.carrier))
         image.decode(encoded, t)
     for algorithm, dtype in ((ByteGrad, torch.float32), (Half, torch.bfloat16), (ByteGrad, torch.float16)):
-        packed = algorithm.encode(t := torch.empty(5000, dtype=dtype), 3)
+        t = torch.empty(5000, dtype=dtype)
+        packed = algorithm.encode(t, blocks := Blocks(Blocks.bounds_of([5000]), 3, t.device))
         algorithm.average(packed, torch.empty_like(packed))
-        algorithm.decode(packed, t)
+        algorithm.decode(packed, t, blocks)
 
 
 def head(stored, dtype, size, count, threshold=None, smooths=False):

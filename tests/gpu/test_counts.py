@@ -8,7 +8,7 @@ import torch
 from commlayer import nn
 from commlayer.core import context, staging
 from commlayer.core.settings import ALGORITHMS
-from commlayer.nn.algorithms.quantised import ByteGrad
+from commlayer.nn.algorithms.quantised import Blocks, ByteGrad
 from tests.gpu.jobs import gpu_pool, run_on_gpus
 from tests.support.programs import ROOT
 
@@ -104,7 +104,8 @@ def test_the_benchmark_runs(backend_name, nprocs, rows):
 
 def coding_a_bucket(comm):
     t = torch.ones(5000, device=comm.device)
-    return recorded(lambda: ByteGrad.decode(ByteGrad.encode(t, 2), t))
+    blocks = Blocks(Blocks.bounds_of([3000, 2000]), 2, t.device)
+    return recorded(lambda: ByteGrad.decode(ByteGrad.encode(t, blocks), t, blocks))
 
 
 def test_encoding_and_decoding_are_one_kernel_each(nccl):

@@ -12,7 +12,7 @@ from commlayer import kernels
 from commlayer.backend import ReduceOp
 from commlayer.core.images import ordering
 from commlayer.core.operands import SIGNED
-from commlayer.nn.algorithms.quantised import ByteGrad, Half
+from commlayer.nn.algorithms.quantised import Blocks, ByteGrad, Half
 from tests.support.programs import succeeds
 
 pytestmark = pytest.mark.gpu
@@ -39,11 +39,13 @@ def test_an_image_keeps_every_bit_and_the_order(dtype, op):
 
 def averaged(algorithm, inputs):
     """Run the algorithm's steps for each of several ranks in turn."""
-    packed = torch.stack([algorithm.encode(t, len(inputs)) for t in inputs])
+    count = len(inputs[0])
+    blocks = Blocks(Blocks.bounds_of([count - count // 4, count // 4]), len(inputs), inputs[0].device)
+    packed = torch.stack([algorithm.encode(t, blocks) for t in inputs])
     means = torch.empty_like(packed)
     for rank in range(len(inputs)):
         algorithm.average(packed[:, rank].contiguous(), means[rank])
-    algorithm.decode(means[:, -1].contiguous(), result := torch.empty_like(inputs[0]))
+    algorithm.decode(means[:, -1].contiguous(), result := torch.empty_like(inputs[0]), blocks)
     return result.cpu()
 
 

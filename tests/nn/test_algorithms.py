@@ -234,6 +234,23 @@ def test_each_block_has_a_scale_of_its_own(name):
     pool(2, "shm").run(small_gradients_beside_huge_ones, name)
 
 
+def neighbours_of_other_scales(comm, sizes):
+    module = torch.nn.Module()
+    module.weights = torch.nn.ParameterList(torch.zeros(size) for size in sizes)
+    wanted = [torch.linspace(1, 2, size) * 1e4 ** (index % 2) for index, size in enumerate(sizes)]
+    module.forward = lambda _: sum(p @ t.to(p) for p, t in zip(module.weights, wanted, strict=True))
+    model = wrapped(comm, module, "bytegrad")
+    for _ in range(2):  # DDP orders its bucket anew for the second step.
+        model.zero_grad()
+        model(None).backward()
+        torch.testing.assert_close([p.grad.cpu() for p in module.weights], wanted, atol=0, rtol=0.01)
+
+
+@pytest.mark.parametrize("sizes", [(1500, 3, 1024, 2049, 7), (300_000, 1025, 2**21 + 5, 1)], ids=str)
+def test_a_large_gradient_shares_no_block_with_its_neighbours(sizes):
+    pool(3, "shm").run(neighbours_of_other_scales, sizes)
+
+
 def nearly_equal_gradients(comm):
     model, value = wrapped(comm, torch.nn.Linear(2048, 1, bias=False), "bytegrad"), torch.tensor(7.97)
     model(x := torch.stack([value, value.nextafter(value + 1)] * 1024)).backward()

@@ -6,15 +6,19 @@ Each rank averages a share of the blocks in float32, and sends the result to all
 
 from __future__ import annotations
 
+import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from commlayer import kernels
+from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.kernels import BLOCK
 from commlayer.nn.algorithms.base import Compressing
@@ -23,12 +27,45 @@ _HEADER_BYTES = 8
 _TINY = torch.finfo(torch.float32).tiny
 #: The blocks that a CPU thread works on at a time, which stay in its cache.
 _CPU_TILE = 256
-_SEGMENT_ELEMENTS = 2**21
+_SEGMENT_BLOCKS = 2048
+
+
+class Blocks:
+    """Cuts a part of a bucket into blocks, with an equal share for each rank. A short block is padded with zeros."""
+
+    def __init__(self, bounds: np.ndarray, size: int, device: torch.device) -> None:
+        #: Block ``i`` holds the bucket's values from ``bounds[i]`` up to ``bounds[i + 1]``.
+        self.bounds = np.pad(bounds, (0, -(len(bounds) - 1) % size), "edge")
+        self.on_device = torch.from_numpy(self.bounds).to(device, non_blocking=True)
+        self.size, self.count = size, len(self.bounds) - 1
+        self._after_short = (np.flatnonzero(np.diff(self.bounds) < BLOCK) + 1).tolist()
+
+    @staticmethod
+    def bounds_of(sizes: Sequence[int]) -> np.ndarray:
+        """Give each large gradient blocks of its own, since a neighbour's larger values would round its own to 0.
+
+        That also keeps apart the queries, keys and values of a fused attention matrix whose width is a multiple of 32.
+        """
+        ends = list(itertools.accumulate(sizes))
+        large = [cut for end, size in zip(ends, sizes, strict=True) if size >= BLOCK for cut in (end - size, end)]
+        cuts = sorted({0, *large, ends[-1]})
+        return np.concatenate([*(np.arange(*pair, BLOCK) for pair in itertools.pairwise(cuts)), ends[-1:]])
+
+    def runs(self, t: Tensor, span: slice, tile: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pair the parts of the bucket ``t`` that a span of blocks holds with their places in a tile."""
+        start, stop, flat = span.start, span.start + len(tile), tile.view(-1)
+        inner = self._after_short[bisect_right(self._after_short, start) : bisect_left(self._after_short, stop)]
+        parts = [(t[self.bounds[a] : self.bounds[b]], a - start) for a, b in itertools.pairwise([start, *inner, stop])]
+        return [(part, flat[row * BLOCK :][: len(part)]) for part, row in parts]
 
 
 class _Quantised(Compressing):
     dtype: ClassVar[torch.dtype]
     counts_steps = False
+
+    def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
+        super().__init__(module, comm)
+        self._segments: dict[tuple[object, ...], list[Blocks]] = {}
 
     @staticmethod
     @abstractmethod
@@ -36,36 +73,43 @@ class _Quantised(Compressing):
         """Return ``step`` and ``lowest`` for blocks with these minima and maxima."""
 
     def on_dense(self, bucket: dist.GradBucket) -> Work[None]:
-        return self.start(self._average, bucket.buffer())
+        t, sizes = bucket.buffer(), [p.numel() for p in bucket.parameters()]
+        if (key := (t.device, *sizes)) not in self._segments:
+            bounds = Blocks.bounds_of(sizes)
+            step = len(bounds) if self.comm.context.group.all_on_gpus else _SEGMENT_BLOCKS
+            parts = [bounds[first : first + step + 1] for first in range(0, len(bounds) - 1, step)]
+            self._segments[key] = [Blocks(part, self.comm.world_size, t.device) for part in parts]
+        return self.start(self._average, t, self._segments[key])
 
-    def _average(self, t: Tensor) -> None:
+    def _average(self, t: Tensor, segments: list[Blocks]) -> None:
         """Take the segments through each stage in turn, so that a CPU encodes one while another is on the network."""
-        segments = [t] if self.comm.context.group.all_on_gpus else t.split(_SEGMENT_ELEMENTS)
-        for _ in zip(*map(self._stages, segments), strict=True):
+        for _ in zip(*(self._stages(t, blocks) for blocks in segments), strict=True):
             pass
 
-    def _stages(self, t: Tensor) -> Iterator[None]:
+    def _stages(self, t: Tensor, blocks: Blocks) -> Iterator[None]:
         size = self.comm.world_size
-        packed = self.encode(t, size)
+        packed = self.encode(t, blocks)
         self.count(packed.nbytes)
         wait = self.start_exchange(packed, [1] * size)
         yield
         self.average(wait(), packed)
         wait = self.start_exchange(packed, [1] * size)
         yield
-        self.decode(wait(), t)
+        self.decode(wait(), t, blocks)
 
     @classmethod
-    def encode(cls, t: Tensor, size: int) -> Tensor:
-        """Return the packed blocks of ``t``, padded with zeros to an equal share for each of ``size`` ranks."""
-        share, width = -(-len(t) // (size * BLOCK)), cls.dtype.itemsize
-        packed = t.new_empty(size, share, _HEADER_BYTES + BLOCK * width, dtype=torch.uint8)
-        if not kernels.launch("elementwise.encode", size * share * BLOCK, t, packed, len(t), width):
+    def encode(cls, t: Tensor, blocks: Blocks) -> Tensor:
+        """Return the packed blocks, with a row of them for each rank."""
+        width = cls.dtype.itemsize
+        packed = t.new_empty(blocks.size, blocks.count // blocks.size, _HEADER_BYTES + BLOCK * width, dtype=torch.uint8)
+        if not kernels.launch("elementwise.encode", blocks.count * BLOCK, t, packed, blocks.on_device, width):
             rows = packed.flatten(0, 1)
             for span, scratch in _tiles(rows):
-                values = t[span.start * BLOCK : span.stop * BLOCK]
-                if len(values) < scratch.numel():
-                    values = torch.nn.functional.pad(values, (0, scratch.numel() - len(values)))
+                runs = blocks.runs(t, span, scratch)
+                if len(values := runs[0][0]) < scratch.numel():
+                    values = scratch.zero_()
+                    for part, place in runs:
+                        place.copy_(part)
                 cls._pack(values.view_as(scratch), rows[span], scratch)
         return packed
 
@@ -84,15 +128,18 @@ class _Quantised(Compressing):
             packed[1:] = packed[0]
 
     @classmethod
-    def decode(cls, packed: Tensor, t: Tensor) -> None:
-        if not kernels.launch("elementwise.decode", len(t), t, packed, len(t), cls.dtype.itemsize):
+    def decode(cls, packed: Tensor, t: Tensor, blocks: Blocks) -> None:
+        width = cls.dtype.itemsize
+        if not kernels.launch("elementwise.decode", blocks.count * BLOCK, t, packed, blocks.on_device, width):
             rows = packed.flatten(0, 1)
             for span, scratch in _tiles(rows):
-                step, values = cls._unpack(rows[span], scratch), t[span.start * BLOCK : span.stop * BLOCK]
-                if len(values) == scratch.numel():
+                step, runs = cls._unpack(rows[span], scratch), blocks.runs(t, span, scratch)
+                if len(values := runs[0][0]) == scratch.numel():
                     torch.mul(scratch, step, out=values.view_as(scratch))
                 else:
-                    values.copy_(scratch.mul_(step).view(-1)[: len(values)])
+                    scratch.mul_(step)
+                    for part, place in runs:
+                        part.copy_(place)
 
     @classmethod
     def _pack(cls, blocks: Tensor, rows: Tensor, scratch: Tensor) -> None:

@@ -84,15 +84,16 @@ class ShardCheck:
 
 def _fingerprint(t: Tensor, *, whole: bool) -> Tensor:
     blocks = agreement.blocks_of(t if whole else t[: max(1, agreement.CHUNK // t.shape[1])])
-    return agreement.fingerprints(blocks).sum(1, dtype=torch.float64)
+    # One number could be equal by chance, among the pairs of many ranks.
+    return torch.stack([agreement.fingerprints(blocks, offset).sum(dtype=torch.float64) for offset in (0, 1)])
 
 
 def _equal_pair(fingerprints: Sequence[list[float]], counts: list[bool]) -> str | None:
     """Name two ranks with the same values, of which one `counts`. Zeros and overflows may be equal by themselves."""
-    firsts: dict[tuple[float, float], int] = {}
-    for rank, (product, norm) in enumerate(fingerprints):
-        first = firsts.setdefault((product, norm), rank)
-        if first != rank and 0 < norm < math.inf and (counts[first] or counts[rank]):
+    firsts: dict[tuple[float, ...], int] = {}
+    for rank, numbers in enumerate(fingerprints):
+        first = firsts.setdefault(tuple(numbers), rank)
+        if first != rank and 0 < abs(numbers[0]) < math.inf and (counts[first] or counts[rank]):
             return f"{first} and {rank}"
     return None
 
