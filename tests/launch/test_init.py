@@ -185,6 +185,18 @@ def test_an_exit_that_is_caught_is_no_failure(script):
     assert succeeds(*launcher("mpiexec"), program).stdout == "saved\n" * 2
 
 
+def test_a_forked_childs_open_files_are_flushed(script, tmp_path):
+    program = script("""
+        commlayer.init()
+        if os.fork() == 0:
+            (log := open(sys.argv[1], "w")).write("kept")
+        else:
+            os.wait()
+    """)
+    succeeds(sys.executable, program, tmp_path / "log")
+    assert (tmp_path / "log").read_text() == "kept"
+
+
 def test_a_forked_child_ends_at_once_and_leaves_the_communicator_alone(script, backend):
     program = script("""
         with commlayer.init(timeout=30) as comm:

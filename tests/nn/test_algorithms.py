@@ -54,14 +54,13 @@ def in_bytes(chunk):
     return (chunk * scale).round().clamp(min=(chunk.max() * scale).round() - 255) / scale
 
 
-def through_blocks(gradients, step, rounded):
-    """DDP's one bucket has the parameters in their order at first, and then in the order of their gradients."""
-    size, order = len(gradients), [0, 1, 2, 3] if step == 0 else [3, 2, 1, 0]
-    flats = [torch.cat([mine[i].flatten() for i in order]) for mine in gradients]
-    blocks = [torch.nn.functional.pad(flat, (0, -len(flat) % 1024)).split(1024) for flat in flats]
-    mean = torch.cat([rounded(sum(map(rounded, column)) / size) for column in zip(*blocks, strict=True)])
-    pieces = dict(zip(order, mean[: len(flats[0])].split([gradients[0][i].numel() for i in order]), strict=True))
-    return [pieces[i].view_as(gradient) for i, gradient in enumerate(gradients[0])]
+def through_blocks(gradients, rounded):
+    """Each gradient has a block of its own, padded with zeros."""
+    means = []
+    for same in zip(*gradients, strict=True):
+        blocks = [rounded(torch.nn.functional.pad(t.flatten(), (0, 1024 - t.numel()))) for t in same]
+        means.append(rounded(sum(blocks) / len(same))[: same[0].numel()].view_as(same[0]))
+    return means
 
 
 class PowerIteration:
@@ -103,7 +102,7 @@ def simulate(name, size, parts=1, interval=1):
         gradients = [torch.autograd.grad(loss, list(m.parameters())) for loss, m in zip(losses, models, strict=True)]
         if name in ("half", "bytegrad"):
             gradients = [
-                through_blocks(gradients, step, in_bytes if name == "bytegrad" else lambda t: t.half().float())
+                through_blocks(gradients, in_bytes if name == "bytegrad" else lambda t: t.half().float())
             ] * size
         elif name == "powersgd":
             columns = enumerate(zip(*gradients, strict=True))
@@ -247,7 +246,7 @@ def neighbours_of_other_scales(comm, sizes):
 
 
 @pytest.mark.parametrize("sizes", [(1500, 3, 1024, 2049, 7), (300_000, 1025, 2**21 + 5, 1)], ids=str)
-def test_a_large_gradient_shares_no_block_with_its_neighbours(sizes):
+def test_a_gradient_shares_no_block_with_its_neighbours(sizes):
     pool(3, "shm").run(neighbours_of_other_scales, sizes)
 
 

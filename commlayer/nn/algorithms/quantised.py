@@ -42,14 +42,13 @@ class Blocks:
 
     @staticmethod
     def bounds_of(sizes: Sequence[int]) -> np.ndarray:
-        """Give each large gradient blocks of its own, since a neighbour's larger values would round its own to 0.
+        """Give each gradient blocks of its own, since a neighbour's larger values would round its own to 0.
 
-        That also keeps apart the queries, keys and values of a fused attention matrix whose width is a multiple of 32.
+        That also keeps apart the queries, keys and values of a fused attention matrix whose width is a multiple of 32,
+        and makes the result independent of how DDP has cut its buckets.
         """
-        ends = list(itertools.accumulate(sizes))
-        large = [cut for end, size in zip(ends, sizes, strict=True) if size >= BLOCK for cut in (end - size, end)]
-        cuts = sorted({0, *large, ends[-1]})
-        return np.concatenate([*(np.arange(*pair, BLOCK) for pair in itertools.pairwise(cuts)), ends[-1:]])
+        cuts = [0, *itertools.accumulate(sizes)]
+        return np.concatenate([*(np.arange(*pair, BLOCK) for pair in itertools.pairwise(cuts)), cuts[-1:]])
 
     def runs(self, t: Tensor, span: slice, tile: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Pair the parts of the bucket ``t`` that a span of blocks holds with their places in a tile."""
