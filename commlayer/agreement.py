@@ -59,20 +59,33 @@ def _weights(device: torch.device) -> Tensor:
     return torch.from_numpy(drawn + np.copysign(np.float32(0.5), drawn)).to(device, non_blocking=True)
 
 
+def summary(parameters: Mapping[str, Tensor], steps: int) -> Tensor | None:
+    """Return the numbers that `require_equal` would compare now."""
+    blocks = [block for _, block in _pieces(parameters)]
+    return fingerprints(blocks, steps % _OFFSETS) if blocks else None
+
+
 def require_equal(
-    who: str, parameters: Mapping[str, Tensor], steps: int, all_gather: Callable[[Tensor], Tensor], causes: str = ""
+    who: str,
+    parameters: Mapping[str, Tensor],
+    steps: int,
+    all_gather: Callable[[Tensor], Tensor],
+    causes: str = "",
+    earlier: Tensor | None = None,
 ) -> None:
-    """Raise on all ranks if a parameter differs between them beyond rounding. ``causes`` extends the usual ones."""
-    pieces = [(name, block) for name, p in parameters.items() if _is_plain(p) for block in blocks_of(p)]
-    if not pieces:
+    """Raise on all ranks if a parameter differs between them beyond rounding. ``causes`` extends the usual ones.
+
+    A parameter must also have differed at an ``earlier`` `summary`, since a program may perturb it for one pass.
+    """
+    if (now := summary(parameters, steps)) is None:
         return
-    blocks = [block for _, block in pieces]
-    products = all_gather(mine := fingerprints(blocks, steps % _OFFSETS)[None]).cpu().numpy()
+    products = all_gather(torch.stack([now, now if earlier is None else earlier])[None]).cpu().numpy()
     if (products == products[0]).all():
         return
-    norms = torch.cat([torch.linalg.vector_norm(block.float(), dim=1).to(mine.device) for block in blocks])
+    pieces = _pieces(parameters)
+    norms = torch.cat([torch.linalg.vector_norm(block.float(), dim=1).to(now.device) for _, block in pieces])
     rows = [(name, block) for name, block in pieces for _ in range(len(block))]
-    differs = _differ(products, all_gather(norms[None])[0].cpu().numpy(), [block for _, block in rows], steps)
+    differs = _differ(products, all_gather(norms[None])[0].cpu().numpy(), [block for _, block in rows], steps).all(1)
     if names := list(dict.fromkeys(rows[index][0] for index in np.flatnonzero(differs.any(0)))):
         ranks = np.flatnonzero(differs[:, [name == names[0] for name, _ in rows]].any(1)).tolist()
         raise MismatchError(
@@ -82,6 +95,10 @@ def require_equal(
             "scale that depends on the rank's own data; and code that writes to a parameter. If the replicas are meant "
             "to differ, set compare_replicas = false."
         )
+
+
+def _pieces(parameters: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    return [(name, block) for name, p in parameters.items() if _is_plain(p) for block in blocks_of(p)]
 
 
 def _is_plain(p: Tensor) -> bool:

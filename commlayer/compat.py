@@ -140,6 +140,18 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def after_averaging(callback: Callable[[], None]) -> None:
+    """Run a function after DDP's own callback, which may not be queued yet. Compiled autograd would drop ours."""
+    if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False):
+        callback()
+    else:
+        after_backward(lambda: after_backward(callback))
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -13,20 +13,22 @@ from torch import Tensor
 
 @functools.cache
 def mend_gloo() -> None:
-    for name in ("allreduce", "broadcast", "reduce", "scatter", "reduce_scatter"):  # The others copy, or refuse.
+    names = {"allreduce", "broadcast", "reduce", "scatter", "reduce_scatter", "alltoall_base", "all_to_all_single"}
+    for name in names & vars(dist.ProcessGroup).keys():  # gloo's other calls copy a view, or refuse it.
         setattr(dist.ProcessGroup, name, _through_copies(getattr(dist.ProcessGroup, name)))
 
 
 def _through_copies(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a method whose first argument lists the tensors that it writes. A call that needs copies blocks."""
+    """Wrap a method whose first argument is what it writes. A call that needs copies blocks."""
 
     def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        if not (args and isinstance(args[0], list) and _has_views(list(args)) and group.name() == "gloo"):
+        if not (_has_views(list(args)) and group.name() == "gloo"):
             return original(group, *args, **kwargs)
         copies = _contiguous(list(args))
         (work := original(group, *copies, **kwargs)).wait()
-        with torch.no_grad():
-            for t, result in zip(args[0], copies[0], strict=True):
+        pairs = zip(args[0], copies[0], strict=True) if isinstance(args[0], list) else [(args[0], copies[0])]
+        with torch.inference_mode():
+            for t, result in pairs:
                 t.copy_(result)
         return work
 

@@ -48,10 +48,19 @@ def loads(payload: bytes | bytearray | memoryview, key: bytes, sender: int) -> A
 def plain(record: T) -> T:
     """Let a class of commlayer's own count as plain data. Making one must do nothing but store its fields."""
     _PLAIN[f"{record.__module__}.{record.__qualname__}"] = record
+    _WITH_ATTRIBUTES.add(record)
     return record
 
 
-class _PlainUnpickler(pickle.Unpickler):
+class _PlainUnpickler(pickle._Unpickler):  # noqa: SLF001  # Only the Python version lets a subclass see an opcode.
+    def load_build(self: Any) -> None:
+        """Set attributes only on an object that the pickle has made, and never on a class or a function."""
+        if type(target := self.stack[-2]) not in _WITH_ATTRIBUTES:
+            raise pickle.UnpicklingError(f"attributes of a {type(target).__name__}")
+        super().load_build()  # type: ignore[misc]
+
+    dispatch = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}  # noqa: SLF001
+
     def find_class(self, module: str, name: str) -> Any:
         """Allow what torch allows under ``weights_only``, and `_PLAIN`."""
         if (found := _PLAIN.get(path := f"{module}.{name}") or compat.weights_only_globals().get(path)) is None:
@@ -64,10 +73,10 @@ def _with_plain_arrays(kind: Any) -> Any:
     """Return a pickler that sends arrays as bytes. NumPy's own reconstructors can be made to follow any address."""
 
     def reducer_override(self: Any, obj: Any) -> Any:
-        if (type(obj) is np.ndarray or isinstance(obj, np.number | np.bool_)) and obj.dtype.kind in "biufcSUMm":
-            order: Any = "F" if obj.flags.fnc else "C"
-            data = pickle.PickleBuffer(np.asarray(obj).ravel(order).view(np.uint8).data)
-            return _array, (data, obj.dtype.str, obj.shape, order, isinstance(obj, np.generic))
+        if (type(obj) is np.ndarray or isinstance(obj, np.generic)) and obj.dtype.kind in "biufcSUMm":
+            order: Any = "F" if (array := np.asarray(obj)).flags.fnc else "C"
+            data = pickle.PickleBuffer(array.ravel(order).view(np.uint8).data)
+            return _array, (data, array.dtype.str, array.shape, order, array is not obj)
         return inherited(self, obj)
 
     inherited = getattr(kind, "reducer_override", lambda *_: NotImplemented)
@@ -87,11 +96,12 @@ def _storage(data: bytes) -> Any:
         raise pickle.UnpicklingError("code inside a tensor") from None
 
 
+_BUILT_IN = (bool, int, float, str, list, dict, frozenset, range, slice)
+_WITH_ATTRIBUTES: set[type] = {collections.OrderedDict}
 _PLAIN: dict[str, Any] = {
     "torch.storage._load_from_bytes": _storage,
     **{
         f"{each.__module__}.{each.__qualname__}": each
-        for each in (_array, bool, int, float, str, list, dict, frozenset, range, slice, pathlib.PosixPath)
+        for each in (*_BUILT_IN, _array, collections.defaultdict, pathlib.PosixPath, pathlib.PurePosixPath)
     },
-    "collections.defaultdict": collections.defaultdict,
 }

@@ -25,7 +25,7 @@ def _device(value: object) -> str:
 
 
 def _secret(value: object) -> Secret | None:
-    if not isinstance(value, str | int):
+    if type(value) not in (str, int):
         raise ValueError("expected text")
     return Secret(text) if (text := str(value).strip()) else None
 

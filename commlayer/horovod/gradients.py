@@ -65,7 +65,8 @@ class Gradients:
         if p in self._started:
             raise AssertionError(
                 f"{self._names[p]} got more than backward_passes_per_step gradients before step() or synchronize(). To "
-                "add them up first, raise backward_passes_per_step."
+                "add them up first, raise backward_passes_per_step. If a loss scaler has skipped the step, call the "
+                "optimizer's zero_grad(), and not the model's."
             )
         self.is_synchronized = False
         self.passes[p] += 1
@@ -118,8 +119,10 @@ class Gradients:
                 f"DistributedOptimizer: gradients were changed before that of {self._names[wrong[0]]} was reduced. "
                 + _CURE
             )
-        if agreement.is_due(self._rounds) and matcher().comm.context.settings["compare_replicas"]:
-            named = {name: p for p, name in self._names.items()}
+        if self._names and agreement.is_due(self._rounds) and matcher().comm.context.settings["compare_replicas"]:
+            frozen = {p: name for p, name in self._given_names.items() if not p.requires_grad}
+            sharded = shards.divided()
+            named = {name: p for p, name in (self._names | frozen).items() if p not in sharded}
             causes = "a missing hvd.broadcast_parameters or hvd.broadcast_optimizer_state; "
             agreement.require_equal("DistributedOptimizer", named, self._rounds, self._all_gather, causes)
         self._rounds += 1
@@ -132,6 +135,7 @@ class Gradients:
         try:
             for grad in started.values():
                 in_flight.land(grad)
+                in_flight.land(compat.base_of(grad))
         finally:
             self._versions = {}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from commlayer import dynamo
+from commlayer import compat, dynamo
 
 
 class InFlight(Tensor):
@@ -27,18 +27,21 @@ class InFlight(Tensor):
 
 def hold(grad: Tensor, finish: Callable[[], object]) -> None:
     """Call ``finish`` before the next use of ``grad``. It stays the same object, so earlier references wait too."""
-    vars(grad)["_land"] = functools.partial(_land, grad, type(grad), finish)
-    grad.__class__ = InFlight
+    if (buffer := compat.base_of(grad)) is not None:  # The program may keep its gradients in one flat buffer.
+        _mark(buffer, id(grad), functools.partial(land, grad))
+    _mark(grad, None, finish)
 
 
-def land(grad: Tensor) -> None:
-    if type(grad) is InFlight:
-        vars(grad).pop("_land")()
+def land(t: object) -> None:
+    if type(t) is InFlight:
+        t.__class__, steps = vars(t).pop("_in_flight")
+        for step in steps.values():
+            step()
 
 
-def _land(grad: Tensor, kind: type[Tensor], finish: Callable[[], object]) -> None:
-    grad.__class__ = kind
-    finish()
+def _mark(t: Tensor, key: object, step: Callable[[], object]) -> None:
+    vars(t).setdefault("_in_flight", (type(t), {}))[1][key] = step
+    t.__class__ = InFlight
 
 
 def _land_all(values: Any) -> None:

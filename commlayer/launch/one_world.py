@@ -23,7 +23,9 @@ FOLDER = "COMMLAYER_LAUNCHERS_FOLDER"
 STARTED, MET = "started", "met"
 
 #: mpi4py's methods whose results are wrong if the other ranks are missing. Programs ask for the size to detect MPI.
-_NEEDS_PEERS = re.compile(r"(?i)get_rank|.*(barrier|bcast|gather|scatter|reduce|alltoall|scan|send|recv|probe|split).*")
+_NEEDS_PEERS = re.compile(
+    r"(?i)get_rank|.*(barrier|bcast|gather|scatter|reduce|alltoall|scan|send|recv|probe|split|create_(cart|graph|dist|group|inter)).*"
+)
 
 _has_met = False
 

@@ -6,6 +6,7 @@ may make some alone.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Collection
 
@@ -30,6 +31,7 @@ class DriftCheck:
     ) -> None:
         self.all_gather, self._module, self._ignored = all_gather, module, ignored
         self._steps, self._is_expected = 0, False
+        self._earlier: Tensor | None = None
         replicated = self._replicated()
         self._frozen = [(name, p) for name, p in replicated.items() if not p.requires_grad]
         trained = [p for p in replicated.values() if p.requires_grad]
@@ -37,8 +39,13 @@ class DriftCheck:
             weakref.finalize(wrapper, p.register_post_accumulate_grad_hook(self._on_gradient).remove)
 
     @dynamo.untraced
-    def expect_step(self) -> None:
-        """Call this before a forward pass whose backward pass would average."""
+    def before_forward(self, averages: bool) -> None:
+        """``averages`` is whether this pass's backward pass would."""
+        if not averages:
+            # Sharpness-aware training perturbs each replica by its own gradient, and then makes the pass that averages.
+            if self._earlier is None and self.all_gather is not None and agreement.is_due(self._steps):
+                self._earlier = agreement.summary(self._replicated(), self._steps)
+            return
         for name, p in self._frozen:
             if p.requires_grad:
                 raise UnsupportedError(
@@ -51,15 +58,14 @@ class DriftCheck:
     def _on_gradient(self, _parameter: Tensor) -> None:
         if self._is_expected:
             self._is_expected = False
-            if agreement.is_due(self._steps):
-                # The averaging ends in a callback that is queued later than this one, so queue ours from there.
-                compat.after_backward(lambda: compat.after_backward(self._compare))
+            steps, earlier, self._earlier = self._steps, self._earlier, None
             self._steps += 1
+            if self.all_gather is not None and agreement.is_due(steps):
+                compat.after_averaging(functools.partial(self._compare, steps, self.all_gather, earlier))
 
     @dynamo.untraced
-    def _compare(self) -> None:
-        if self.all_gather is not None:
-            agreement.require_equal("DistributedDataParallel", self._replicated(), self._steps - 1, self.all_gather)
+    def _compare(self, steps: int, all_gather: Callable[[Tensor], Tensor], earlier: Tensor | None) -> None:
+        agreement.require_equal("DistributedDataParallel", self._replicated(), steps, all_gather, earlier=earlier)
 
     def _replicated(self) -> dict[str, Tensor]:
         ignored = {p for name, p in self._module.named_parameters(remove_duplicate=False) if name in self._ignored}

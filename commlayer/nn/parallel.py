@@ -105,8 +105,8 @@ class DistributedDataParallel(TorchDDP):
             self._drift.all_gather = None
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self._drift is not None and self.require_backward_grad_sync and torch.is_grad_enabled():
-            self._drift.expect_step()
+        if self._drift is not None and torch.is_grad_enabled():
+            self._drift.before_forward(self.require_backward_grad_sync)
         if self.algorithm is not None and self.training and torch.is_grad_enabled():
             _before_forward(self.algorithm)
         if self._runner is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from commlayer.backend import Backend, Group
 from commlayer.errors import CommError, ConfigError
+from commlayer.watch import stacks
 from commlayer.watch.flight_recorder import FlightRecorder, Snapshot
 from commlayer.watch.reports import Wait
 from commlayer.watch.signatures import Signature, describe
@@ -102,7 +103,8 @@ class Monitor:
         state = self.log.snapshot()
         state["waiting"] = [wait.call for wait in map(self.describe_wait, self.running_waits()) if wait is not None]
         state["closed"], state["finished"], state["failed"] = self.state is CLOSED, self._finished, self.gave_up
-        state["diagnosis"] = None if self.diagnosis is None else [type(self.diagnosis).__name__, str(self.diagnosis)]
+        if self.diagnosis is not None:  # Reading a snapshot needs no secret, so leave out the stacks.
+            state["diagnosis"] = [type(self.diagnosis).__name__, str(self.diagnosis).partition(stacks.HEADING)[0]]
         state["torch_count"] = self.torch_count()
         return state
 

@@ -14,6 +14,7 @@ from commlayer.watch.reports import named
 
 _FRAMES, _CHARACTERS_IN_A_LINE = 40, 300
 _STACKS_SHOWN = 3
+HEADING = "\nStack of "
 
 
 class Stack(TypedDict):
@@ -42,5 +43,5 @@ def show(stacks: Mapping[int, Stack]) -> str:
     text = ""
     for frames, ranks in list(places.items())[:_STACKS_SHOWN]:
         process = f"rank {ranks[0]} is " * (len(ranks) > 1) + stacks[ranks[0]]["process"]
-        text += f"\nStack of {named(ranks)} ({process}), most recent call last:\n{frames}"
+        text += f"{HEADING}{named(ranks)} ({process}), most recent call last:\n{frames}"
     return text

@@ -422,6 +422,7 @@ def on_columns(comm):
         lambda t: dist.reduce(t, comm.world_size - 1),
         lambda t: dist.scatter(t, [t, t] if comm.rank == 0 else None),
         lambda t: dist.reduce_scatter(t, [t.clone(), t.clone()]),
+        lambda t: dist.all_to_all_single(t, t.clone()),
     ]
     for call in calls:
         matrix = torch.arange(8.0).view(4, 2) + 10 * comm.rank

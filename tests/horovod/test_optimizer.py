@@ -106,6 +106,22 @@ def test_code_between_backward_and_step_gets_the_average(name, compression):
     assert results == [pytest.approx(TOUCHES[name][1], rel=1e-5)] * 2
 
 
+def clamps_a_flat_buffer(comm):
+    a, b, optimizer = wrapped(2)
+    a.grad, b.grad = (flat := torch.zeros(8)).split(4)
+    for _ in range(2):
+        flat.zero_()
+        time.sleep(0.02 * comm.rank)
+        loss_of(a, b).backward()
+        flat.clamp_(max=1.25)
+        optimizer.step()
+    return a[0].item(), b[0].item(), type(flat)
+
+
+def test_a_buffer_that_holds_the_gradients_waits_too():
+    assert run(clamps_a_flat_buffer, 2) == [(-2.5, -2.5, torch.Tensor)] * 2
+
+
 def scales(comm, kind):
     w, optimizer = wrapped()
     scaler = kind("cpu", init_scale=1024.0)

@@ -79,7 +79,7 @@ PLAIN = [
     torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16)),
     np.arange(6).reshape(2, 3).T,
     np.arange(9.0)[::2],
-    [np.float32(1.5), np.bool_(True), np.array(3), np.empty((0, 2)), np.array(["ab"]), np.ones(2, ">i2")],
+    [np.float32(1.5), np.bool_(True), np.array(3), np.empty((0, 2)), np.array(["ab"]), np.str_(""), np.ones(2, ">i2")],
 ]
 
 
@@ -110,6 +110,32 @@ def test_anything_else_needs_it(tmp_path, wrap):
     assert not (tmp_path / "ran").exists()
     pickles.loads(pickles.dumps(Touches(tmp_path / "ran"), OURS), OURS, 1)
     assert (tmp_path / "ran").exists()
+
+
+def test_a_stranger_cannot_change_a_class():
+    sets_an_attribute = b"\x80\x02ccollections\nCounter\nN}X\x06\x00\x00\x00markerK\x01s\x86b."
+    with pytest.raises(commlayer.ConfigError, match="attributes of a type"):
+        pickles.loads(sets_an_attribute + bytes(32), OURS, 1)
+    assert not hasattr(collections.Counter, "marker")
+
+
+def test_true_is_no_secret():
+    with pytest.raises(commlayer.ConfigError, match="expected text"):
+        load_settings({"secret": True})
+
+
+@pytest.mark.slow
+def test_a_report_leaves_no_stack_in_the_store(script):
+    program = script("""
+        comm = commlayer.init("gloo", timeout=3)
+        time.sleep(6 * comm.rank)
+        try:
+            comm.rank or comm.barrier()
+        except commlayer.CommTimeoutError as error:
+            shared = str(comm.context.monitor.snapshot())
+            print("time.sleep" in str(error), "never arrived" in shared, "time.sleep" in shared)
+    """)
+    assert run(*COMMLAYER, "run", "-n", 2, program).stdout == "True True False\n"
 
 
 @pytest.fixture

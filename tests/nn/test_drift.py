@@ -126,6 +126,20 @@ def accumulates_unevenly(comm):
     return train(model, 9, accumulate)
 
 
+def perturbs_each_replica_for_one_pass(comm):
+    model = nn.DistributedDataParallel(network(comm))
+    weight, optimizer = model.module[0].weight.data, torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(5):
+        with model.no_sync():
+            model(torch.randn(4)).sum().backward()
+        before = weight.clone()
+        weight.add_(model.module[0].weight.grad)
+        optimizer.zero_grad()
+        model(torch.randn(4)).sum().backward()
+        weight.copy_(before)
+        optimizer.step()
+
+
 def joins(comm):
     model = nn.DistributedDataParallel(network(comm))
     optimizer = torch.optim.Adam(model.parameters())
@@ -173,6 +187,7 @@ def wants_them_to_differ(comm):
         shares_a_nan,
         rank_0_runs_passes_alone,
         accumulates_unevenly,
+        perturbs_each_replica_for_one_pass,
         joins,
         uses_torchs_local_sgd,
         shards_the_optimizer,

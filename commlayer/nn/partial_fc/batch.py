@@ -18,7 +18,7 @@ _WORD_BYTES = 8
 #: In the record of a graph's refused labels, this marks a sample that has had none.
 _NO_LABEL = -(2**63)
 
-NOTE_WORDS = 8
+NOTE_WORDS = 9
 _NO_NOTE = [0] * NOTE_WORDS
 Integers = NDArray[np.int64]
 

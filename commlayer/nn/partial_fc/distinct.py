@@ -21,8 +21,8 @@ from commlayer.errors import MismatchError
 from commlayer.optim.rows import values_of
 from commlayer.shards import Sharded
 
-#: The heads that compare after their present step, each with what it has recorded of that step.
-_recording: weakref.WeakKeyDictionary[Sharded, dict[str, Tensor]] = weakref.WeakKeyDictionary()
+#: The heads whose next gradient is to be recorded, each with its check.
+_recording: weakref.WeakKeyDictionary[Sharded, ShardCheck] = weakref.WeakKeyDictionary()
 _CURE = (
     "Each rank holds other classes, so leave head.weight out of every broadcast and average of parameters or "
     "gradients. nn.broadcast_parameters and nn.average_gradients do that."
@@ -36,6 +36,11 @@ class ShardCheck:
         self._calls = 0
         #: A fingerprint from the first call or the last load. Shards may start equal, as under one seed.
         self._origin: Tensor | None = None
+        #: Whether a label has named one of this rank's classes. Equal shards get equal updates until then.
+        self._is_labelled = False
+        #: The first gradient and factor since the last comparison, and `_is_labelled` at that gradient.
+        self._recorded: dict[str, Tensor] = {}
+        self._was_labelled = self._wants_factor = False
         _watch_optimizers()
 
     def start_from(self, head: Sharded) -> None:
@@ -45,34 +50,44 @@ class ShardCheck:
     def note(self, head: Sharded) -> list[float] | None:
         """Begin a call. If the ranks compare in it, return this rank's `NOTE_WORDS` numbers."""
         calls, self._calls = self._calls, self._calls + 1
-        if head.comm.world_size == 1:
+        # The first call finds a broadcast that has followed a load.
+        if head.comm.world_size == 1 or not agreement.is_due(max(calls, 1)):
             return None
-        recorded = _recording.pop(head, {}) if _recording else {}
-        if agreement.is_due(calls + 1):
-            _recording[head] = {}
-        if not agreement.is_due(max(calls, 1)):  # The first call finds a broadcast that has followed a load.
-            return None
-        start = _fingerprint(head.weight, whole=False)
+        start, recorded = _fingerprint(head.weight, whole=False), self._recorded
         self._origin, unknown = start if self._origin is None else self._origin, torch.full_like(start, torch.nan)
-        rows = [start, self._origin, recorded.get("gradient", unknown), recorded.get("factor", unknown)]
-        return torch.cat([row.to(start) for row in rows]).tolist()
+        self._recorded, self._wants_factor, _recording[head] = {}, True, self
+        parts = [start, self._origin, recorded.get("gradient", unknown), recorded.get("factor", unknown[:1])]
+        return [*torch.cat([part.to(start) for part in parts]).tolist(), self._is_labelled, self._was_labelled]
 
-    def watch_factor(self, head: Sharded, loss: Tensor) -> None:
-        """Record the factor by which this rank multiplies a loss that all ranks share."""
-        if _recording and (recorded := _recording.get(head)) is not None and loss.requires_grad:
-            loss.register_hook(dynamo.untraced(lambda factor: recorded.update(factor=factor.repeat(2))))
+    def end_call(self, head: Sharded, labels: np.ndarray | None, shared_loss: Tensor | None) -> None:
+        """Note the labels, and the factor by which this rank will multiply a loss that all ranks share."""
+        if not self._is_labelled and labels is not None and head.comm.world_size > 1:
+            self._is_labelled = bool(((labels >= head.class_range.start) & (labels < head.class_range.stop)).any())
+        if self._wants_factor and shared_loss is not None and shared_loss.requires_grad and not streams.is_capturing():
+            shared_loss.register_hook(dynamo.untraced(lambda factor: self._recorded.update(factor=factor.repeat(1))))
+        self._wants_factor = False
+
+    def record_gradient(self, gradient: Tensor) -> None:
+        self._recorded["gradient"], self._was_labelled = (
+            _fingerprint(values_of(gradient), whole=True),
+            self._is_labelled,
+        )
 
     def compare(self, head: Sharded, notes: np.ndarray) -> None:
-        starts, origins, gradients, factors = notes.reshape(len(notes), -1, 2).transpose(1, 0, 2).tolist()
-        updated = [start != origin for start, origin in zip(starts, origins, strict=True)]
+        starts, origins, gradients = (notes[:, first : first + 2].tolist() for first in (0, 2, 4))
+        factors, are_labelled, were_labelled = notes[:, 6:].T.tolist()
+        updated = [
+            start != origin and bool(is_labelled or origins.count(origin) == 1)
+            for start, origin, is_labelled in zip(starts, origins, are_labelled, strict=True)
+        ]
         # The first rows are equal if the shards started equal and no label has reached them, so look at all rows.
         if _equal_pair(starts, updated):
             wholes = head.comm.all_gather(_fingerprint(head.weight, whole=True)[None]).tolist()
             if pair := _equal_pair(wholes, updated):
                 raise MismatchError(f"PartialFC: the centres on ranks {pair} are copies of each other. {_CURE}")
-        if pair := _equal_pair(gradients, [True] * len(gradients)):
+        if pair := _equal_pair(gradients, were_labelled):
             raise MismatchError(f"PartialFC: the centres on ranks {pair} got the same gradient. {_CURE}")
-        known = {rank: factor for rank, (factor, _) in enumerate(factors) if math.isfinite(factor)}
+        known = {rank: factor for rank, factor in enumerate(factors) if math.isfinite(factor)}
         for rank, factor in known.items():
             if not math.isclose(factor, known[first := min(known)], rel_tol=1e-4):
                 raise MismatchError(
@@ -109,6 +124,6 @@ def _record_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if not _recording or streams.is_capturing():
         return
     parameters = {p for group in optimizer.param_groups for p in group["params"]}
-    for head, recorded in list(_recording.items()):
+    for head in list(_recording):
         if head.weight in parameters and head.weight.grad is not None:
-            recorded["gradient"] = _fingerprint(values_of(head.weight.grad), whole=True)
+            _recording.pop(head).record_gradient(head.weight.grad)

@@ -167,8 +167,7 @@ class PartialFC(Sharded):
         budget = math.inf if self.max_logits_bytes is None else self.max_logits_bytes
         step = Step(batch, selection, self.margin, self.sparse, budget, *options)
         loss, accuracy = margin_softmax(embeddings, self.weight, step)
-        if reduction != "none":
-            self._shard_check.watch_factor(self, loss)
+        self._shard_check.end_call(self, batch.host_labels, None if reduction == "none" else loss)
         if self._exchange.was_captured:  # Replays write to this tensor, so it must stay.
             with torch.inference_mode():
                 self.accuracy.copy_(accuracy)

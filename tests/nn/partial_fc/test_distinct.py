@@ -73,6 +73,33 @@ def test_shards_may_start_equal_be_empty_or_overflow(classes, factor):
     assert pool(2, "shm").run(starts_equal, classes, factor) == [None, None]
 
 
+def accumulates_and_averages(comm):
+    head = nn.PartialFC(4, 12)
+    optimizer = torch.optim.SGD(head.parameters(), lr=0.01)
+    with pytest.raises(commlayer.MismatchError, match="the same gradient"):
+        for _ in range(3):
+            for _ in range(3):
+                head(torch.randn(4, 4), torch.arange(4)).backward()
+            comm.all_reduce(head.weight.grad)
+            optimizer.step()
+
+
+def test_an_average_is_seen_whichever_call_the_step_follows():
+    pool(2, "shm").run(accumulates_and_averages)
+
+
+def labels_only_the_first_shard(comm):
+    torch.manual_seed(0)
+    head = nn.PartialFC(4, 12)
+    torch.nn.init.normal_(head.weight)
+    head.register_forward_pre_hook(lambda _, inputs: (inputs[0], inputs[1] * 0))
+    return train(comm, head)
+
+
+def test_equal_shards_that_no_label_has_reached_are_no_copies():
+    assert pool(3, "shm").run(labels_only_the_first_shard) == [None] * 3
+
+
 def running_mean(comm, reentrant):
     torch.manual_seed(0)
     head, x, labels = nn.PartialFC(4, 6, nn.AdaFace()), torch.randn(8, 4, requires_grad=True), torch.arange(8) % 6
