@@ -6,6 +6,7 @@ Two equal trainings step in turns, one of them without the checks. The steps tha
 differences in time, and the others with their median difference, which the machine's noise moves far less than a sum.
 """
 
+import argparse
 import time
 from unittest import mock
 
@@ -16,7 +17,6 @@ import commlayer
 import commlayer.horovod as hvd
 from commlayer import agreement, nn
 
-STEPS = 1000
 #: Layers, their width, and a rank's batch.
 SIZES = [(2, 64, 32), (4, 256, 64), (4, 512, 64), (20, 128, 32)]
 
@@ -56,6 +56,9 @@ def training(comm, kind, layers, width, batch, *, checked):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--steps", type=int, default=1000)
+    count = parser.parse_args().steps
     with commlayer.init() as comm:
         hvd.init()
         for kind in ("DDP", "DDP and a head", "Horovod"):
@@ -65,13 +68,13 @@ def main():
                     warm_up()
                 steps, times = (
                     [training(comm, kind, *size, checked=flag) for flag in (False, True)],
-                    np.empty((STEPS, 2)),
+                    np.empty((count, 2)),
                 )
                 for index, row in enumerate(times):
                     for column in (index % 2, 1 - index % 2):
                         row[column] = steps[column]()
                 plain, checked = comm.all_reduce(times, "max").T
-                compares = np.array([agreement.is_due(index) for index in range(STEPS)])
+                compares = np.array([agreement.is_due(index) for index in range(count)])
                 added = checked - plain
                 comparing, others = added[compares].sum(), np.median(added[~compares]) * (~compares).sum()
                 if comm.rank == 0:

@@ -85,7 +85,7 @@ def require_equal(
     pieces = _pieces(parameters)
     norms = torch.cat([torch.linalg.vector_norm(block.float(), dim=1).to(now.device) for _, block in pieces])
     rows = [(name, block) for name, block in pieces for _ in range(len(block))]
-    differs = _differ(products, all_gather(norms[None])[0].cpu().numpy(), [block for _, block in rows], steps).all(1)
+    differs = _differ(products, all_gather(norms[None])[0].cpu().numpy(), [block for _, block in rows], steps)
     if names := list(dict.fromkeys(rows[index][0] for index in np.flatnonzero(differs.any(0)))):
         ranks = np.flatnonzero(differs[:, [name == names[0] for name, _ in rows]].any(1)).tolist()
         raise MismatchError(
@@ -113,5 +113,5 @@ def _differ(products: np.ndarray, norms: np.ndarray, blocks: list[Tensor], steps
     shares = np.array([max(_TOLERANCE, walk, 2 * torch.finfo(block.dtype).eps) for block in blocks])
     limits = shares * np.maximum(norms, _LEAST_SIZE * np.sqrt([block.shape[1] for block in blocks]))
     products = np.where(is_finite := np.isfinite(products), products, 0)
-    result: np.ndarray = (abs(products - products[0]) > limits) | (is_finite != is_finite[0])
+    result: np.ndarray = ((abs(products - products[0]) > limits) | (is_finite != is_finite[0])).all(1)
     return result

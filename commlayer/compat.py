@@ -21,6 +21,7 @@ from torch import _weights_only_unpickler
 from torch.autograd import profiler as _profiler
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.utils import _to_kwargs
+from torch.utils.data import dataloader
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -236,19 +237,30 @@ def unwrapped(model: Any) -> Any:
     return unwrapped(model._orig_mod) if is_instance(model, "torch._dynamo.eval_frame", "OptimizedModule") else model
 
 
-def loader_progress() -> Callable[[], int] | None:
-    """Return a function that counts the samples which the calling DataLoader has yielded.
+class LoaderProgress:
+    """Counts the batches that a DataLoader has handed to the program. Its workers may have read further."""
 
-    Call this from a sampler's iterator. The result is None unless the loader has workers that read ahead.
-    """
-    frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 10)
-    callers = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == "_try_put_index")
-    if (iterator := next(callers, None)) is None:
-        return None
-    size = getattr(iterator._index_sampler, "batch_size", None) if iterator._auto_collation else 1
-    # Keep the iterator's dict, not the iterator, whose workers must end when the program drops it.
-    state = vars(iterator)
-    return None if size is None else lambda: state["_num_yielded"] * size
+    def __init__(self, iterator: Any) -> None:
+        #: What gives the loader its indices, or its lists of them.
+        self.index_sampler = iterator._index_sampler
+        # Keep the iterator's dict, not the iterator, whose workers must end when the program drops it.
+        self._state = vars(iterator)
+
+    @classmethod
+    def of_caller(cls) -> LoaderProgress | None:
+        """Find the DataLoader that is asking a sampler for indices. torch gives a sampler no other way to know it."""
+        frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 30)
+        callers = (frame.f_locals.get("self") for frame, _ in frames if frame.f_globals is vars(dataloader))
+        kinds = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
+        return next((cls(each) for each in callers if isinstance(each, kinds)), None)
+
+    @property
+    def batches(self) -> int:
+        return int(self._state["_num_yielded"])
+
+    @property
+    def is_in_order(self) -> bool:
+        return bool(self._state.get("_in_order", True))
 
 
 def sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

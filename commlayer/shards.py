@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from commlayer.core.communicator import Communicator
 
 _modules: weakref.WeakSet[Sharded] = weakref.WeakSet()
+#: The latest `nn.DistributedDataParallel` around each module, by the module's id.
+wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Sharded(torch.nn.Module):
@@ -21,6 +24,11 @@ class Sharded(torch.nn.Module):
     num_classes: int
     #: The number of consecutive rows that belong to one class.
     sub_centers: int
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """This rank's first row, and the number of rows in the whole matrix."""
+        return self.class_range.start * self.sub_centers, self.num_classes * self.sub_centers
 
     def __new__(cls, *_: object, **__: object) -> Sharded:
         """Register the module here, since a deep copy does not run ``__init__``."""

@@ -210,7 +210,8 @@ def train(comm, args):
     state |= {"scaler": scaler} if scaler.is_enabled() else {}
     if args.resume is not None and (saved := resume(args.resume, state)["run"]) != run:
         raise DataError(f"{args.resume} was trained on {saved}, not on {run}.")
-    step, steps = (sampler.epoch + 1) * steps_per_epoch - len(loader), args.epochs * steps_per_epoch
+    left = math.ceil((len(train_set) - sampler.state_dict()["position"]) / comm.world_size) // batch_size
+    step, steps = (sampler.epoch + 1) * steps_per_epoch - left, args.epochs * steps_per_epoch
     if step:
         say(f"resumed after epoch {step / steps_per_epoch:.3g}")
 
@@ -238,7 +239,6 @@ def train(comm, args):
                 progress.set_postfix(epoch=epoch + 1, loss=f"{loss:.4f}", top1=f"{head.accuracy:.0%}", refresh=False)
                 progress.update()
                 if args.resume is not None and 0 in (step % args.save_every, step % steps_per_epoch):
-                    nn.average_parameters(model)
                     checkpoint.save(args.resume, state)
             if args.data is not None and epoch + 1 < args.epochs:
                 say(f"epoch {epoch + 1}: verification accuracy {verify():.2%}")

@@ -73,13 +73,12 @@ def test_the_compiled_snippet(tmp_path):
     assert all(outcome["trained"] for outcome in pool(2, "shm").run(run_snippets, "compile", tmp_path))
 
 
-def test_the_checkpoint_snippets_write_the_manifest_that_is_shown(tmp_path):
+def test_the_checkpoint_snippets_write_the_fields_that_are_listed(tmp_path):
     pool(2, "shm").run(run_snippets, "checkpoints", tmp_path)
-    written, shown = json.loads((tmp_path / "manifest.json").read_text()), json.loads(*blocks("checkpoints", "json"))
-    assert (written["format"], written["version"]) == (shown["format"], shown["version"])
-    assert (tmp_path / "run" / "manifest.json").exists()
-    for keys in (set, lambda manifest: set(manifest["shards"][0]), lambda manifest: set(manifest["optimizer"])):
-        assert keys(written) == keys(shown)
+    table = PAGES["checkpoints"].read_text().partition("| the manifest's field |")[2].partition("\n\n")[0]
+    listed = set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\| (.*?) \|", table))))
+    for folder in (tmp_path, tmp_path / "run"):
+        assert json.loads((folder / "manifest.json").read_text()).keys() == listed
 
 
 @pytest.mark.bagua
@@ -177,6 +176,8 @@ SHORTER = {
     "benchmarks/horovod_drop_in.py": "--seconds 0.001",
     "benchmarks/horovod_defaults.py": "--rounds 1",
     "benchmarks/port_scaling.py": "--lines 120",
+    "benchmarks/agreement.py": "--steps 4",
+    "benchmarks/checkpoints.py": "--megabytes 4 --rounds 1",
     "benchmarks/soak.py": "--calls 100 --splits 10",
 }
 #: `.ci/run` and `test_install` carry these out.

@@ -1,80 +1,189 @@
-"""Loads a training's checkpoint on all ranks. Nothing is overwritten until every file and object has been checked."""
+"""Loads a checkpoint. Nothing is overwritten until every rank has checked and opened all that it needs."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from commlayer.checkpoint import manifest, objects
-from commlayer.checkpoint.manifest import Manifest
-from commlayer.checkpoint.objects import Target
-from commlayer.checkpoint.tree import Place, decode, shown
+from commlayer import shards
+from commlayer.checkpoint import earlier, insightface, manifest, objects, pieces
+from commlayer.checkpoint.decoding import Decoder
+from commlayer.checkpoint.encoding import pieces_in
+from commlayer.checkpoint.manifest import Saved
+from commlayer.checkpoint.together import Together
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.errors import CheckpointError, first_line
-from commlayer.nn.shard_tensor import ShardTensor
-from commlayer.storage import folder as storage
-from commlayer.storage import rows
-from commlayer.storage.together import Together
+
+T = TypeVar("T")
+#: How often a load starts again because a save has replaced the checkpoint under it.
+_ATTEMPTS = 4
 
 
 def exists(folder: str | os.PathLike[str], *, comm: Communicator | None = None) -> bool:
     """Return whether the folder holds a complete checkpoint. This is collective, so all ranks get rank 0's answer."""
-    path = Path(folder).expanduser() / storage.MANIFEST
-    return Together(comm or current(), "checkpoint.exists").on_first(path.exists)
+    together = Together(comm or current(), "checkpoint.exists")
+    return together.on_first((together.begin(folder, {}) / manifest.NAME).exists)
 
 
 def load(
-    folder: str | os.PathLike[str], state: Mapping[str, Any], *, comm: Communicator | None = None
+    folder: str | os.PathLike[str],
+    state: Mapping[str, Any],
+    *,
+    comm: Communicator | None = None,
+    random_state: bool | None = None,
+    extend: bool = False,
 ) -> dict[str, Any]:
-    """Restore the objects in ``state`` in place, and return a copy of ``state`` with the saved plain values.
+    """Restore the objects, parameters and generators in ``state`` in place, and return it with the saved plain values.
 
-    This is collective. The checkpoint may have more keys, and any number of ranks may have saved it. If that number is
-    the same as now, each rank also gets its random state back.
+    This is collective. The checkpoint may have more keys, and any number of ranks may have saved it.
+
+    Args:
+        folder: A folder that all ranks share.
+        state: What to restore, by key. A plain value is only a placeholder.
+        comm: The communicator. The default is `commlayer.current`.
+        random_state: Whether to restore each rank's random state. None does so if as many ranks saved the checkpoint,
+            and ``state`` has all of its keys.
+        extend: Whether a head may have more classes than were saved. The new ones keep their centres.
     """
-    together = Together(comm := comm or current(), "checkpoint.load")
-    path = manifest.begin(together.call, folder, state, comm)
-    saved, loaded = together.on_first(lambda: manifest.read(path)), dict(state)
-    targets: dict[str, Target] = {}
+    together = Together(comm or current(), "checkpoint.load")
+    path = together.begin(folder, state)
+    return restore(together, path, lambda: inspect(path), lambda _: state, random_state=random_state, extend=extend)
 
-    def verify() -> None:
-        for each in [saved.common, *saved.ranks][comm.rank :: comm.world_size]:
-            storage.verify(path / each.file, each.crc32)
 
-    def check() -> None:
-        for key, value in sorted(state.items()):
-            if key not in (saved.objects if objects.is_stateful(value) else saved.values):
-                raise CheckpointError(_not_saved(path, key, saved))
-            if objects.is_stateful(value):
-                target = targets[key] = Target(value, key)
-                target.check(decode(saved.objects[key], (key,), functools.partial(files.outline, target)))
-            else:
-                loaded[key] = decode(saved.values[key], (key,), functools.partial(files.read, None))
+def read(folder: str | os.PathLike[str], key: str) -> Any:
+    """Return one entry, in a process with no communicator. An object comes as its state dict, and a head whole.
 
-    def restore() -> None:
-        for key in sorted(targets, key=lambda key: _load_order(targets[key].value)):
+    A value that differs between the ranks comes as it does in a load on another number of them.
+    """
+    path = Path(folder).expanduser()
+
+    def attempt() -> Any:
+        saved = inspect(path)
+        is_plain = key in saved.sections["values"]
+        node = _node(path, saved, "values" if is_plain else "objects", key)
+        with contextlib.ExitStack() as stack, manifest.reading(path / manifest.NAME), torch.device("cpu"):
+            (files := _files(path, saved, stack)).verify(pieces_in(node), 0, 1)
+            value = (decoder := Decoder(files, None, None)).root(node, key, None, None, is_plain=is_plain)
+            for write in decoder.writes:
+                write()
+            return value
+
+    return _while_replaced(attempt, lambda: _stamp(path))
+
+
+def inspect(folder: Path) -> Saved:
+    if not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file. Pass its folder." if folder.exists() else f"{folder} is missing.")
+    if insightface.layout_in(folder):
+        raise CheckpointError(
+            f"{folder} holds insightface's checkpoint. Load its centres with head.load(folder, optimizer), and the "
+            "rest with torch.load."
+        )
+    found = manifest.read(folder)
+    with manifest.reading(folder / manifest.NAME):
+        if (found["format"], found["version"]) != (manifest.FORMAT, manifest.VERSION):
+            return earlier.inspect(folder, found)
+        return Saved(found["world_size"], found["sections"], found["head"], pieces.index_of(folder, found["files"]))
+
+
+def restore(
+    together: Together,
+    folder: Path,
+    find: Callable[[], Saved],
+    state_for: Callable[[Saved], Mapping[str, Any]],
+    *,
+    random_state: bool | None = None,
+    extend: bool = False,
+) -> dict[str, Any]:
+    """Load the checkpoint that ``find`` returns on rank 0 into the state that ``state_for`` chooses."""
+    loaded: dict[str, Any] = {}
+    steps: list[tuple[str, Callable[[], object]]] = []
+
+    def prepare() -> None:
+        saved = together.on_first(find)
+        files = _files(folder, saved, stack)
+        together.on_all(lambda: _plan(together.comm, files, state_for(saved), loaded, steps, random_state, extend))
+
+    def apply() -> None:
+        for what, step in steps:
             try:
-                target = targets[key]
-                target.value.load_state_dict(decode(saved.objects[key], (key,), functools.partial(files.read, target)))
+                step()
             except Exception as error:
-                problem = f"{shown((key,))} did not take its state ({first_line(error)})"
-                raise CheckpointError(f"{problem}, so the others are partly restored.") from error
-        if len(saved.ranks) == comm.world_size:
-            objects.set_random_state(files.random_state(comm.rank), comm.device)
+                raise CheckpointError(f"{what} ({first_line(error)}), so the state is partly restored.") from error
 
-    with contextlib.ExitStack() as stack:
-        files = _Files(path, saved, stack)
-        for step in (verify, check, restore):
-            together.on_all(step)
+    # Inference mode would spoil new optimizer state.
+    with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
+        _while_replaced(prepare, lambda: together.on_first(lambda: _stamp(folder)))
+        together.on_all(apply)
     return loaded
+
+
+def _plan(
+    comm: Communicator,
+    files: pieces.Files,
+    state: Mapping[str, Any],
+    loaded: dict[str, Any],
+    steps: list[tuple[str, Callable[[], object]]],
+    random_state: bool | None,
+    extend: bool,
+) -> None:
+    """Check all that can be checked. Put the plain values into ``loaded``, and what changes the state in ``steps``."""
+    saved, sections = files.saved, files.saved.sections
+    rank = comm.rank if saved.world_size == comm.world_size else None
+    if random_state and (rank is None or not sections["random"]):
+        raise CheckpointError(
+            f"{files.folder} has no random state for {comm.world_size} ranks. Leave out random_state."
+        )
+    if random_state is None:
+        random_state = rank is not None and state.keys() >= {*sections["objects"], *sections["values"]}
+    kinds = {key: "objects" if objects.is_stateful(value) else "values" for key, value in state.items()}
+    nodes = {key: _node(files.folder, saved, kinds[key], key) for key in sorted(state)}
+    own = {key: sections["algorithms"][key] for key in nodes if key in sections["algorithms"]}
+    files.verify(pieces_in([[*nodes.values()], [*own.values()], sections["random"]]), comm.rank, comm.world_size)
+
+    decoder, later = Decoder(files, rank, objects.heads_in(state), extend=extend), []
+    kept_equal = {p for each in shards.wrappers.values() if not each.averages_weights for p in each.parameters()}
+    loaded.update(state)
+    for key in sorted(nodes, key=lambda key: _load_order(state[key])):
+        if kinds[key] == "values":
+            loaded[key] = decoder.root(nodes[key], key, None, state[key], is_plain=True)
+            continue
+        value, present = state[key], objects.state_dict_of(state[key], key)
+        averages = not kept_equal.isdisjoint(objects.parameters_of(value))
+        decoded = decoder.root(nodes[key], key, value, present, is_plain=False, averages=averages)
+        objects.require_fit(value, key, present, decoded)
+        problem = f"{objects.shown((key,))} did not take its state"
+        later.append((problem, functools.partial(objects.load_state_dict, value, decoded)))
+        if algorithms := objects.algorithms_of(value):
+            now = {name: each.state_dict() for name, each in algorithms.items()}
+            held = {} if rank is None or key not in own else decoder.root(own[key], key, None, now, is_plain=False)
+            later += [
+                (problem, functools.partial(a.load_state_dict, held.get(name, {}))) for name, a in algorithms.items()
+            ]
+    if random_state and sections["random"]:
+        drawn = decoder.root(sections["random"]["state"], "random state", None, None, is_plain=True)
+        later.append(("The random state was refused", functools.partial(objects.set_random_state, drawn, comm.device)))
+    steps[:] = [(f"Reading from {files.folder} broke off", write) for write in decoder.writes] + later
+
+
+def _files(folder: Path, saved: Saved, stack: contextlib.ExitStack) -> pieces.Files:
+    return (pieces.Files if saved.whole_files is None else earlier.Files)(folder, saved, stack)
+
+
+def _node(folder: Path, saved: Saved, kind: str, key: str) -> Any:
+    if key in saved.sections[kind]:
+        return saved.sections[kind][key]
+    if key in (keys := sorted({*saved.sections["objects"], *saved.sections["values"]})):
+        then, now = ("an object", "plain data") if kind == "values" else ("plain data", "an object")
+        raise CheckpointError(f"{folder} holds {key!r} as {then}, but the state has {now} there.")
+    raise CheckpointError(f"{folder} has no {key!r}. Its keys are {', '.join(keys)}.")
 
 
 def _load_order(value: object) -> int:
@@ -82,54 +191,19 @@ def _load_order(value: object) -> int:
     return 0 if isinstance(value, torch.nn.Module) else 1 if isinstance(value, torch.optim.Optimizer) else 2
 
 
-def _not_saved(path: Path, key: str, saved: Manifest) -> str:
-    if key in saved.objects or key in saved.values:
-        then, now = ("an object", "plain data") if key in saved.objects else ("plain data", "an object")
-        return f"{path} holds {key!r} as {then}, but the state has {now} there."
-    return f"{path} has no {key!r}. Its keys are {', '.join(sorted({*saved.objects, *saved.values}))}."
+def _while_replaced(attempt: Callable[[], T], stamp: Callable[[], object]) -> T:
+    """Try again after an error if a save has replaced the manifest meanwhile, and so has removed the earlier files."""
+    for _ in range(_ATTEMPTS - 1):
+        before = stamp()
+        try:
+            return attempt()
+        except CheckpointError:
+            if stamp() == before:
+                raise
+    return attempt()
 
 
-class _Files:
-    """Reads the tensors of a checkpoint, and opens each file when it is first needed."""
-
-    def __init__(self, folder: Path, saved: Manifest, stack: contextlib.ExitStack) -> None:
-        self._saved = saved
-        self._open = functools.cache(lambda file: storage.open_tensors(folder / file, stack))
-
-    def outline(self, target: Target, kind: str, entry: Any, place: Place) -> Any:
-        """Like `read`, but return a meta tensor in place of a head's rows."""
-        if kind == "rows":
-            return torch.empty(len(target.rows(place, *entry[1:])), entry[2], device="meta")
-        return self.read(target, kind, entry, place)
-
-    def read(self, target: Target | None, kind: str, entry: Any, place: Place) -> Any:
-        if kind == "tensor":
-            return self._tensor(self._saved.common.file, entry[0])
-        assert target is not None
-        if kind == "own":
-            return target.present(place)
-        t = self._rows(entry[0], wanted := target.rows(place, *entry[1:]))
-        # Keep the mark for an optimizer nested in another object, which needs it to save before its next step.
-        return t if isinstance(target.value, torch.optim.Optimizer) else ShardTensor.at(t, (wanted.start, entry[1]))
-
-    def random_state(self, rank: int) -> Any:
-        file = self._saved.ranks[rank].file
-        tree = json.loads(self._open(file).metadata()["random"])
-        return decode(tree, (), lambda _kind, entry, _place: self._tensor(file, entry[0]))
-
-    def _tensor(self, file: str, name: str) -> Tensor:
-        """Return a copy, since the file is memory-mapped and the next save removes it."""
-        with torch.device("cpu"):  # safetensors reads onto the default device.
-            t: Tensor = self._open(file).get_tensor(name).clone()
-        return t
-
-    def _rows(self, name: str, wanted: range) -> Tensor:
-        files = {range(*each.rows[name]): each.file for each in self._saved.ranks}
-        with torch.device("cpu"):
-            needed = {held: file for held, file in files.items() if rows.overlap(wanted, held)}
-            sources = {held: self._open(file).get_slice(name) for held, file in needed.items()}
-            like: Tensor = self._open(next(iter(needed.values()), self._saved.ranks[0].file)).get_slice(name)[:1]
-            result = like.new_empty(len(wanted), like.shape[1])
-            for held, source in sources.items():
-                rows.copy(result, wanted, source, held)
-        return result
+def _stamp(folder: Path) -> object:
+    with contextlib.suppress(OSError):
+        return (status := (folder / manifest.NAME).stat()).st_ino, status.st_mtime_ns
+    return None

@@ -1,133 +1,60 @@
-"""The stateful objects in a checkpoint: their state dicts, and which of their tensors are sharded."""
+"""The objects in a state: their state dicts, the roles of their tensors, and whether a checkpoint fits them."""
 
 from __future__ import annotations
 
-import functools
 import random
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from commlayer import compat, shards
-from commlayer.checkpoint.tree import Place, shown
 from commlayer.errors import CheckpointError
-from commlayer.nn.shard_tensor import ShardTensor
+from commlayer.shard_tensor import ShardTensor
+
+#: The keys and indices that lead to a value.
+Place = tuple[Any, ...]
+#: Stands for optimizer state that another rank holds.
+ELSEWHERE = object()
 
 
-def is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+def shown(place: Place) -> str:
+    return "state" + "".join(f"[{key!r}]" for key in place)
 
 
-def state_dict_of(value: Any, key: str) -> Any:
-    """Return an object's state dict, with an optimizer's state for a head marked as sharded."""
-    for part in value.modules() if isinstance(value, torch.nn.Module) else ():
-        if isinstance(part, shards.Sharded) and not isinstance(part.weight, torch.nn.Parameter):
-            raise CheckpointError(f"{shown((key,))} has a head with a parametrized weight, whose rows cannot be told.")
-    saved = compat.unwrapped(value).state_dict()
-    for index, head in heads_in(value, saved).items():
-        if index in saved["state"]:
-            state = saved["state"][index].items()
-            saved["state"][index] = {name: _marked(t, head, (key, "state", index, name)) for name, t in state}
-    return saved
+class Generator(NamedTuple):
+    kind: type
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+    #: Makes a generator that can take this state. A GPU's state is far shorter than a CPU's.
+    new: Callable[[Any], Any]
 
 
-def heads_in(optimizer: Any, saved: Any) -> dict[Any, shards.Sharded]:
-    """Return the heads whose weights an optimizer holds, by the weight's key in its state dict ``saved``."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return {}
-    keys, parameters = (
-        [each for group in groups for each in group["params"]]
-        for groups in (saved["param_groups"], optimizer.param_groups)
-    )
-    owners = shards.owners()
-    return {key: owners[p] for key, p in zip(keys, parameters, strict=True) if p in owners}
-
-
-def _marked(value: Any, head: shards.Sharded, place: Place) -> Any:
-    if not isinstance(value, Tensor) or value.dim() == 0:
-        return value
-    if value.shape != head.weight.shape:
-        raise CheckpointError(
-            f"{shown(place)} is neither a number nor shaped like the head's weight, so it cannot be divided among "
-            "other ranks. Give the head another optimizer."
-        )
-    return value if isinstance(value, ShardTensor) else ShardTensor.mark(value.to_dense(), head)
-
-
-class Target:
-    """An object that is about to be restored."""
-
-    def __init__(self, value: Any, key: str) -> None:
-        self.value, self._key = compat.unwrapped(value), key
-        self._present = self.value.state_dict()
-        self._heads = heads_in(value, self._present)
-
-    def present(self, place: Place) -> Any:
-        try:
-            return functools.reduce(lambda node, key: node[key], place[1:], self._present)
-        except (LookupError, TypeError):
-            return None
-
-    def rows(self, place: Place, total: int, width: int) -> range:
-        """Return this rank's rows of a saved matrix."""
-        if isinstance(t := self.present(place), ShardTensor) and t.place is not None:
-            candidates = {(range(t.place[0], t.place[0] + len(t)), t.place[1], t.shape[1])}
-        elif len(place) > 2 and place[2] in self._heads:
-            candidates = {_layout(self._heads[place[2]])}
-        else:  # For example, an optimizer that has no state yet, nested in another object.
-            candidates = {_layout(head) for head in shards.owners().values()}
-        if len(fitting := [rows for rows, *shape in candidates if shape == [total, width]]) != 1:
-            here = " or ".join(f"{rows} of size {size}" for _, rows, size in candidates) or "none"
-            raise CheckpointError(
-                f"{shown(place)} was saved for a head with {total} centres of size {width}, but here there are {here}. "
-                "Build the head as it was. To add classes, use head.save() and head.load(extend=True)."
-            )
-        return fitting[0]
-
-    def check(self, saved: Any) -> None:
-        """Refuse a mismatch now, which ``load_state_dict`` would refuse only after overwriting part of the object."""
-        theirs, ours = _outline(self.value, saved), _outline(self.value, self._present)
-        for name, t, parameter in _moments(self.value, saved):
-            theirs[name], ours[name] = f"shape {list(t.shape)}", f"shape {list(parameter.shape)}"
-        for name in {**theirs, **ours}:
-            if theirs.get(name, "nothing") != ours.get(name, "nothing"):
-                raise CheckpointError(
-                    f"{shown((self._key,))} does not fit: for {name}, the checkpoint has {theirs.get(name, 'nothing')} "
-                    f"and this {type(self.value).__name__} has {ours.get(name, 'nothing')}. Build it as it was saved."
-                )
-
-
-def _moments(optimizer: Any, saved: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Yield the saved optimizer tensors that must have their parameter's shape, each with that parameter."""
-    if isinstance(optimizer, torch.optim.Optimizer):
-        for theirs, ours in zip(saved.get("param_groups", ()), optimizer.param_groups, strict=False):
-            for key, parameter in zip(theirs["params"], ours["params"], strict=False):
-                for name in ("momentum_buffer", "exp_avg", "exp_avg_sq"):
-                    t = saved["state"].get(key, {}).get(name)
-                    if isinstance(t, Tensor) and type(optimizer).__module__.startswith(("torch.", "commlayer.")):
-                        yield f"{name} of parameter {key}", t, parameter
-
-
-def _layout(head: shards.Sharded) -> tuple[range, int, int]:
-    start, count = head.class_range.start * head.sub_centers, len(head.weight)
-    return range(start, start + count), head.num_classes * head.sub_centers, head.weight.shape[1]
-
-
-def _outline(value: Any, state: Any) -> dict[str, str]:
-    if not isinstance(state, Mapping):
-        return {}
-    if isinstance(value, torch.optim.Optimizer):
-        return {
-            f"group {i}": f"{len(group['params'])} parameters" for i, group in enumerate(state.get("param_groups", ()))
-        }
-    if not isinstance(value, torch.nn.Module):
-        return {}
-    # A layer's own loader may resize a buffer, and a lazy layer's parameters have no size yet.
-    sized = {name for name, p in value.named_parameters(remove_duplicate=False) if not torch.nn.parameter.is_lazy(p)}
-    return {name: f"shape {list(t.shape)}" if name in sized else "an entry" for name, t in state.items()}
+_BITS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
+GENERATORS = {
+    "torch": Generator(
+        torch.Generator,
+        torch.Generator.get_state,
+        torch.Generator.set_state,
+        lambda state: torch.Generator("cuda" if len(state) < 1000 else "cpu"),
+    ),
+    "python": Generator(random.Random, random.Random.getstate, random.Random.setstate, lambda _: random.Random()),
+    "numpy": Generator(
+        np.random.Generator,
+        lambda each: each.bit_generator.state,
+        lambda each, state: setattr(each.bit_generator, "state", state),
+        lambda state: np.random.Generator(_BITS[state["bit_generator"]]()),
+    ),
+    "numpy's older": Generator(
+        np.random.RandomState,
+        lambda each: each.get_state(legacy=False),
+        np.random.RandomState.set_state,
+        lambda state: np.random.RandomState(_BITS[state["bit_generator"]]()),
+    ),
+}
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -141,3 +68,143 @@ def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["cpu"])
     if device.type == "cuda" and state["gpu"] is not None:
         torch.cuda.set_rng_state(state["gpu"], device)
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def parameters_of(value: Any) -> list[Tensor]:
+    if isinstance(value, Optimizer):
+        return [p for group in value.param_groups for p in group["params"]]
+    return list(value.parameters()) if isinstance(value, torch.nn.Module) else []
+
+
+def algorithms_of(value: Any) -> dict[str, Any]:
+    """Return the data-parallel algorithms that train a module or its parts, by the part's name."""
+    parts = value.named_modules() if isinstance(value := compat.unwrapped(value), torch.nn.Module) else ()
+    found = {name: getattr(shards.wrappers.get(id(part)), "algorithm", None) for name, part in parts}
+    return {f"{name} {type(each).__name__}": each for name, each in found.items() if each is not None}
+
+
+class ParameterState(dict[str, Any]):
+    """An optimizer's state for one parameter, which shows where a tensor belongs that the optimizer lacks so far."""
+
+    def __init__(self, parameter: Tensor, state: Mapping[str, Any]) -> None:
+        head = shards.owners().get(parameter)
+        super().__init__({name: _marked(value, head) for name, value in state.items()})
+        self.like = _marked(parameter.detach(), head)
+
+
+def _marked(value: Any, head: shards.Sharded | None) -> Any:
+    if head is None or not isinstance(value, Tensor):
+        return value
+    # torch's SGD keeps the momentum of a sparse gradient sparse.
+    return ShardTensor.mark(value.to_dense().as_subclass(Tensor), head) if value.dim() else value
+
+
+def state_dict_of(value: Any, key: str) -> Any:
+    """Return an object's state dict. That of an optimizer has an entry for every parameter."""
+    for part in value.modules() if isinstance(value, torch.nn.Module) else ():
+        if isinstance(part, shards.Sharded) and not isinstance(part.weight, torch.nn.Parameter):
+            raise CheckpointError(f"{shown((key,))} has a head with a parametrized weight, whose rows cannot be told.")
+    if is_zero := compat.is_instance(value, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        saved, own = (
+            Optimizer.state_dict(value),
+            set(parameters_of(local := value.optim)),
+        )  # Its own method needs rank 0.
+    else:
+        saved = compat.unwrapped(value).state_dict()
+    if not isinstance(value, Optimizer) or not {"state", "param_groups"} <= saved.keys():
+        return saved
+    keys, state = [each for group in saved["param_groups"] for each in group["params"]], dict(saved["state"])
+    for each, p in zip(keys, parameters_of(value), strict=False):
+        held = local.state.get(p, {}) if is_zero else state.get(each, {})
+        if isinstance(held, Mapping):
+            state[each] = ELSEWHERE if is_zero and p not in own else ParameterState(p, held)
+    return saved | {"state": {each: state[each] for each in (*keys, *state) if each in state}}
+
+
+def load_state_dict(value: Any, saved: Any) -> None:
+    if not isinstance(value, Optimizer) or "state" not in saved:
+        compat.unwrapped(value).load_state_dict(saved)
+        return
+    saved["state"] = {key: held for key, held in saved["state"].items() if held is not ELSEWHERE and held != {}}
+    value.load_state_dict(saved)
+    # torch copies the options. A CUDA graph reads a rate from the tensor that it has captured.
+    for group, options in zip(value.param_groups, saved.get("param_groups", ()), strict=False):
+        group.update({key: each for key, each in options.items() if isinstance(each, Tensor)})
+
+
+def heads_in(state: Mapping[str, Any]) -> list[shards.Sharded]:
+    """Return the heads that the state's modules and optimizers hold. Without any, take all in this process."""
+    owners = shards.owners()
+    held = [owners[p] for value in state.values() for p in parameters_of(value) if p in owners] if owners else []
+    return held or list(owners.values())
+
+
+class Roles:
+    """Tells how a tensor that differs between ranks is loaded on another number of them."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._heads = {head.weight.shape: head for head in heads_in(state)}
+        self._owners = shards.owners()
+        averaged = {p for each in shards.wrappers.values() if each.averages_weights for p in each.parameters()}
+        #: The replicated parameters and their optimizer state, by address, and whether each may be averaged.
+        self._replicated = {p.data_ptr(): True for p in averaged if p not in self._owners}
+        for value in state.values():
+            for p in parameters_of(value):
+                held = value.state.get(p) if isinstance(value, Optimizer) else None
+                for t in () if p in self._owners else (p, *(held.values() if isinstance(held, Mapping) else ())):
+                    if type(t) in (Tensor, torch.nn.Parameter) and t.layout is torch.strided:
+                        self._replicated[t.data_ptr()] = p in averaged
+
+    def of(self, t: Tensor, in_module: bool) -> dict[str, Any]:
+        """Return ``rows``: the first, the total, and whether they are a head's for certain. Or return a ``rule``."""
+        if isinstance(t, ShardTensor) and t.place is not None:
+            return {"rows": [*t.place, True]}
+        if t in self._owners:
+            return {"rows": [*self._owners[t].place, True]}
+        if (is_averaged := self._replicated.get(t.data_ptr())) is not None:
+            rule = "mean" if t.dim() and (t.is_floating_point() or t.is_complex()) else "first"
+            return {"rule": rule} if is_averaged else {}
+        found: dict[str, Any] = {"rule": "first"} if in_module else {}
+        return found | ({"rows": [*self._heads[t.shape].place, False]} if t.shape in self._heads else {})
+
+
+def require_fit(value: Any, key: str, present: Any, saved: Any) -> None:
+    """Refuse a mismatch now, which ``load_state_dict`` would refuse only after overwriting part of the object."""
+    value = compat.unwrapped(value)
+    theirs, ours = _outline(value, saved), _outline(value, present)
+    for name, t, parameter in _moments(value, saved):
+        theirs[name], ours[name] = f"shape {list(t.shape)}", f"shape {list(parameter.shape)}"
+    for name in {**theirs, **ours}:
+        if theirs.get(name, "nothing") != ours.get(name, "nothing"):
+            raise CheckpointError(
+                f"{shown((key,))} does not fit: for {name}, the checkpoint has {theirs.get(name, 'nothing')} "
+                f"and this {type(value).__name__} has {ours.get(name, 'nothing')}. Build it as it was saved."
+            )
+
+
+def _moments(optimizer: Any, saved: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Yield the saved optimizer tensors that must have their parameter's shape, each with that parameter."""
+    if isinstance(optimizer, Optimizer) and type(optimizer).__module__.startswith(("torch.", "commlayer.")):
+        keys = (key for group in saved.get("param_groups", ()) for key in group["params"])
+        for key, parameter in zip(keys, parameters_of(optimizer), strict=False):
+            for name in ("momentum_buffer", "exp_avg", "exp_avg_sq"):
+                if isinstance(held := saved["state"].get(key), Mapping) and isinstance(held.get(name), Tensor):
+                    yield f"{name} of parameter {key}", held[name], parameter
+
+
+def _outline(value: Any, state: Any) -> dict[str, str]:
+    if not isinstance(state, Mapping):
+        return {}
+    if isinstance(value, Optimizer):
+        return {
+            f"group {i}": f"{len(group['params'])} parameters" for i, group in enumerate(state.get("param_groups", ()))
+        }
+    if not isinstance(value, torch.nn.Module):
+        return {}
+    # A layer's own loader may resize a buffer, and a lazy layer's parameters have no size yet.
+    sized = {name for name, p in value.named_parameters(remove_duplicate=False) if not torch.nn.parameter.is_lazy(p)}
+    return {name: f"shape {list(t.shape)}" if name in sized else "an entry" for name, t in state.items()}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from commlayer import compat, imports
 from commlayer.core.arguments import even_splits
@@ -57,19 +57,43 @@ class EvalSampler(_Divided):
         return range(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
 
+class _Pass:
+    """One iteration over a `TrainSampler`, which is to yield ``count`` indices."""
+
+    def __init__(self, sampler: TrainSampler, count: int) -> None:
+        self.count, self.yielded = count, 0
+        self._loader = compat.LoaderProgress.of_caller()
+        source: Any = sampler if self._loader is None else self._loader.index_sampler
+        is_batched = type(source) is BatchSampler and source.sampler is sampler
+        #: None behind a batch sampler that may hold indices back, or reorder them.
+        self._batch_size: int | None = source.batch_size if is_batched else 1 if source is sampler else None
+        self._source, self._dropped = source, count % source.batch_size if is_batched and source.drop_last else 0
+
+    @property
+    def steps(self) -> int:
+        return self.yielded if self._loader is None else self._loader.batches
+
+    @property
+    def taken(self) -> int | None:
+        """The samples that the program has got, or None if that cannot be told."""
+        if self._batch_size is None:
+            return self.count if isinstance(self._source, Sized) and self.steps >= len(self._source) else None
+        taken = min(self.yielded, self.steps * self._batch_size)
+        return (
+            taken if self._loader is None or self._loader.is_in_order or taken >= self.count - self._dropped else None
+        )
+
+    @property
+    def is_complete(self) -> bool:
+        return self.yielded == self.count and (self.taken is None or self.taken >= self.count - self._dropped)
+
+
 class TrainSampler(_Divided):
     """Shuffles and divides as ``DistributedSampler`` does, and resumes within an epoch on any number of ranks.
 
     Its state counts the samples that the loader has yielded to the program, not those that workers have read ahead.
-    After `load_state_dict`, the next pass over that epoch yields the remaining samples, and ``len`` counts those.
+    After `load_state_dict`, the next pass over that epoch yields the remaining samples. ``len`` counts a whole epoch.
     """
-
-    #: Where the latest pass began and where the next one begins, counted in samples of all ranks.
-    _start: int
-    _next_start: int
-    #: How many indices the latest pass has yielded, and a count of those whose samples the loader has delivered.
-    _yielded: int
-    _delivered: Callable[[], int] | None
 
     def __init__(
         self,
@@ -81,32 +105,38 @@ class TrainSampler(_Divided):
         comm: Communicator | None = None,
     ) -> None:
         super().__init__(dataset, comm, shuffle=shuffle, seed=seed, drop_last=drop_last)
-        self._start_at(0)
+        #: Where a pass begins, counted in samples of all ranks, and the latest pass from there.
+        self._start = 0
+        self._pass: _Pass | None = None
+        self._gets_epochs = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order. Setting the epoch of a state that was just loaded keeps its position."""
-        self._start_at(self._next_start if epoch == self.epoch else 0)
-        self.epoch = epoch
+        self._gets_epochs = True
+        self._start, self._pass, self.epoch = self._next_start() if epoch == self.epoch else 0, None, epoch
 
     def __len__(self) -> int:
-        left = len(self.dataset) - self._start
-        return left // self.world_size if self.drop_last else -(-left // self.world_size)
+        return self._count_from(0)
 
     def __iter__(self) -> Iterator[int]:
-        self._start_at(self._next_start)
-        length, count = len(self.dataset), len(self)
+        self._start = self._next_start()
+        length, count = len(self.dataset), self._count_from(self._start)
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
         order = torch.randperm(length, generator=generator, device="cpu") if self.shuffle else None
         # Wrap around at the end, so that all ranks get the same number of samples.
         places = (self._start + self.rank + self.world_size * torch.arange(count, device="cpu")) % max(length, 1)
-        self._next_start, self._delivered = 0, compat.loader_progress()
+        self._pass = this = _Pass(self, count)
         for index in (places if order is None else order[places]).tolist():
-            self._yielded += 1
+            this.yielded += 1
             yield index
 
     def state_dict(self) -> dict[str, int]:
         """Return the seed, the epoch and the position within it."""
-        taken = self._yielded if self._delivered is None else min(self._yielded, self._delivered())
+        if (taken := 0 if self._pass is None else self._pass.taken) is None:
+            raise UnsupportedError(
+                "TrainSampler cannot tell its position behind a batch sampler of your own, or with in_order=False. "
+                "Give the DataLoader sampler= and batch_size=, or save between epochs, after set_epoch(epoch + 1)."
+            )
         position = min(self._start + taken * self.world_size, len(self.dataset))
         return {"seed": self.seed, "epoch": self.epoch, "position": position, "length": len(self.dataset)}
 
@@ -118,14 +148,26 @@ class TrainSampler(_Divided):
                 f"{len(self.dataset)}. Leave the sampler out of the load, and call set_epoch()."
             )
         self.seed, self.epoch = state["seed"], state["epoch"]
-        self._start_at(state["position"])
+        self._start, self._pass = state["position"], None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_delivered": None}
+        return vars(self) | {"_pass": None}
 
-    def _start_at(self, position: int) -> None:
-        self._start = self._next_start = position
-        self._yielded, self._delivered = 0, None
+    def _count_from(self, start: int) -> int:
+        left = len(self.dataset) - start
+        return left // self.world_size if self.drop_last else -(-left // self.world_size)
+
+    def _next_start(self) -> int:
+        """Keep a loaded position until a pass has gone through the rest, since a program may look at one batch first.
+
+        One batch may be all of the rest. It then counts as a look only if the program moves on by `set_epoch`.
+        """
+        if (last := self._pass) is None:
+            return self._start
+        if self._gets_epochs:
+            return 0 if last.is_complete and last.steps > 1 else self._start
+        # A loader with persistent workers has already reset its count of steps.
+        return 0 if last.is_complete or (last.yielded == last.count and not last.steps) else self._start
 
 
 @functools.cache

@@ -28,10 +28,12 @@ def run(
         raise UnsupportedError(
             f"horovod.run has no {given[0]} here: it starts ranks on this host only. Use commlayer run for more."
         )
-    return [cloudpickle.loads(each) for each in spawn(_call, np or num_proc, [cloudpickle.dumps((func, args, kwargs))])]
+    # As hex, the task does not mention __main__, which spawn would import again. Horovod's scripts need no guard.
+    task = cloudpickle.dumps((func, args, kwargs)).hex()
+    return [cloudpickle.loads(each) for each in spawn(_call, np or num_proc, [task])]
 
 
-def _call(_comm: object, task: bytes) -> bytes:
-    func, args, kwargs = cloudpickle.loads(task)
+def _call(_comm: object, task: str) -> bytes:
+    func, args, kwargs = cloudpickle.loads(bytes.fromhex(task))
     result: bytes = cloudpickle.dumps(func(*args, **kwargs or {}))
     return result

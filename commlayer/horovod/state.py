@@ -13,7 +13,7 @@ from commlayer import shards
 from commlayer.core import pickles
 from commlayer.horovod import asynchronous, blocking
 from commlayer.horovod.basics import global_process_set, matcher, rank
-from commlayer.nn.shard_tensor import ShardTensor
+from commlayer.shard_tensor import ShardTensor
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from commlayer import bridge, compat, dynamo
+from commlayer import bridge, compat, dynamo, shards
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import ALGORITHMS, load_settings
 from commlayer.core.world import current, is_open
@@ -48,6 +48,8 @@ class DistributedDataParallel(TorchDDP):
     _drift: DriftCheck | None = None
     #: The algorithm that replaces torch's averaging. It is None for plain averaging and for a backend's engine.
     algorithm: algorithms.Algorithm | None = None
+    #: Whether the replicas may differ between two averages of their weights.
+    averages_weights = False
 
     def __init__(
         self,
@@ -84,9 +86,11 @@ class DistributedDataParallel(TorchDDP):
                 torch.nn.Module.__init__(self)
                 self.module, self._runner = module, runner
                 self.device_ids, self.require_backward_grad_sync = options.get("device_ids"), True
+        shards.wrappers[id(module)] = self
+        self.averages_weights = name is None or not algorithms.keeps_replicas_equal(name)
         if settings["compare_replicas"]:
             self._drift = self._drift_check(comm, options)
-            if name is None or not algorithms.keeps_replicas_equal(name):
+            if self.averages_weights:
                 self._let_replicas_differ()
 
     def _drift_check(self, comm: Communicator | None, options: dict[str, Any]) -> DriftCheck | None:
@@ -116,6 +120,7 @@ class DistributedDataParallel(TorchDDP):
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         super().register_comm_hook(state, hook)
         if hook.__name__ in _HOOKS_WITHOUT_AVERAGE:
+            self.averages_weights = True
             self._let_replicas_differ()
 
     @property

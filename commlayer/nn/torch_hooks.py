@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from commlayer import compat, shards
 from commlayer.errors import UnsupportedError
 from commlayer.nn import clipping
-from commlayer.nn.shard_tensor import ShardTensor
+from commlayer.shard_tensor import ShardTensor
 
 
 @functools.cache

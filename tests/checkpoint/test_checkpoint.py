@@ -1,13 +1,16 @@
 import argparse
 import collections
 import copy
+import functools
 import json
 import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 import commlayer
@@ -15,7 +18,6 @@ from commlayer import checkpoint, nn
 from commlayer.data import TrainSampler
 from tests.nn.partial_fc.test_checkpoints import flip_a_bit
 from tests.support.backends import pool
-from tests.support.programs import launcher, run
 
 OPTIMIZERS = {
     "AdamW": lambda parameters: commlayer.optim.AdamW(parameters, lr=0.02),
@@ -122,7 +124,7 @@ def round_trip(comm, folder):
     torch.testing.assert_close(loaded.pop("tensors"), tensors, rtol=0, atol=0)
     for ours, theirs in zip(loaded.pop("arrays"), arrays, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
-    assert loaded == {"plain": plain, "rank": 0}
+    assert loaded == {"plain": plain, "rank": comm.rank}
     assert list(map(type, loaded["plain"])) == list(map(type, plain))
 
 
@@ -185,7 +187,7 @@ def assert_refused(folder, message, extra=None, **options):
     assert message in first
 
 
-@pytest.mark.parametrize("name", ["00000", "00002", "common"])
+@pytest.mark.parametrize("name", ["00000", "00002"])
 @pytest.mark.parametrize(("damage", "message"), [(flip_a_bit, "is damaged"), (Path.unlink, "is missing")])
 def test_a_bad_file_is_named_on_every_rank_and_changes_nothing(saved, name, damage, message):
     (file,) = saved.glob(f"*/{name}.safetensors")
@@ -225,9 +227,6 @@ def mistakes_in_saving(comm, folder):
     state = build(comm)
     with pytest.raises(commlayer.CheckpointError, match=r"state\['config'\]\['flags'\] is a Namespace.*plain data"):
         checkpoint.save(folder, {"config": {"flags": argparse.Namespace()}})
-    for part in (state["head"].weight, state["head"].state_dict()):
-        with pytest.raises(commlayer.CheckpointError, match="Put the head itself"):
-            checkpoint.save(folder, {"part": part})
     with pytest.raises(commlayer.CheckpointError, match="parametrized weight"):
         checkpoint.save(folder, {"head": torch.nn.utils.parametrizations.weight_norm(nn.PartialFC(4, 6))})
     with pytest.raises(commlayer.CheckpointError, match="a key of its own"):
@@ -236,13 +235,10 @@ def mistakes_in_saving(comm, folder):
         checkpoint.save(folder, {"ab"[comm.rank]: 0})
     with pytest.raises(commlayer.CheckpointError, match=r"rank 1: .* a file system that they share"):
         checkpoint.save(folder.with_name("elsewhere") if comm.rank else folder, state)
-    with pytest.raises(commlayer.CheckpointError, match=r"not the manifest of a head's .* not overwritten"):
+    with pytest.raises(commlayer.CheckpointError, match=r"holds a training.* not overwritten"):
         state["head"].save(folder)
     with comm.split(comm.rank) as alone, pytest.raises(commlayer.CheckpointError, match="Pass the head's comm"):
         checkpoint.save(folder.with_name(f"alone {comm.rank}"), state, comm=alone)
-    state["optimizer"].state[state["head"].weight]["row_mean"] = torch.ones(len(state["head"].weight), 1)
-    with pytest.raises(commlayer.CheckpointError, match=r"'row_mean'\] is neither"):
-        checkpoint.save(folder, state)
 
 
 def test_a_save_that_fails_loses_nothing_and_leaves_nothing(saved):
@@ -254,46 +250,164 @@ def test_a_save_that_fails_loses_nothing_and_leaves_nothing(saved):
     assert everything() == before
 
 
-def save_step(comm, folder, step):
-    checkpoint.save(folder, {"step": step, "head": nn.PartialFC(4, 5), "steps": torch.full((3,), step)})
+class Average:
+    def __init__(self, module):
+        self.shadow = [p.detach().clone() for p in module.parameters()]
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow = state["shadow"]
 
 
-def load_step(comm, folder):
-    state = checkpoint.load(folder, {"step": None, "head": nn.PartialFC(4, 5), "steps": None})
-    return state["step"], *state["steps"].tolist()
+def shaped_like_the_head(comm, folder, saves, classes=6, extend=False):
+    """The linear layer has the shape of one rank's whole head, and of two ranks' shards once there are 12 classes."""
+    torch.manual_seed(saves)
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(4, 6, bias=False), "head": nn.PartialFC(4, classes)})
+    weight, optimizer = model.head.weight, torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    model.head.register_buffer("zeros", torch.full_like(weight, not saves))
+    state = {"model": model, "head": model.head, "ema": Average(model), "optimizer": optimizer, "copy": weight * 2}
+    if saves:
+        weight.grad = weight.detach() * 3
+        optimizer.step()
+        checkpoint.save(folder, state)
+    else:
+        state = checkpoint.load(folder, state, extend=extend)
+    rows = weight, state["ema"].shadow[1], state["copy"], model.head.zeros, optimizer.state[weight]["momentum_buffer"]
+    return torch.stack([comm.all_gather(t.detach(), uneven=True) for t in rows]), state["ema"].shadow[0]
 
 
-@pytest.mark.slow
-def test_a_kill_at_each_change_to_the_folder_leaves_one_whole_checkpoint(script, tmp_path):
-    """A forked child saves, and kills itself at its n-th audited file operation."""
-    program = script("""
-        import itertools, pathlib
-        from commlayer import checkpoint
+@pytest.mark.parametrize(("saving", "loading", "classes"), [(2, 2, 6), (1, 3, 6), (2, 3, 12), (3, 1, 7), (3, 2, 2)])
+def test_any_tensor_of_the_heads_shape_is_divided_anew(tmp_path, saving, loading, classes):
+    saved = pool(saving, "shm").run(shaped_like_the_head, tmp_path, True, classes)[0]
+    loaded = pool(loading, "shm").run(shaped_like_the_head, tmp_path, False, classes)
+    torch.testing.assert_close(loaded, [saved] * loading, rtol=0, atol=0)
+    assert torch.equal(checkpoint.read(tmp_path, "head")["weight"], saved[0][0])
+    assert torch.equal(checkpoint.read(tmp_path, "ema")["shadow"][1], saved[0][1])
 
-        def save(folder, step):
-            head = commlayer.nn.PartialFC(4, 5)
-            checkpoint.save(folder, {"step": step, "head": head, "steps": torch.full((3,), step)})
 
-        for moment in itertools.count():
-            folder, events = pathlib.Path(sys.argv[1]) / f"{moment:03}", itertools.count()
+@pytest.mark.parametrize("loading", [2, 3])
+def test_a_whole_training_is_extended(tmp_path, loading):
+    saved, _ = pool(2, "shm").run(shaped_like_the_head, tmp_path, True, 7)[0]
+    (weight, ema, *_, momentum) = loaded = pool(loading, "shm").run(shaped_like_the_head, tmp_path, False, 10, True)[0][
+        0
+    ]
+    assert torch.equal(loaded[:, :7], saved)
+    assert torch.equal(weight[7:], ema[7:])
+    assert (weight[7:].all(), momentum[7:].any()) == (True, False)
 
-            def kill(event, arguments):
-                if event.startswith(("open", "os.", "shutil.")) and event != "os.kill" and next(events) == moment:
-                    os.kill(os.getpid(), signal.SIGKILL)
 
-            if (child := os.fork()) == 0:
-                commlayer.init("shm")
-                save(folder, 1)
-                sys.addaudithook(kill)
-                save(folder, 2)
-                os._exit(0)
-            if os.waitpid(child, 0)[1] == 0:
-                break
-        """)
-    assert run(*launcher("run", 1), program, tmp_path / "kills").returncode == 0
-    found = [pool(2, "gloo").run(load_step, folder)[0] for folder in sorted((tmp_path / "kills").iterdir())]
-    assert found == sorted(found)
-    assert min(found.count((1,) * 4), found.count((2,) * 4)) > 3
-    assert len(set(found)) == 2
-    pool(2, "gloo").run(save_step, crashed := tmp_path / "kills" / "010", 3)
-    assert len(list(crashed.iterdir())) == 2
+def differing(comm, seed):
+    norm, sampler = torch.nn.BatchNorm1d(1), Average(torch.nn.Identity())
+    norm.running_mean.fill_(seed)
+    sampler.shadow = seed
+    generators = torch.Generator().manual_seed(seed), np.random.default_rng(seed), random.Random(seed)
+    state = {"norm": norm, "numbers": {"loss": seed / 2, "best": None if seed % 2 else torch.tensor(seed)}}
+    return state | {"stream": sampler, "generators": generators, "twister": generators[2].getstate(), "host": f"{seed}"}
+
+
+def values_of(state):
+    first, second, third = state["generators"]
+    drawn = torch.rand((), generator=first).item(), second.random(), third.random()
+    return state["norm"].running_mean.item(), state["numbers"]["loss"], state["stream"].shadow, state["host"], drawn
+
+
+def saves_what_differs(comm, folder):
+    checkpoint.save(folder, state := differing(comm, comm.rank))
+    loaded = checkpoint.load(folder, fresh := differing(comm, 9))
+    assert all(ours is theirs for ours, theirs in zip(loaded["generators"], fresh["generators"], strict=True))
+    assert values_of(loaded) == values_of(state)
+
+
+def loads_what_differs(comm, folder):
+    state = differing(comm, 9)
+    for key in ("stream", "generators", "twister", "host"):
+        with pytest.raises(commlayer.CheckpointError, match=f"differs between the 3 ranks.* Leave '{key}' out"):
+            checkpoint.load(folder, {"norm": state["norm"], key: state[key]})
+    with pytest.raises(commlayer.CheckpointError, match="no random state for 2 ranks"):
+        checkpoint.load(folder, {}, random_state=True)
+    assert state["norm"].running_mean == 9
+    loaded = checkpoint.load(folder, {"norm": state["norm"], "numbers": None})
+    return state["norm"].running_mean.item(), loaded["numbers"]
+
+
+def test_what_differs_is_each_ranks_own_or_rank_0s_or_refused(tmp_path):
+    pool(3, "shm").run(saves_what_differs, tmp_path)
+    assert pool(2, "shm").run(loads_what_differs, tmp_path) == [(0, {"loss": 0, "best": 0})] * 2
+
+
+def sharded_optimizer(comm, folder, saves, is_sharded):
+    weights = [torch.nn.Parameter(torch.zeros(size)) for size in (3, 2, 1)]
+    options = {"lr": 0.1 if saves else 9, "momentum": 0.5}
+    make = (
+        functools.partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD) if is_sharded else torch.optim.SGD
+    )
+    optimizer = make(weights, **options)
+    if not saves:
+        checkpoint.load(folder, {"optimizer": optimizer})
+    for weight in weights:
+        weight.grad = torch.full_like(weight, len(weight))
+    optimizer.step()
+    if saves:
+        checkpoint.save(folder, {"optimizer": optimizer})
+    return [weight[0].item() for weight in weights]
+
+
+@pytest.mark.parametrize(("loading", "is_sharded"), [(2, True), (3, True), (2, False)])
+def test_zeros_state_loads_on_any_ranks(tmp_path, loading, is_sharded):
+    pool(2, "gloo").run(sharded_optimizer, tmp_path, True, True)
+    loaded = pool(loading, "gloo").run(sharded_optimizer, tmp_path, False, is_sharded)
+    assert loaded == [pytest.approx([-0.45, -0.3, -0.15])] * loading
+
+
+def draws_after_a_load(comm, folder, keys, random_state):
+    torch.manual_seed(1)
+    checkpoint.save(folder, {"a": 1, "b": 2})
+    saved = torch.rand(())
+    checkpoint.load(folder, dict.fromkeys(keys), random_state=random_state)
+    return bool(torch.rand(()) == saved)
+
+
+@pytest.mark.parametrize(
+    ("keys", "random_state", "restored"),
+    [("ab", None, True), ("a", None, False), ("a", True, True), ("ab", False, False)],
+)
+def test_the_random_state_returns_with_a_whole_state(tmp_path, keys, random_state, restored):
+    assert pool(1, "shm").run(draws_after_a_load, tmp_path, keys, random_state) == [restored]
+
+
+def keeps_its_tensors(comm, folder):
+    scale, rate = torch.nn.Parameter(torch.ones(2)), torch.tensor(0.1)
+    state = {"scales": [scale], "optimizer": (optimizer := torch.optim.Adam([scale], lr=rate))}
+    for step in range(2):
+        scale.sum().backward()
+        optimizer.step()
+        if step == 0:
+            checkpoint.save(folder, state)
+            held = [scale, rate, *optimizer.state[scale].values()]
+            values = [t.clone() for t in held]
+        rate.mul_(2)
+    assert checkpoint.load(folder, state)["scales"][0] is scale
+    now = [scale, optimizer.param_groups[0]["lr"], *optimizer.state[scale].values()]
+    assert [t.data_ptr() for t in now] == [t.data_ptr() for t in held]
+    torch.testing.assert_close(now, values, rtol=0, atol=0)
+
+
+def test_parameters_and_an_optimizers_tensors_are_restored_in_place(tmp_path):
+    """A CUDA graph holds their addresses."""
+    pool(1, "shm").run(keeps_its_tensors, tmp_path)
+
+
+def saves_shared_data(comm, folder):
+    weight = torch.arange(2.0**22)
+    adjacency = torch.sparse_coo_tensor(torch.arange(5000).expand(2, -1), torch.ones(5000), check_invariants=True)
+    checkpoint.save(folder, {"weight": weight, "tied": [weight], "copy": weight.clone(), "adjacency": adjacency})
+    loaded = checkpoint.load(folder, dict.fromkeys(["weight", "tied", "copy"]))
+    return loaded["tied"][0] is loaded["weight"], loaded["copy"].data_ptr() == loaded["weight"].data_ptr()
+
+
+def test_equal_data_is_stored_once_and_the_ranks_share_the_writing(tmp_path):
+    assert pool(2, "shm").run(saves_shared_data, tmp_path) == [(True, False)] * 2
+    assert [round(path.stat().st_size / 2**20) for path in tmp_path.glob("*/*.safetensors")] == [8, 8]
+    assert all(safetensors.torch.load_file(path) for path in tmp_path.glob("*/*.safetensors"))

@@ -64,13 +64,11 @@ def through_blocks(gradients, rounded):
 
 
 class PowerIteration:
-    """One step of rank 1 with error feedback, from the paper. It starts from the vectors that torch draws."""
+    """One step of rank 1 with error feedback, from the paper. A parameter's index seeds its first vector."""
 
     def __init__(self):
-        import numpy as np
-
-        torch.manual_seed(np.random.RandomState(0).randint(1_000_000_000))
-        self.qs, self.errors = {2: torch.randn(7, 1), 0: torch.randn(9, 1)}, {}
+        drawn = {i: torch.randn(2, n, 1, generator=torch.Generator().manual_seed(i)) for i, n in ((2, 7), (0, 9))}
+        self.qs, self.errors = {index: both[0] for index, both in drawn.items()}, {}
 
     def average(self, index, matrices):
         if index not in self.qs:
@@ -331,25 +329,48 @@ def test_a_head_is_never_compressed_or_averaged_and_average_parameters_makes_the
     assert all(t.isfinite().all() for t in first.values())
 
 
-def resumes(comm, name, folder, is_resumed):
+def resumes(comm, name, folder, stop, is_resumed):
     model = wrapped(comm, network(is_resumed), name)
-    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=LR), "step": 0}
+    state = {"model": model.module, "optimizer": torch.optim.Adam(model.parameters(), lr=0.01), "step": 0}
     state = checkpoint.load(folder, state) if is_resumed else state
     for step in range(state["step"], 9):
         state["optimizer"].zero_grad()
         loss_of(model, comm.rank, step).backward()
         state["optimizer"].step()
-        if step == 4:
-            nn.average_parameters(model)
-            checkpoint.save(folder, state | {"step": 5})
+        if step + 1 == stop:
+            checkpoint.save(folder, state | {"step": stop})
     return list(model.parameters())
 
 
+@pytest.mark.parametrize("stop", [START, 5])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_run_resumes(name, tmp_path):
-    """A new DDP's first bucket is cut differently, and PowerSGD warms up again. The others go on exactly."""
-    unbroken, resumed = (pool(3, "shm").run(resumes, name, tmp_path, flag) for flag in (False, True))
-    torch.testing.assert_close(resumed, unbroken, atol={"bytegrad": 1e-3, "powersgd": 0.1}.get(name, 1e-6), rtol=0)
+def test_a_run_that_is_saved_between_two_averages_resumes_exactly(name, stop, tmp_path):
+    unbroken, resumed = (pool(3, "shm").run(resumes, name, tmp_path, stop, flag) for flag in (False, True))
+    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
+
+
+def replicas(comm, name, folder, saves):
+    model = wrapped(comm, network(), name, 99)
+    optimizer = torch.optim.SGD(model.parameters(), lr=LR, momentum=0.9)
+    for step in range(3 if saves else 0):
+        loss_of(model, comm.rank, step).backward()
+        optimizer.step()
+    (checkpoint.save if saves else checkpoint.load)(folder, {"model": model, "optimizer": optimizer})
+    weight = model.module[0].weight
+    return torch.stack([weight.detach(), optimizer.state[weight]["momentum_buffer"]])
+
+
+@pytest.mark.parametrize(("nprocs", "name"), [(2, "local_sgd"), (3, "gradient_allreduce")])
+def test_replicas_are_averaged_for_other_ranks_or_an_algorithm_that_keeps_them_equal(nprocs, name, tmp_path):
+    saved = torch.stack(pool(3, "shm").run(replicas, "local_sgd", tmp_path, True))
+    assert not torch.equal(saved[0], saved[1])
+    torch.testing.assert_close(pool(nprocs, "shm").run(replicas, name, tmp_path, False), [saved.mean(0)] * nprocs)
+    torch.testing.assert_close(checkpoint.read(tmp_path, "model")["0.weight"], saved.mean(0)[0])
+
+
+def test_powersgd_starts_afresh_on_other_ranks(tmp_path):
+    saved = pool(3, "shm").run(replicas, "powersgd", tmp_path, True)
+    torch.testing.assert_close(pool(2, "shm").run(replicas, "powersgd", tmp_path, False), saved[:2], atol=0, rtol=0)
 
 
 def digits_accuracy(comm, name):

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 import commlayer
 from commlayer import nn
-from commlayer.nn.shard_tensor import ShardTensor
+from commlayer.shard_tensor import ShardTensor
 from tests.nn.partial_fc.test_head import head_with, mine, problem
 from tests.support import reference
 from tests.support.backends import pool

@@ -33,6 +33,7 @@ class Algorithm(ABC):
             names = ["algorithms", *["algorithms-upward", "algorithms-downward"] * crosses_hosts]
             _duplicates[comm] = [Communicator.over(comm.context.duplicate(name)) for name in names]
         self.comm, *self._directions = _duplicates[comm]
+        self.module = module
         #: The bytes that this rank has sent so far, assuming a ring all-reduce.
         self.bytes_sent = 0.0
 
@@ -42,6 +43,13 @@ class Algorithm(ABC):
 
     def before_forward(self) -> None:  # noqa: B027
         """Called on every rank before each forward pass in training."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what this rank needs to go on as an unbroken run would."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Go on from a state, or start afresh from an empty one."""
 
     def hook(self) -> Callable[[Any, dist.GradBucket], Any]:
         @dynamo.untraced

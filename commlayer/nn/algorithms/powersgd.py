@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -34,7 +33,8 @@ class PowerSGD(Compressing):
         super().__init__(module, comm)
         self._rank: int = comm.context.settings["powersgd_rank"]
         self._plain_steps: int = comm.context.settings["powersgd_start"]
-        self._steps, self._seeds = 0, np.random.RandomState(0)
+        self._steps = 0
+        self._seeds: dict[Tensor, int] = {p: index for index, p in enumerate(module.parameters())}
         self._states: dict[Tensor, _State] = {}
 
     def on_bucket(self, bucket: dist.GradBucket) -> Any:
@@ -48,8 +48,7 @@ class PowerSGD(Compressing):
         pairs = list(zip(bucket.parameters(), bucket.gradients(), strict=True))
         compressed = {p: t.view(len(t), -1) for p, t in pairs if self._gains(t)}
         plain = [t for p, t in pairs if p not in compressed]
-        if any(self._steps == self._plain_steps + 1 or p not in self._states for p in compressed):
-            self._draw(compressed)
+        self._states |= {p: self._first_state(p, matrix) for p, matrix in compressed.items() if p not in self._states}
         return self.start(self._average, plain, [self._states[p] for p in compressed], list(compressed.values()))
 
     def _gains(self, t: Tensor) -> bool:
@@ -77,17 +76,21 @@ class PowerSGD(Compressing):
         self.count(sum(t.nbytes for t in tensors))
         return self.comm.all_reduce_many(tensors, "avg") if tensors else tensors
 
-    def _draw(self, matrices: dict[Tensor, Tensor]) -> None:
-        """Draw `_State.q` in the first compressed step, and `_State.restart` in the second.
+    def _first_state(self, p: Tensor, matrix: Tensor) -> _State:
+        """Draw from a generator of our own on the CPU, so all ranks get the same values and the program's stay."""
+        dtype, generator = (
+            torch.promote_types(matrix.dtype, torch.float32),
+            torch.Generator().manual_seed(self._seeds[p]),
+        )
+        drawn = torch.randn(2, matrix.shape[1], self._rank, generator=generator, dtype=dtype, device="cpu")
+        q, restart = drawn.to(matrix.device, non_blocking=True)
+        return _State(q, torch.zeros_like(matrix, dtype=dtype), restart)
 
-        The generator is our own and on the CPU, so all ranks get the same values and the program's are left alone.
-        """
-        generator = torch.Generator().manual_seed(int(self._seeds.randint(10**9)))
-        for p, matrix in matrices.items():
-            dtype = torch.promote_types(matrix.dtype, torch.float32)
-            q = torch.randn(matrix.shape[1], self._rank, generator=generator, dtype=dtype, device="cpu")
-            q = q.to(matrix.device, non_blocking=True)
-            if p in self._states:
-                self._states[p].restart.copy_(q)
-            else:
-                self._states[p] = _State(q, torch.zeros_like(matrix, dtype=dtype), q.clone())
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: tuple(self._states[p]) for name, p in self.module.named_parameters() if p in self._states}
+        return {"steps": self._steps, "rank": self._rank, "states": states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = state if state.get("rank") == self._rank else {"steps": 0, "states": {}}
+        held = {self.module.get_parameter(name): tensors for name, tensors in state["states"].items()}
+        self._steps, self._states = state["steps"], {p: _State(*(t.to(p.device) for t in held[p])) for p in held}

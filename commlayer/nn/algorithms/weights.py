@@ -34,13 +34,20 @@ class _OnWeights(Algorithm):
 
     def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
         super().__init__(module, comm)
-        self.module, self._interval = module, comm.context.settings["communication_interval"] or self.default_interval
+        self._interval = comm.context.settings["communication_interval"] or self.default_interval
         self._parameters: list[Tensor] = []
         self.restart()
         _running.add(self)
 
     def restart(self) -> None:
         self._steps = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.restart()
+        self._steps = state.get("steps", 0)
 
     def on_bucket(self, bucket: dist.GradBucket) -> Any:
         if bucket.index() == 0:
@@ -123,6 +130,14 @@ class LocalSGD(_OnWeights):
         #: The weights to average, in the same order on all ranks, and those that no optimizer has updated yet.
         self._due: list[Tensor] = []
         self._not_updated: set[Tensor] = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        due = set(self._due)
+        return super().state_dict() | {"due": [name for name, p in self.module.named_parameters() if p in due]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._due = [self.module.get_parameter(name) for name in state.get("due", ())]
 
     def after_backward(self) -> None:
         if self._steps % self._interval == 0:

@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from commlayer import compat, dynamo
+from commlayer.checkpoint import head as checkpoint
 from commlayer.core import streams
 from commlayer.core.arguments import ArgumentChecker, even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.nn import torch_hooks
 from commlayer.nn.margins import AdaptiveMargin, ArcFace, Margin, described
-from commlayer.nn.partial_fc import centres, checkpoint
+from commlayer.nn.partial_fc import centres
 from commlayer.nn.partial_fc.batch import Exchange, GlobalBatch, Outline
 from commlayer.nn.partial_fc.distinct import ShardCheck
 from commlayer.nn.partial_fc.loss import Step, margin_softmax
-from commlayer.nn.shard_tensor import ShardTensor
+from commlayer.shard_tensor import ShardTensor
 from commlayer.shards import Sharded
 
 
@@ -201,8 +202,8 @@ class PartialFC(Sharded):
 
         A checkpoint that is already there stays loadable until the new one is complete.
         """
-        self._check_replays()
-        checkpoint.save(self._shard(), folder, optimizer)
+        self._require_alike()
+        checkpoint.save(self, folder, optimizer)
 
     def load(
         self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None, extend: bool = False
@@ -213,8 +214,8 @@ class PartialFC(Sharded):
         With ``extend``, the checkpoint may have fewer classes. The others keep their centres, with zero optimizer
         state.
         """
-        checkpoint.load(self._shard(), folder, optimizer, extend=extend)
-        self._shard_check.start_from(self)
+        self._require_alike()
+        checkpoint.load(self, folder, optimizer, extend=extend)
         if optimizer is not None:
             torch_hooks.mark_state_dicts(optimizer)
 
@@ -273,8 +274,9 @@ class PartialFC(Sharded):
             self.num_classes, self.embedding_size, self.weight.dtype, f"sub_centers = {self.sub_centers}, {options}"
         )
 
-    def _shard(self) -> checkpoint.Shard:
-        return checkpoint.Shard(self, self.margin, self._outline("in a checkpoint"))
+    def _require_alike(self) -> None:
+        self._check_replays()
+        Outline.require_alike(self.comm.all_gather_object(self._outline("in a checkpoint")))
 
     def _checked_embeddings(self, embeddings: Tensor) -> Tensor:
         """Check the embeddings, and return them on the weight's device, in float32 or wider."""

@@ -11,8 +11,7 @@ import torch
 
 import commlayer
 from commlayer import nn
-from commlayer.storage import folder as storage
-from commlayer.storage import rows
+from commlayer.checkpoint import pieces
 from tests.nn.partial_fc.test_head import head_with, mine, problem
 from tests.support.backends import pool
 from tests.support.programs import launcher, run
@@ -32,15 +31,15 @@ def train(comm, steps, kind="SGD", load=None, save=None, classes=CLASSES):
     head = head_with(weight if load is None else -weight, sparse=kind != "torch's AdamW")
     optimizer, losses = OPTIMIZERS[kind](head.parameters()), []
     if load is not None:
-        with mock.patch.object(rows, "_CHUNK", 8):
-            head.load(load, optimizer)
+        head.load(load, optimizer)
     for step in steps:
         optimizer.zero_grad()
         losses.append(head(mine(comm, embeddings[step::4]), mine(comm, labels[step::4])))
         losses[-1].backward()
         optimizer.step()
     if save is not None:
-        head.save(save, optimizer)
+        with mock.patch.object(pieces, "_PIECE_BYTES", 40):  # So that rows straddle pieces.
+            head.save(save, optimizer)
     state = {
         key: comm.all_gather(value, uneven=True) if getattr(value, "ndim", 0) else value
         for key, value in sorted(optimizer.state[head.weight].items())
@@ -70,7 +69,7 @@ def loaded(folder, kind="SGD", nprocs=2):
     return pool(nprocs, "gloo").run(train, [], kind, folder)[0][1:]
 
 
-def test_version_1_as_documented_loads(tmp_path):
+def test_version_1_loads_and_is_checked(tmp_path):
     weight, mean, square = torch.rand(3, CLASSES, 4)
     shards = [{"file": "a.safetensors", "start": 0, "stop": 2}, {"file": "b.safetensors", "start": 2, "stop": CLASSES}]
     for shard in shards:
@@ -94,6 +93,11 @@ def test_version_1_as_documented_loads(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8-sig", newline="\r\n")
     state = {"exp_avg": mean.double(), "exp_avg_sq": square.double(), "step": torch.tensor(5.0)}
     torch.testing.assert_close(loaded(tmp_path, "AdamW"), (weight.double(), state), rtol=0, atol=0)
+    assert torch.equal(commlayer.checkpoint.read(tmp_path, "head")["weight"], weight)
+    shutil.copy(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+    assert_refused(tmp_path, "b.safetensors is not the shard with classes 2 to 10", "AdamW")
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest).replace('"a.', '"../a.'))
+    assert_refused(tmp_path, "outside its folder", "AdamW")
 
 
 @pytest.fixture
@@ -104,16 +108,6 @@ def saved(tmp_path):
 
 def shards_in(folder):
     return sorted(folder.glob("*/*.safetensors"))
-
-
-def files_opened(comm, folder):
-    with mock.patch.object(storage, "safe_open", wraps=storage.safe_open) as spy:
-        nn.PartialFC(4, CLASSES).load(folder)
-    return [call.args[0] for call in spy.call_args_list]
-
-
-def test_a_rank_opens_only_the_shards_with_its_rows(saved):
-    assert pool(2, "gloo").run(files_opened, saved) == [shards_in(saved)[:2], shards_in(saved)[1:]]
 
 
 def refusal(comm, folder, kind="SGD", classes=CLASSES):
@@ -153,11 +147,14 @@ def flip_a_bit(path):
 DAMAGES = {
     "a flipped bit": (flip_a_bit, "is damaged: it does not match its checksum"),
     "missing": (Path.unlink, "is missing"),
-    "empty": (lambda path: cut(path, 0), "is truncated"),
+    "empty": (lambda path: cut(path, 0), "is damaged"),
     "a byte short": (lambda path: cut(path, -1), "is truncated"),
-    "another save's": (from_another_save, "is not the shard"),
-    "another rank's": (lambda path: shutil.copy(path.with_name("00001.safetensors"), path), "is not the shard"),
-    "another program's": (lambda path: safetensors.torch.save_file({"weight": torch.ones(3, 4)}, path), "is not the"),
+    "another save's": (from_another_save, "is damaged, or is not the file"),
+    "another rank's": (
+        lambda path: shutil.copy(path.with_name("00001.safetensors"), path),
+        "is damaged, or is not the file",
+    ),
+    "another program's": (lambda path: safetensors.torch.save_file({"weight": torch.ones(3, 4)}, path), "is damaged"),
 }
 
 
@@ -165,7 +162,7 @@ DAMAGES = {
 def test_a_bad_shard_is_named_on_every_rank_and_changes_nothing(saved, damage, message):
     last = shards_in(saved)[-1]
     damage(last)
-    assert_refused(saved, f"failed on rank 1: {last} {message}")
+    assert_refused(saved, f"{last} {message}")
 
 
 @pytest.mark.parametrize(
@@ -174,10 +171,8 @@ def test_a_bad_shard_is_named_on_every_rank_and_changes_nothing(saved, damage, m
         ('"version": 2', '"version": 3', "has format version 3"),
         ('"version": 2', '"version": 1', "does not match its checksum"),
         ('"kind": "SGD"', '"kind": null', "does not match its checksum"),
-        ('"commlayer.PartialFC"', '"web app"', "is not the manifest"),
-        ('"start": 4', '"start": 5', "do not hold each class once"),
-        ('"shards-', '"../shards-', "outside its folder"),
-        ('"shards"', '"parts"', "it has no 'shards'"),
+        ('"commlayer.checkpoint"', '"web app"', "is not the manifest"),
+        ('"crc32"', '"sum"', "it has no 'crc32'"),
         ("}", "", "manifest.json is truncated"),
     ],
 )
@@ -211,9 +206,11 @@ def mistakes_in_saving(comm, folder):
         head.save(folder.with_name("elsewhere") if comm.rank else folder)
     with pytest.raises(commlayer.CheckpointError, match=r"not the manifest .* not overwritten"):
         head.save(folder.parent)
-    optimizer.state[head.weight]["column_mean"] = torch.ones(1, 4)
-    with pytest.raises(commlayer.CheckpointError, match="column_mean is neither"):
+    optimizer.state[head.weight]["callback"] = print
+    with pytest.raises(commlayer.CheckpointError, match=r"'callback'\] is a builtin"):
         head.save(folder, optimizer)
+    with pytest.raises(commlayer.CheckpointError, match=r"holds a head alone.* not overwritten"):
+        commlayer.checkpoint.save(folder, {"head": head})
 
 
 def test_a_save_that_fails_loses_nothing_and_leaves_nothing(saved):
@@ -228,11 +225,11 @@ def test_a_save_that_fails_loses_nothing_and_leaves_nothing(saved):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["folder.save_file", "folder.Path.replace"])
+@pytest.mark.parametrize("moment", ["pieces.write", "folder.Path.replace"])
 def test_a_crash_during_a_save_leaves_the_previous_checkpoint(saved, script, moment):
     before = loaded(saved)
     program = script(f"""
-        from commlayer.storage import folder
+        from commlayer.checkpoint import folder, pieces
 
         with commlayer.init() as comm:
             if comm.rank == 0:

@@ -76,12 +76,13 @@ def test_shards_may_start_equal_be_empty_or_overflow(classes, factor):
 def accumulates_and_averages(comm):
     head = nn.PartialFC(4, 12)
     optimizer = torch.optim.SGD(head.parameters(), lr=0.01)
-    with pytest.raises(commlayer.MismatchError, match="the same gradient"):
-        for _ in range(3):
-            for _ in range(3):
-                head(torch.randn(4, 4), torch.arange(4)).backward()
+    for call in range(4):
+        head(torch.randn(4, 4), torch.arange(4)).backward()
+        if call == 2:
             comm.all_reduce(head.weight.grad)
             optimizer.step()
+    with pytest.raises(commlayer.MismatchError, match="the same gradient"):
+        head(torch.randn(4, 4), torch.arange(4))
 
 
 def test_an_average_is_seen_whichever_call_the_step_follows():

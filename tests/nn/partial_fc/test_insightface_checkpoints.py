@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 
+import commlayer
 from commlayer import nn
 from tests.nn.partial_fc.test_checkpoints import CLASSES, assert_refused, cut, loaded
 from tests.support.backends import pool
@@ -124,3 +125,9 @@ def test_a_file_that_could_run_code_is_refused(tmp_path, write):
     write(tmp_path / "checkpoint_gpu_0.pt")
     assert_refused(tmp_path, "pickled code is not run")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_trainings_load_says_whose_folder_it_is(tmp_path):
+    current_layout(tmp_path, 2, momentum=0.9)
+    with pytest.raises(commlayer.CheckpointError, match=r"insightface's checkpoint. Load its centres with head.load"):
+        commlayer.checkpoint.read(tmp_path, "head")

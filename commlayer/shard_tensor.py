@@ -30,7 +30,7 @@ class ShardTensor(Tensor):
         """Mark a tensor that has the shape of the module's weight. Any other value is returned unchanged."""
         if type(value) is not Tensor or value.is_sparse or value.shape != module.weight.shape:
             return value
-        return cls.at(value, (module.class_range.start * module.sub_centers, module.num_classes * module.sub_centers))
+        return cls.at(value, module.place)
 
     @classmethod
     def at(cls, t: Tensor, place: tuple[int, int] | None) -> ShardTensor:
