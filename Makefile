@@ -95,7 +95,7 @@ horovod: $(VENV)/.ready
 	PIP_CONSTRAINT="$(CONSTRAINTS)" $(BIN)/python -m commlayer_horovod.build
 
 frameworks: $(VENV)/.ready
-	$(PIP) lightning accelerate transformers pytorch-ignite
+	$(PIP) lightning accelerate transformers pytorch-ignite torchdata
 
 # In an environment of its own, since its files have the same names as MPICH's.
 openmpi: .venv-openmpi/.ready

@@ -29,7 +29,9 @@ KEPT_LINES = 150
 #: The share of the time that is left after the installation, which the tests may take.
 TESTS_SHARE = 0.6
 #: What the tests and the two libraries' installers need, and a machine for training may lack.
-PACKAGES = "pytest pytest-timeout hypothesis gorilla==0.4.0 pydantic tqdm wheel cffi libcst rapidfuzz tomlkit typer"
+PACKAGES = (
+    "pytest pytest-timeout hypothesis gorilla==0.4.0 pydantic tqdm wheel cffi libcst rapidfuzz tomlkit typer xxhash"
+)
 #: The head's peers. They need only torch and Triton.
 PEERS = "cut-cross-entropy liger-kernel"
 IS_REHEARSAL = "SIMULATOR_FOLDER" in os.environ

@@ -10,6 +10,7 @@ import pickle
 import sys
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -244,15 +245,14 @@ class LoaderProgress:
         #: What gives the loader its indices, or its lists of them.
         self.index_sampler = iterator._index_sampler
         # Keep the iterator's dict, not the iterator, whose workers must end when the program drops it.
-        self._state = vars(iterator)
+        self._state, self.iterator = vars(iterator), weakref.ref(iterator)
 
     @classmethod
     def of_caller(cls) -> LoaderProgress | None:
         """Find the DataLoader that is asking a sampler for indices. torch gives a sampler no other way to know it."""
         frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 30)
-        callers = (frame.f_locals.get("self") for frame, _ in frames if frame.f_globals is vars(dataloader))
-        kinds = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
-        return next((cls(each) for each in callers if isinstance(each, kinds)), None)
+        callers = (frame.f_locals.get("self") for frame, _ in frames if "dataloader" in frame.f_code.co_filename)
+        return next((cls(each) for each in callers if isinstance(each, dataloader._BaseDataLoaderIter)), None)
 
     @property
     def batches(self) -> int:

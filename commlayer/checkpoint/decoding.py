@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from commlayer import compat, shards
+from commlayer import shards
 from commlayer.checkpoint import objects, pieces
 from commlayer.checkpoint.encoding import DTYPES, MAPPINGS, SEQUENCES, TEXTS
 from commlayer.checkpoint.objects import Place, shown
@@ -25,7 +25,7 @@ _TWISTER_STATE = 625
 
 
 class Decoder:
-    """Decodes into the tensors that an object has now, so a load needs no second copy of the state.
+    """Decodes into the tensors that a module or an optimizer has now, so a load needs no second copy of those.
 
     Nothing that the program holds changes until it runs `writes`. ``rank`` is this rank's index among those that saved,
     or None on another number of ranks. Without ``heads``, a head's rows come whole.
@@ -39,13 +39,17 @@ class Decoder:
         #: New tensors by their first place, and the program's tensors with the pieces that they are to get.
         self._made: dict[str, Tensor] = {}
         self._claimed: dict[int, object] = {}
-        self._owner: Any = None
+        #: The addresses of a module's own tensors, or whether another object's may be overwritten.
+        self._writable: set[int] | bool = False
         self._is_plain = self._averages = False
 
     def root(self, node: Any, key: str, owner: Any, present: Any, *, is_plain: bool, averages: bool = False) -> Any:
         """Decode one key. ``averages`` says that its replicas must be equal, even on as many ranks as saved it."""
-        self._owner, self._is_plain, self._averages = compat.unwrapped(owner), is_plain, averages
-        return self._decode(node, (key,), present)
+        self._writable, self._is_plain, self._averages = objects.writable(owner), is_plain, averages
+        value = self._decode(node, (key,), present)
+        if is_plain and not objects.restored_in_place(present) <= objects.restored_in_place(value):
+            raise CheckpointError(f"{shown((key,))} has a parameter or a generator that does not fit what was saved.")
+        return value
 
     def _decode(self, node: Any, place: Place, present: Any = None, like: Tensor | None = None) -> Any:
         """``present`` is what the program has at this place, and ``like`` the parameter whose state it is."""
@@ -82,7 +86,7 @@ class Decoder:
                 *indices, values = self._decode(entry[1], place)
                 options = {"is_coalesced": entry[3]} if len(indices) == 1 else {"layout": getattr(torch, entry[0])}
                 make: Any = torch.sparse_coo_tensor if len(indices) == 1 else torch.sparse_compressed_tensor
-                return make(*indices, values, entry[2], device="cpu", check_invariants=True, **options)
+                return make(*indices, values, entry[2], device="cpu", check_invariants=False, **options)
             case "generator":
                 generator, state = objects.GENERATORS[entry[0]], self._decode(entry[1], place)
                 target = present if type(present) is generator.kind else generator.new(state)
@@ -130,6 +134,11 @@ class Decoder:
         """Decode a tensor, or the mean of several."""
         entry, streams = entries[0], [self._files.stream(each["pieces"]) for each in entries]
         dtype, shape = DTYPES[entry["dtype"]], torch.Size(entry["shape"])
+        if shape and isinstance(like, ShardTensor) and self._heads is not None and (self._rank is None or self._extend):
+            raise CheckpointError(
+                f"{shown(place)} is neither a number nor shaped like the head's weight, so it cannot be divided anew. "
+                f"Leave {place[0]!r} out of the load."
+            )
         if self._takes(present, shape, dtype, entry["pieces"]):
             self.writes.append(functools.partial(pieces.fill, _alias(present), dtype, streams))
             return present  # type: ignore[no-any-return]
@@ -144,17 +153,24 @@ class Decoder:
 
     def _takes(self, present: Any, shape: torch.Size, dtype: torch.dtype | None, content: object) -> bool:
         """Whether to write into a tensor of the program's. Of plain values, only a parameter is restored in place."""
-        is_parameter = type(present) is torch.nn.Parameter
-        if type(present) not in _PLAIN or (self._is_plain and not is_parameter):
+        if (
+            type(present) not in _PLAIN
+            or present.layout is not torch.strided
+            or present.is_meta
+            or present.is_quantized
+        ):
             return False
-        converts = dtype is None or is_parameter or isinstance(self._owner, torch.nn.Module)
-        if present.layout is not torch.strided or present.is_meta or present.is_quantized or present.shape != shape:
-            if is_parameter and self._is_plain:
-                raise CheckpointError(f"A parameter has shape {list(present.shape)}, but was saved with {list(shape)}.")
+        if isinstance(self._writable, set):
+            may_write = present.data_ptr() in self._writable
+        elif self._is_plain:
+            may_write = type(present) is torch.nn.Parameter
+        else:
+            may_write = self._writable and dtype in (None, present.dtype)
+        if not may_write or present.shape != shape:
             return False
         is_expanded = any(size > 1 and not stride for size, stride in zip(shape, present.stride(), strict=True))
         is_free = not present.numel() or self._claimed.setdefault(present.data_ptr(), content) == content
-        return (converts or present.dtype is dtype) and not is_expanded and is_free
+        return is_free and not is_expanded
 
     def _rows(self, entries: list[Entry], place: Place, present: Any, like: Any, are_equal: bool) -> Tensor | None:
         """Return this rank's rows of a matrix that the ranks held together, or None if the tensors are not that."""
@@ -177,6 +193,8 @@ class Decoder:
         dtype, shape = DTYPES[entries[0]["dtype"]], torch.Size([len(wanted), width])
         if self._takes(present, shape, None, entries[0]["pieces"]):
             result = present
+        elif new_total > total and like is None and isinstance(present, Tensor) and present.shape == shape:
+            result = _alias(present).to("cpu", dtype, copy=True)
         else:
             kind = {"dtype": dtype, "device": "cpu"} if like is None else {"dtype": like.dtype, "device": like.device}
             result = torch.zeros(shape, **kind) if new_total > total else torch.empty(shape, **kind)
@@ -224,13 +242,18 @@ def _bare(node: Any) -> Any:
 def _is_numbers(node: Any) -> bool:
     """Whether a node holds nothing but None and numbers, such as a running loss, in any containers."""
     if not isinstance(node, dict):
-        return all(map(_is_numbers, node)) if isinstance(node, list) else not isinstance(node, str)
+        return all(map(_is_numbers, node)) if isinstance(node, list) else _is_number(node)
     ((kind, entry),) = node.items()
     if kind in MAPPINGS:
         return all(_is_numbers(item) for _, item in entry[0])
     if kind in ("tensor", "numpy"):
         return not (entry["shape"] if kind == "tensor" else entry[2])
     return kind == "tuple" and len(entry) != _TWISTER_STATE and _is_numbers(entry)
+
+
+def _is_number(value: Any) -> bool:
+    """A larger integer is the state of one of NumPy's generators."""
+    return not isinstance(value, str) and not (isinstance(value, int) and value >= 2**64)
 
 
 def _by_key(nodes: list[Any], own: int) -> Any:

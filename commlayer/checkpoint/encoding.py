@@ -55,10 +55,12 @@ class Encoder:
             raise CheckpointError(f"{shown(place[:1])} is nested more than {_DEEPEST} deep, or holds itself.")
         if value is objects.ELSEWHERE:
             return {"elsewhere": None}
-        if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+        if (
+            type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
+        ) and value.dtype.kind in "biufcSUMm":
             array = np.asarray(value)
             raw = torch.from_numpy(np.require(array.ravel().view(np.uint8), requirements="W"))
-            shape = list(array.shape) if array is value else None
+            shape = list(array.shape) if isinstance(value, np.ndarray) else None
             return {"numpy": [{"tensor": self._entry(raw, place)}, array.dtype.str, shape]}
         if type(value) is list:
             return [self.encode(item, (*place, index)) for index, item in enumerate(value)]

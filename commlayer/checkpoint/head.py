@@ -21,6 +21,8 @@ _OPTIMIZER = "head's optimizer"
 class _WeightState:
     """An optimizer's state for the head's weight alone."""
 
+    loads_in_place = True
+
     def __init__(self, head: Any, optimizer: Optimizer) -> None:
         self._weight, self._optimizer = head.weight, optimizer
 
@@ -39,6 +41,8 @@ class _WeightState:
 
 class _Centres:
     """A head without its margin, for a checkpoint that has another."""
+
+    loads_in_place = True
 
     def __init__(self, head: Any) -> None:
         self._head = head

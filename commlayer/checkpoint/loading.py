@@ -162,8 +162,8 @@ def _plan(
         problem = f"{objects.shown((key,))} did not take its state"
         later.append((problem, functools.partial(objects.load_state_dict, value, decoded)))
         if algorithms := objects.algorithms_of(value):
-            now = {name: each.state_dict() for name, each in algorithms.items()}
-            held = {} if rank is None or key not in own else decoder.root(own[key], key, None, now, is_plain=False)
+            now, first = {name: each.state_dict() for name, each in algorithms.items()}, next(iter(algorithms.values()))
+            held = {} if rank is None or key not in own else decoder.root(own[key], key, first, now, is_plain=False)
             later += [
                 (problem, functools.partial(a.load_state_dict, held.get(name, {}))) for name, a in algorithms.items()
             ]

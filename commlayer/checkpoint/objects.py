@@ -55,6 +55,7 @@ GENERATORS = {
         lambda state: np.random.RandomState(_BITS[state["bit_generator"]]()),
     ),
 }
+_IN_PLACE = {torch.nn.Parameter, *(each.kind for each in GENERATORS.values())}
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -78,6 +79,21 @@ def parameters_of(value: Any) -> list[Tensor]:
     if isinstance(value, Optimizer):
         return [p for group in value.param_groups for p in group["params"]]
     return list(value.parameters()) if isinstance(value, torch.nn.Module) else []
+
+
+def writable(owner: Any) -> set[int] | bool:
+    """Return which of an object's tensors a load may overwrite. An unknown object's may be aliases of a model's."""
+    if isinstance(owner, torch.nn.Module):
+        tensors = (t for t in (*owner.parameters(), *owner.buffers()) if type(t) in (Tensor, torch.nn.Parameter))
+        return {t.data_ptr() for t in tensors if t.layout is torch.strided}
+    return isinstance(owner, Optimizer) or getattr(owner, "loads_in_place", False)
+
+
+def restored_in_place(value: Any) -> set[int]:
+    """Return the ids of the parameters and generators in plain data."""
+    if isinstance(value, Mapping | list | tuple):
+        return set().union(*map(restored_in_place, value.values() if isinstance(value, Mapping) else value))
+    return {id(value)} if type(value) in _IN_PLACE else set()
 
 
 def algorithms_of(value: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -70,6 +71,10 @@ class _Pass:
         self._source, self._dropped = source, count % source.batch_size if is_batched and source.drop_last else 0
 
     @property
+    def is_alive(self) -> bool:
+        return self._loader is None or self._loader.iterator() is not None
+
+    @property
     def steps(self) -> int:
         return self.yielded if self._loader is None else self._loader.batches
 
@@ -84,8 +89,10 @@ class _Pass:
         )
 
     @property
-    def is_complete(self) -> bool:
-        return self.yielded == self.count and (self.taken is None or self.taken >= self.count - self._dropped)
+    def has_ended(self) -> bool:
+        """A loader with persistent workers resets its count of steps before the next pass begins."""
+        is_delivered = self.taken is None or self.taken >= self.count - self._dropped
+        return self.yielded == self.count and (is_delivered or not self.steps)
 
 
 class TrainSampler(_Divided):
@@ -105,34 +112,38 @@ class TrainSampler(_Divided):
         comm: Communicator | None = None,
     ) -> None:
         super().__init__(dataset, comm, shuffle=shuffle, seed=seed, drop_last=drop_last)
-        #: Where a pass begins, counted in samples of all ranks, and the latest pass from there.
-        self._start = 0
-        self._pass: _Pass | None = None
         self._gets_epochs = False
+        self._start_at(0)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order. Setting the epoch of a state that was just loaded keeps its position."""
         self._gets_epochs = True
-        self._start, self._pass, self.epoch = self._next_start() if epoch == self.epoch else 0, None, epoch
+        self._forget_passes() if epoch == self.epoch else self._start_at(0)
+        self.epoch = epoch
 
     def __len__(self) -> int:
         return self._count_from(0)
 
     def __iter__(self) -> Iterator[int]:
-        self._start = self._next_start()
+        self._forget_passes()
         length, count = len(self.dataset), self._count_from(self._start)
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
         order = torch.randperm(length, generator=generator, device="cpu") if self.shuffle else None
         # Wrap around at the end, so that all ranks get the same number of samples.
         places = (self._start + self.rank + self.world_size * torch.arange(count, device="cpu")) % max(length, 1)
-        self._pass = this = _Pass(self, count)
+        self._passes.append(this := _Pass(self, count))
         for index in (places if order is None else order[places]).tolist():
             this.yielded += 1
+            if this in self._passes and self._passes[-1] is not this:
+                self._passes.reverse()
             yield index
 
     def state_dict(self) -> dict[str, int]:
         """Return the seed, the epoch and the position within it."""
-        if (taken := 0 if self._pass is None else self._pass.taken) is None:
+        latest = self._latest()
+        # torchdata's loader asks as it reads ahead, and keeps each answer with its batch.
+        taken = 0 if latest is None else latest.yielded if compat.LoaderProgress.of_caller() else latest.taken
+        if taken is None:
             raise UnsupportedError(
                 "TrainSampler cannot tell its position behind a batch sampler of your own, or with in_order=False. "
                 "Give the DataLoader sampler= and batch_size=, or save between epochs, after set_epoch(epoch + 1)."
@@ -148,26 +159,36 @@ class TrainSampler(_Divided):
                 f"{len(self.dataset)}. Leave the sampler out of the load, and call set_epoch()."
             )
         self.seed, self.epoch = state["seed"], state["epoch"]
-        self._start, self._pass = state["position"], None
+        self._start_at(state["position"])
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_pass": None}
+        return vars(self) | {"_passes": collections.deque(maxlen=2)}
 
     def _count_from(self, start: int) -> int:
         left = len(self.dataset) - start
         return left // self.world_size if self.drop_last else -(-left // self.world_size)
 
-    def _next_start(self) -> int:
+    def _start_at(self, position: int) -> None:
+        #: Where a pass begins, counted in samples of all ranks, and the last passes from there that have advanced.
+        self._start, self._passes = position, collections.deque[_Pass](maxlen=2)
+        self._may_look = True
+
+    def _latest(self) -> _Pass | None:
+        """Return the pass that trains. A look at one batch beside it does not count."""
+        counting = [each for each in self._passes if each.is_alive or each.steps > 1] or self._passes
+        return counting[-1] if counting else None
+
+    def _forget_passes(self) -> None:
         """Keep a loaded position until a pass has gone through the rest, since a program may look at one batch first.
 
-        One batch may be all of the rest. It then counts as a look only if the program moves on by `set_epoch`.
+        One batch may be all of the rest. It then counts as a look once, if the program moves on by `set_epoch`.
         """
-        if (last := self._pass) is None:
-            return self._start
-        if self._gets_epochs:
-            return 0 if last.is_complete and last.steps > 1 else self._start
-        # A loader with persistent workers has already reset its count of steps.
-        return 0 if last.is_complete or (last.yielded == last.count and not last.steps) else self._start
+        if (last := self._latest()) is None or not last.has_ended:
+            self._passes = collections.deque((each for each in self._passes if each.is_alive), maxlen=2)
+        else:
+            is_a_look = last.steps <= 1 and self._gets_epochs and self._may_look
+            self._start_at(self._start if is_a_look else 0)
+            self._may_look = False
 
 
 @functools.cache

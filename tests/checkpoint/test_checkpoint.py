@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 import commlayer
@@ -290,11 +289,12 @@ def test_any_tensor_of_the_heads_shape_is_divided_anew(tmp_path, saving, loading
 @pytest.mark.parametrize("loading", [2, 3])
 def test_a_whole_training_is_extended(tmp_path, loading):
     saved, _ = pool(2, "shm").run(shaped_like_the_head, tmp_path, True, 7)[0]
-    (weight, ema, *_, momentum) = loaded = pool(loading, "shm").run(shaped_like_the_head, tmp_path, False, 10, True)[0][
-        0
-    ]
+    (weight, ema, plain, _, momentum) = loaded = pool(loading, "shm").run(
+        shaped_like_the_head, tmp_path, False, 10, True
+    )[0][0]
     assert torch.equal(loaded[:, :7], saved)
     assert torch.equal(weight[7:], ema[7:])
+    assert torch.equal(2 * weight[7:], plain[7:])
     assert (weight[7:].all(), momentum[7:].any()) == (True, False)
 
 
@@ -304,7 +304,13 @@ def differing(comm, seed):
     sampler.shadow = seed
     generators = torch.Generator().manual_seed(seed), np.random.default_rng(seed), random.Random(seed)
     state = {"norm": norm, "numbers": {"loss": seed / 2, "best": None if seed % 2 else torch.tensor(seed)}}
-    return state | {"stream": sampler, "generators": generators, "twister": generators[2].getstate(), "host": f"{seed}"}
+    return state | {
+        "stream": sampler,
+        "generators": generators,
+        "twister": generators[2].getstate(),
+        "host": f"{seed}",
+        "pcg": generators[1].bit_generator.state,
+    }
 
 
 def values_of(state):
@@ -322,7 +328,7 @@ def saves_what_differs(comm, folder):
 
 def loads_what_differs(comm, folder):
     state = differing(comm, 9)
-    for key in ("stream", "generators", "twister", "host"):
+    for key in ("stream", "generators", "twister", "host", "pcg"):
         with pytest.raises(commlayer.CheckpointError, match=f"differs between the 3 ranks.* Leave '{key}' out"):
             checkpoint.load(folder, {"norm": state["norm"], key: state[key]})
     with pytest.raises(commlayer.CheckpointError, match="no random state for 2 ranks"):
@@ -338,6 +344,8 @@ def test_what_differs_is_each_ranks_own_or_rank_0s_or_refused(tmp_path):
 
 
 def sharded_optimizer(comm, folder, saves, is_sharded):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # It does not import on the simulator.
+
     weights = [torch.nn.Parameter(torch.zeros(size)) for size in (3, 2, 1)]
     options = {"lr": 0.1 if saves else 9, "momentum": 0.5}
     make = (
@@ -411,3 +419,26 @@ def test_equal_data_is_stored_once_and_the_ranks_share_the_writing(tmp_path):
     assert pool(2, "shm").run(saves_shared_data, tmp_path) == [(True, False)] * 2
     assert [round(path.stat().st_size / 2**20) for path in tmp_path.glob("*/*.safetensors")] == [8, 8]
     assert all(safetensors.torch.load_file(path) for path in tmp_path.glob("*/*.safetensors"))
+
+
+def loads_what_may_not_fit(comm, folder):
+    model, head = torch.nn.Linear(2, 2), nn.PartialFC(4, 6)
+    best, optimizer = Average(model), torch.optim.Adafactor(head.parameters())
+    head.weight.grad = torch.ones(6, 4)
+    optimizer.step()
+    product = (sparse := torch.rand(20, 20).round().to_sparse_csr()) @ sparse  # Its columns are not sorted.
+    checkpoint.save(folder, {"best": best, "optimizer": optimizer, "list": [model.bias], "product": product})
+    torch.nn.init.zeros_(model.weight)
+    saved, best.shadow = best.shadow, [p.detach() for p in model.parameters()]
+    loaded = checkpoint.load(folder, {"best": best, "product": None})
+    assert (torch.equal(best.shadow[0], saved[0]), model.weight.any()) == (True, False)
+    assert torch.equal(loaded["product"].to_dense(), product.to_dense())
+    with pytest.raises(commlayer.CheckpointError, match="a parameter or a generator that does not fit"):
+        checkpoint.load(folder, {"list": [model.bias, model.weight]})
+    larger = nn.PartialFC(4, 8)
+    with pytest.raises(commlayer.CheckpointError, match=r"'row_var'\] is neither a number nor shaped like"):
+        checkpoint.load(folder, {"optimizer": torch.optim.Adafactor(larger.parameters())}, extend=True)
+
+
+def test_an_alias_of_the_model_is_not_written_to_and_a_misfit_is_refused(tmp_path):
+    pool(1, "shm").run(loads_what_may_not_fit, tmp_path)

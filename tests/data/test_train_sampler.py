@@ -72,7 +72,6 @@ def test_a_look_at_one_batch_keeps_a_loaded_position(position, options):
     loader = DataLoader(range(20), 4, sampler=(sampler := loaded_at(position)), **options)
     next(iter(loader))
     sampler.set_epoch(0)
-    next(iter(loader))
     assert (len(loader), [int(i) for batch in loader for i in batch]) == (5, list(range(position, 20)))
 
 
@@ -114,3 +113,20 @@ def test_behind_another_batch_sampler_it_refuses_within_an_epoch():
         sampler.state_dict()
     list(batches)
     assert sampler.state_dict()["position"] == 20
+
+
+@pytest.mark.parametrize(("position", "lengths"), [(12, [2, 5, 5]), (16, [1, 1, 5]), (20, [0, 0, 5])])
+def test_a_program_that_sets_the_epoch_once_gets_whole_passes_again(position, lengths):
+    loader = DataLoader(range(20), 4, sampler=(sampler := loaded_at(position)))
+    sampler.set_epoch(0)
+    assert [len(list(loader)) for _ in lengths] == lengths
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_look_within_an_epoch_does_not_move_the_position(workers):
+    loader, positions = DataLoader(range(20), 4, sampler=(sampler := loaded_at(0)), num_workers=workers), []
+    for step, _ in enumerate(loader):
+        if step in (0, 3):
+            next(iter(loader))
+        positions.append(sampler.state_dict()["position"])
+    assert positions == [4, 8, 12, 16, 20]

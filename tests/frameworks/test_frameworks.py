@@ -86,3 +86,25 @@ def test_lightning_takes_the_launchers_ranks_within_a_slurm_job(train):
     slurm = dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0") | {"SLURM_NTASKS": "1"}
     result = train("fabric", *launcher("commlayer"), "--redirect", "--backend", "mpi", **slurm)
     assert_as_on_gloo(train, "fabric", result)
+
+
+@pytest.mark.usefixtures("train")
+def test_torchdatas_loader_resumes_the_sampler(script):
+    program = script("""
+        import itertools, pytest
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        commlayer.init()
+        for workers in (0, 1):
+            first, second = (
+                StatefulDataLoader(range(24), 2, sampler=commlayer.data.TrainSampler(range(24)), num_workers=workers)
+                for _ in range(2)
+            )
+            seen = list(itertools.islice(first, 3))
+            with pytest.raises(commlayer.UnsupportedError):
+                first.sampler.state_dict()
+            commlayer.checkpoint.save(sys.argv[1], {"loader": first})
+            commlayer.checkpoint.load(sys.argv[1], {"loader": second})
+            assert sorted(torch.cat([*seen, *second]).tolist()) == list(range(24))
+    """)
+    succeeds(sys.executable, program, program.with_name("run"))

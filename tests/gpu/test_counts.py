@@ -129,7 +129,7 @@ def a_step(comm, name):
         model(x).sum().backward()
         optimizer.step()
 
-    for _ in range(3):
+    for _ in range(5):  # The replicas are next compared after step 8.
         step()
     return recorded(step), early[-1]
 
@@ -142,3 +142,21 @@ def test_on_nccl_an_algorithm_overlaps_the_backward_pass_and_never_waits(nccl, n
         if name in ("half", "bytegrad"):
             ours = [kernel for kernel in found["kernels"] if kernel in ("encode", "average", "decode")]
             assert ours == ["encode", "average", "decode"] * (len(found["library calls"]) // 2)
+
+
+def waits_by_step(comm):
+    from simulated_gpu import streams
+
+    model, head = nn.DistributedDataParallel(torch.nn.Linear(16, 16).to(comm.device)), nn.PartialFC(16, 8)
+    optimizer, waits = torch.optim.SGD([*model.parameters(), head.weight], lr=0.01), []
+    for _ in range(18):
+        with streams.log.recording() as found:
+            optimizer.zero_grad()
+            head(model(torch.ones(2, 16, device=comm.device)), torch.arange(2)).backward()
+            optimizer.step()
+        waits.append("host waits" in found)
+    return [steps for steps, has_waited in enumerate(waits) if has_waited]
+
+
+def test_only_the_steps_that_compare_the_ranks_make_the_host_wait(nccl):
+    assert nccl.run(waits_by_step) == [[0, 1, 2, 4, 8, 16]] * 2

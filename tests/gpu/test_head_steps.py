@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from commlayer import UnsupportedError, nn, optim
+from commlayer import UnsupportedError, agreement, nn, optim
 from commlayer.nn.partial_fc import centres, fused
 from tests.gpu.jobs import gpu_pool
 from tests.gpu.test_counts import recorded
@@ -71,7 +71,10 @@ def waits(comm, name):
         scaler.step(training.optimizer)
 
     steps = [lambda: training.step(on_cpu), lambda: training.step(on_cpu, "none"), lambda: (scaled(), scaler.update())]
-    return [count_waits(step) for step in (*steps, training.step)]
+    with mock.patch.object(
+        agreement, "is_due", return_value=False
+    ):  # test_counts has the steps that compare the ranks.
+        return [count_waits(step) for step in (*steps, training.step)]
 
 
 def count_waits(step):

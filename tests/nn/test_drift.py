@@ -7,8 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as post_local
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
 import commlayer
@@ -149,6 +147,8 @@ def joins(comm):
 
 
 def uses_torchs_local_sgd(comm):
+    from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as post_local
+
     model = nn.DistributedDataParallel(network(comm))
     own = [dist.new_group([rank]) for rank in range(comm.world_size)][comm.rank]
     model.register_comm_hook(post_local.PostLocalSGDState(None, own, 1), post_local.post_localSGD_hook)
@@ -156,6 +156,8 @@ def uses_torchs_local_sgd(comm):
 
 
 def shards_the_optimizer(comm):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # It does not import on the simulator.
+
     model = nn.DistributedDataParallel(network(comm))
     return train(model, 9, optimizer=ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
 

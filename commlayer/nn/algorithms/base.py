@@ -24,6 +24,8 @@ _duplicates: weakref.WeakKeyDictionary[Communicator, list[Communicator]] = weakr
 class Algorithm(ABC):
     #: Whether the algorithm counts its steps by DDP's last bucket, and so must get every bucket in every step.
     counts_steps: ClassVar[bool] = True
+    #: A checkpoint may read straight into the tensors of `state_dict`.
+    loads_in_place = True
 
     def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
         # Use a duplicate communicator. DDP hands over a bucket as soon as this rank has it, so the algorithm's calls
