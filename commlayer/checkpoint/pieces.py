@@ -65,7 +65,8 @@ def write(path: Path, pieces: Mapping[str, Tensor]) -> str:
                     raise CheckpointError("A tensor has changed during the save. Stop the thread that writes to it.")
                 if (written := file.tell()) - started >= _PIECE_BYTES:
                     # Linux starts to write those pages to the disk now, beside our work on the next ones.
-                    os.posix_fadvise(file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED)
+                    with contextlib.suppress(OSError):
+                        os.posix_fadvise(file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED)
                     started = written
             file.flush()
             os.fsync(file.fileno())

@@ -31,7 +31,7 @@ def _secret(value: object) -> Secret | None:
 
 
 ALGORITHMS = ("gradient_allreduce", "half", "bytegrad", "powersgd", "decentralized", "local_sgd")
-#: The settings that data parallelism reads. An adapter's own setting with one of these keys is another name for it.
+#: The settings that data parallelism reads. An adapter that has ``algorithms`` may give them a second name.
 TRAINING_OPTIONS = {
     "algorithm": Option(ALGORITHMS[0], lambda value: one_of(*ALGORITHMS)(word(value).replace("-", "_"))),
     "communication_interval": Option(None, whole_number(1)),
@@ -77,7 +77,8 @@ class Settings:
         """Return the training settings that differ from their defaults, under either of their names."""
         changed = {}
         for key, option in TRAINING_OPTIONS.items():
-            names = [name for name in (key, f"{backend}.{key}") if name in self.entries]
+            has_both = f"{backend}.{key}" in self.entries and registry.load(backend).algorithms
+            names = [key, f"{backend}.{key}"] if has_both else [key]
             given = {name: self.entries[name] for name in names if self[name] != option.default}
             if len({entry.value for entry in given.values()}) > 1:
                 both = ", but ".join(f"{name} is {value!r} ({source})" for name, (value, source) in given.items())

@@ -172,7 +172,8 @@ def _chosen(comm: Communicator, argument: Any) -> str | None:
     """Return the name of commlayer's algorithm, or None for one of an engine's own, which the engine checks."""
     if argument is None:
         return str(comm.context.settings["algorithm"])
-    if (own := comm.context.group.options.get("algorithm", _PLAIN)) not in (_PLAIN, argument):
+    own = comm.context.group.options.get("algorithm", _PLAIN)
+    if comm.context.adapter.algorithms and own not in (_PLAIN, argument):
         raise ConfigError(
             f"DistributedDataParallel: algorithm is {argument!r}, but the setting {comm.backend}.algorithm is "
             f"{own!r}. Remove one."
