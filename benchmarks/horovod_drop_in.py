@@ -24,6 +24,7 @@ def allreduce(hvd, length):
 
 def step(hvd, width):
     model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(24)))
+    hvd.broadcast_parameters(model.state_dict(), 0)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0), model.named_parameters())
     batch = torch.randn(32, width)
 

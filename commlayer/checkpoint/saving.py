@@ -28,6 +28,7 @@ from commlayer.errors import CheckpointError
 Folder = str | os.PathLike[str]
 #: Only this many ranks write what all have, since a load keeps those files open.
 _MOST_WRITERS = 64
+_MADV_FREE, _MADV_HUGEPAGE = 8, 14  # A Python that was built against old headers lacks Linux's names for them.
 #: Each communicator's memory for async saves. Getting new memory from the system takes longer than the copy.
 _staging: weakref.WeakKeyDictionary[Communicator, mmap.mmap] = weakref.WeakKeyDictionary()
 
@@ -85,7 +86,7 @@ def write(
         merged = _merged(together.comm, json.loads(first), sections)
         _store(together, folder, {"world_size": comm.world_size, "head": head, "sections": merged}, mine)
         if async_op:  # The system may take the copy's memory back if it runs short.
-            _advise(_staging[comm], mmap.MADV_FREE)
+            _advise(_staging[comm], _MADV_FREE)
 
     if not async_op:
         finish(together)
@@ -170,7 +171,7 @@ def _copied(comm: Communicator, mine: dict[str, Tensor]) -> dict[str, Tensor]:
     sizes = [chunk.nbytes for chunk in mine.values()]
     if len(_staging.get(comm, b"")) <= sum(sizes):
         _staging[comm] = mmap.mmap(-1, sum(sizes) + 1, mmap.MAP_PRIVATE)
-    _advise(memory := _staging[comm], mmap.MADV_HUGEPAGE)
+    _advise(memory := _staging[comm], _MADV_HUGEPAGE)
     *copies, _ = torch.frombuffer(memory, dtype=torch.uint8).split([*sizes, len(memory) - sum(sizes)])
     for copy, chunk in zip(copies, mine.values(), strict=True):
         copy.numpy()[:] = pieces.bytes_of(chunk)
