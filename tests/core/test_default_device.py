@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import torch
+import torch._dynamo  # torch 2.8 cannot import it under a default device, and an optimizer would try.
 import torch.distributed as dist
 
 import commlayer
