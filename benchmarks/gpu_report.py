@@ -131,7 +131,10 @@ def chains(backends, folder):
                 "streams, graphs and training on nccl", "nccl", "test_streams.py", "test_graphs.py", "test_training.py"
             )
         ],
-        [tests("late and lost ranks on nccl", "", "test_faults.py")],
+        [
+            tests("late and lost ranks on nccl", "", "test_faults.py"),
+            tests("profiles on nccl", "nccl", "test_profile.py"),
+        ],
         [tests("the kernels", "", "test_kernels.py"), tests("three ranks on nccl", "three", "test_conformance.py")],
         [tests("the head's kernels", "", "test_head.py")],
         [tests("the head's steps", "", "test_optimizers.py", "test_head_steps.py")],

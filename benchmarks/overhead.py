@@ -16,8 +16,8 @@ from rounds import measure
 
 import commlayer
 from commlayer.bench import cases
-from commlayer.bench.sizes import size_text
 from commlayer.bench.timing import bare_call, buffers
+from commlayer.tables import size_text
 
 COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter")
 SIZES = [64 * 4**step for step in range(11)]

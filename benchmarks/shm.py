@@ -21,10 +21,11 @@ from rounds import measure
 import commlayer
 from commlayer.backend import variables
 from commlayer.bench import cases
-from commlayer.bench.sizes import size_range, size_text
+from commlayer.bench.sizes import size_range
 from commlayer.bench.timing import buffers
 from commlayer.core import registry
 from commlayer.core.settings import load_settings
+from commlayer.tables import size_text
 
 COLLECTIVES = "all_reduce,broadcast,all_gather,reduce_scatter"
 

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,8 @@ else:
 
 __all__ = ["tomllib"]
 
+T = TypeVar("T")
+
 #: torch's profiler module. Reading its ``_is_profiler_enabled`` is far quicker than entering ``record_function``.
 profiler: Any = _profiler
 _UNPROFILED = contextlib.nullcontext()
@@ -43,6 +45,21 @@ def is_profiling() -> bool:
 
 def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     return profiler.record_function(f"commlayer::{name}") if profiler._is_profiler_enabled else _UNPROFILED
+
+
+def profiled_until_return(name: str, function: Callable[..., T]) -> Callable[..., T]:
+    """Open a range that ends when another thread has run the function. The profiler does not see that thread."""
+    returned: Any = torch.futures.Future()
+    with profiler.record_function(f"commlayer::{name}") as record:
+        record._call_end_callbacks_on_future(returned)
+
+    def run(*arguments: Any) -> T:
+        try:
+            return function(*arguments)
+        finally:
+            returned.set_result(None)
+
+    return run
 
 
 _streams: dict[object, torch.cuda.Stream] = {}

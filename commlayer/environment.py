@@ -87,3 +87,10 @@ def usable_cores() -> set[int]:
 
 def loopback_interface() -> str:
     return next((name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d*", name)), "lo")
+
+
+def is_writable(path: Path) -> bool:
+    try:
+        return not path.is_dir() and path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
+    except OSError:
+        return False

@@ -12,6 +12,7 @@ import torch
 import commlayer
 from commlayer import nn
 from commlayer.core.settings import load_settings
+from commlayer.profile.results import Calls, Profile
 from tests.support import clusters
 from tests.support.backends import pool
 from tests.support.pages import ACTIVATED, PAGES, blocks, commands, write_the_readmes_scripts
@@ -165,6 +166,8 @@ def test_no_page_has_code_that_nothing_runs():
 #: What is added to a command to make it short. A later flag overrides an earlier one.
 SHORTER = {
     "commlayer bench -n": "-b 1K -e 1K --seconds 0.001",
+    "commlayer bench --replay": "--seconds 0.001",
+    "benchmarks/profiling.py": "--share 0.001 --backends shm",
     "commlayer bench ddp": "--size 4M --steps 1 --algorithms local_sgd",
     "benchmarks/slow_link.py": "--size 4M --steps 1 --algorithms half",
     "benchmarks/hosts.py": "--mebibytes 0.25 --seconds 0.001 --rounds 1",
@@ -184,6 +187,7 @@ SHORTER = {
 SET_UP = ("make ", "pip install ", "python -m commlayer_horovod.build", "python -m commlayer_bagua.install")
 MARKS = {
     "horovod": pytest.mark.horovod,
+    "--backend bagua": pytest.mark.bagua,
     "benchmarks/partial_fc.py": pytest.mark.large,
 }
 MARKS |= dict.fromkeys(("slow_link.py", "hosts.py"), pytest.mark.root)
@@ -209,6 +213,8 @@ def folder(tmp_path):
     for name, time in (("monday", 1), ("friday", 2)):
         result = row | {"size_bytes": 1000, "time_us": time, "algbw_gbps": 1 / time, "busbw_gbps": 1 / time}
         (tmp_path / f"{name}.json").write_text(json.dumps({"version": 1, "machine": {}, "results": [result]}))
+    calls = [Calls("all_reduce", "float32", "sum", False, 2, count=1, bytes=4)]
+    Profile("gloo", "cpu", 2, 1.0, calls, [0, 0], [], "").write(tmp_path / "calls.json")
     return tmp_path
 
 
@@ -218,7 +224,8 @@ def folder(tmp_path):
 def test_a_command_runs_without_a_stray_warning(line, folder):
     line = " ".join([line, *(flags for word, flags in SHORTER.items() if word in line)])
     line = line.replace(" --peer path/to/insightface", " --rounds 1")
-    done = run(*shlex.split(line), cwd=folder, env=ACTIVATED, deadline=880)
+    device = {"COMMLAYER_DEVICE": "cuda"} if "--backend bagua" in line else {}
+    done = run(*shlex.split(line), cwd=folder, env=ACTIVATED | device, deadline=880)
     assert done.returncode == ("--check" in line), done.stdout + done.stderr  # That script reads --local_rank.
     assert done.stdout
     assert not re.search(r"(?i)(?<!commlayer: )warn|\[W\d", done.stderr), done.stderr
@@ -255,7 +262,7 @@ def test_the_commands_for_several_hosts(tmp_path):
         assert succeeds(*hosts.on(0), *once.split(), **options).stdout == "2\n2\n"
 
 
-@pytest.mark.parametrize("words", ["", "run", "doctor", "port", "bench", "bench compare"])
+@pytest.mark.parametrize("words", ["", "run", "doctor", "port", "profile", "bench", "bench compare"])
 def test_help_is_plain_and_loads_no_heavy_library(words):
     done = succeeds(sys.executable, "-X", "importtime", *COMMLAYER[1:], *words.split(), "-h")
     assert done.stdout.startswith(f"Usage: commlayer {words}")

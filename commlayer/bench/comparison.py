@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from commlayer.bench.results import Result, Run
+from commlayer.bench.results import Result, Run, Step
+from commlayer.tables import counted, printable
 
 #: A run's rounds vary less than separate runs do, so a difference below this factor always counts as noise.
 LEAST_DIFFERENCE = 1.1
@@ -23,7 +24,7 @@ class Topic(NamedTuple):
 
     def __str__(self) -> str:
         op = "" if self.op == "none" else f", {self.op}"
-        return printable(f"{self.collective}, {self.dtype}{op}, {self.world_size} rank{'s' * (self.world_size != 1)}")
+        return printable(f"{self.collective}, {self.dtype}{op}, {counted(self.world_size, 'rank')}")
 
 
 class Winner(NamedTuple):
@@ -83,14 +84,10 @@ class Comparison:
         return Winner(best, series[best][common.pop()], {label: means[label] / means[best] for label in rest})
 
 
-def differ(one: Result, other: Result) -> bool:
+def differ(one: Result | Step, other: Result | Step) -> bool:
     """Whether two times differ beyond the noise: the interquartile ranges of their rounds do not overlap."""
-    faster, slower = sorted((one, other), key=lambda result: result.time_us)
-    return faster.spread[1] < slower.spread[0] and slower.time_us >= LEAST_DIFFERENCE * faster.time_us
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
+    faster, slower = sorted((one, other), key=lambda result: result.time)
+    return faster.spread[1] < slower.spread[0] and slower.time >= LEAST_DIFFERENCE * faster.time
 
 
 def topic_of(result: Result) -> Topic:

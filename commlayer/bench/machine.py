@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from commlayer.bench.sizes import size_text
 from commlayer.environment import usable_cores
 from commlayer.errors import ConfigError
+from commlayer.tables import size_text
 
 #: The buffers to allow for: a rank's input and output, and as much again for a library's or a route's own.
 _BUFFERS = 4

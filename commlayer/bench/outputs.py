@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from commlayer.bench import plot, results
-from commlayer.bench.comparison import Comparison
-from commlayer.bench.results import Run
+from commlayer.bench import plot, replay, report, results, training_report
+from commlayer.bench.results import Replayed, Result, Run, Step
+from commlayer.environment import is_writable
 from commlayer.errors import ConfigError
+
+#: For each kind of row, the functions that give the summary's lines and write the plot.
+_PRESENTED: dict[type, tuple[Callable[..., Iterable[str]], Callable[..., None]]] = {
+    Result: (report.summary, plot.write_plot),
+    Step: (training_report.summary, training_report.write_plot),
+    Replayed: (replay.summary, replay.write_plot),
+}
 
 
 @dataclass(frozen=True)
@@ -28,20 +35,25 @@ class Outputs:
                 continue
             if path.resolve() in taken:
                 raise ConfigError(f"{flag} is {path}, which this command also reads or writes. Give it another name.")
-            if not _is_writable(path):
+            if not is_writable(path):
                 raise ConfigError(f"{flag} is {path}, which cannot be written. Name a file in a folder that exists.")
             taken.add(path.resolve())
         if self.plot is not None:
             plot.require_possible(self.plot, topics)
 
-    def write(self, comparison: Comparison) -> None:
-        """Write the files, unless there are no results: an earlier run's files should then stay."""
-        if comparison.tables:
-            self._write(comparison.runs, lambda path: plot.write_plot(comparison, path))
-
-    def write_steps(self, run: Run[Any], draw: Callable[[Any], None]) -> None:
-        if run.results:
-            self._write([run], lambda path: plot.write_figure(path, (8, 4), draw))
+    def finish(self, runs: Sequence[Run[Any]]) -> None:
+        """Write the files, and print the summary. Without results, an earlier run's files stay."""
+        lines = [*map(report.machine_of, runs), *(line for run in runs for line in report.failures_of(run))]
+        try:
+            if kinds := {type(result) for run in runs for result in run.results}:
+                if len(kinds) > 1:
+                    raise ConfigError("These files come from different benchmarks. Compare each kind apart.")
+                summary, draw = _PRESENTED[kinds.pop()]
+                lines += summary(runs)
+                self._write(runs, lambda path: draw(runs, path))
+        finally:
+            encoding = sys.stdout.encoding  # The encoding may lack some letters of a name in a file.
+            print("\n".join(["", *lines]).encode(encoding, "replace").decode(encoding), flush=True)
 
     def _write(self, runs: Sequence[Run[Any]], draw: Callable[[Path], None]) -> None:
         writers: list[tuple[Path | None, Callable[[Path], None]]] = [
@@ -55,10 +67,3 @@ class Outputs:
                     write(path)
             except OSError as error:
                 raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None
-
-
-def _is_writable(path: Path) -> bool:
-    try:
-        return not path.is_dir() and path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
-    except OSError:
-        return False

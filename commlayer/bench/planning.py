@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +23,6 @@ class Task:
     cases: list[Case]
     seconds: float
     bare: bool
-    #: The arguments of ``init``, without the backend.
-    settings: Mapping[str, Any]
-
-    def settings_for(self, backend: str | None) -> Settings:
-        arguments = {**self.settings, "backend": backend}
-        return load_settings(arguments, arguments.pop("config", None))
 
     @property
     def largest(self) -> int:
@@ -38,15 +33,27 @@ class Ranks(NamedTuple):
     world_size: int
     #: This process's rank, if a launcher has already started the ranks.
     own_rank: int | None
-    #: The backends to measure, or None if the user named none.
+    #: The backends to measure, or None for all that can start.
     backends: list[str] | None
-    #: As in `Task`.
+    #: The arguments of ``init``, without the backend.
     settings: Mapping[str, Any]
+
+    def settings_for(self, backend: str | None) -> Settings:
+        arguments = {**self.settings, "backend": backend}
+        return load_settings(arguments, arguments.pop("config", None))
 
 
 def choose_ranks(
-    nprocs: int | None, backends: str | None, flags: Mapping[str, Any], config: Path | None, gpu_count: int
+    nprocs: int | None,
+    backends: str | None,
+    flags: Mapping[str, Any],
+    config: Path | None,
+    gpu_count: int,
+    usual: int | None = None,
 ) -> Ranks:
+    """``usual`` is the number of ranks to start without ``-n``, if that is not one for each GPU."""
+    # These are for the user's program. They would change the baseline, and overwrite a profile.
+    os.environ.update(COMMLAYER_REDIRECT="off", COMMLAYER_PROFILE="off", COMMLAYER_TIMELINE="off")
     settings, place = load_settings(flags, config), detect()
     arguments = {**flags, "config": settings.file}
     if settings.entries["timeout"].source == "default":
@@ -60,11 +67,11 @@ def choose_ranks(
             )
         return Ranks(place.world_size, place.rank, named, arguments)
     gpus = 0 if settings["device"] == "cpu" else len(settings["devices"] or ()) or gpu_count
-    world_size = nprocs or max(gpus, 1 if settings["device"] == "cuda" else 2)
+    world_size = nprocs or usual or max(gpus, 1 if settings["device"] == "cuda" else 2)
     if 0 < gpus < world_size and settings["device"] == "auto" and settings["devices"] is None:
         arguments["device"] = "cpu"
         print(f"# On the CPU, since {world_size} ranks outnumber the GPUs. --devices can make ranks share one.")
-    return Ranks(world_size, None, named, arguments)
+    return Ranks(world_size, None, None if backends == "all" else named, arguments)
 
 
 def _backends(text: str) -> list[str]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from commlayer.bench.comparison import Comparison, Topic
-from commlayer.bench.results import Result
-from commlayer.bench.sizes import size_text
+from commlayer.bench.results import Result, Run
 from commlayer.errors import ConfigError
+from commlayer.tables import size_text
 
 _ACROSS, _MOST_TOPICS = 4, 40
 _MARKERS = "osD^vP<X>"
@@ -46,7 +46,8 @@ def write_figure(path: Path, inches: tuple[float, float], draw: Callable[[Any], 
         figure.savefig(path, dpi=110, format=path.suffix[1:].lower())
 
 
-def write_plot(comparison: Comparison, path: Path) -> None:
+def write_plot(runs: Sequence[Run], path: Path) -> None:
+    comparison = Comparison(runs)
     labels = list(dict.fromkeys(label for table in comparison.tables.values() for label in table))
     looks = {label: {"color": f"C{i}", "marker": _MARKERS[i % len(_MARKERS)]} for i, label in enumerate(labels)}
     across = min(len(comparison.tables), _ACROSS)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from commlayer.bench.comparison import LEAST_DIFFERENCE, Comparison, differ, printable, topic_of
+from commlayer.bench.comparison import LEAST_DIFFERENCE, Comparison, differ, topic_of
 from commlayer.bench.results import Result, Run
-from commlayer.bench.sizes import size_text
+from commlayer.tables import aligned, printable, size_text
 
 # After the collective's name, the columns up to #wrong are those of nccl-tests.
 _COLUMNS = "{:<15}{:>12}{:>12}{:>11}{:>6}{:>12}{:>8}{:>8}{:>7}{:>8}"
@@ -29,45 +30,55 @@ def row(result: Result, *, bare: bool) -> str:
     line = _COLUMNS.format(*case, *figures, f"{(high - low) / result.time_us:.0%}")
     if result.bare_time_us is not None:
         return line + _BARE_COLUMNS.format(f"{result.bare_time_us:.1f}", f"{result.bare_time_us / result.time_us:.2f}")
-    return line + _BARE_COLUMNS.format("-", "-") * bare
+    return line + _BARE_COLUMNS.format("-", "-") if bare else line
 
 
-def summary(comparison: Comparison) -> str:
-    sections = [[_machine(run) for run in comparison.runs]]
-    if comparison.tables:
-        sections[0].append("Times are in us. * marks the fastest, ~ one within the noise of it, ! wrong elements.")
-    sections += [[str(topic), *_table(table)] for topic, table in comparison.tables.items()]
-    sections += [list(part(comparison)) for part in (_changes, _problems, _advice)]
-    return "\n\n".join("\n".join(section) for section in sections if section)
+def summary(runs: Sequence[Run]) -> Iterator[str]:
+    comparison = Comparison(runs)
+    yield "Times are in us. * marks the fastest, ~ one within the noise of it, ! wrong elements."
+    tables = [[str(topic), *_table(table)] for topic, table in comparison.tables.items()]
+    for section in (*tables, *(list(part(comparison)) for part in (_changes, _wrong_elements, _advice))):
+        if section:
+            yield from ("", *section)
 
 
-def _machine(run: Run) -> str:
+def machine_of(run: Run[Any]) -> str:
     facts = [f"{key} {run.machine[key]}" for key in ("cpu", "cores", "gpus", "hosts", "torch") if run.machine.get(key)]
     return printable(f"{run.name or 'Machine'}: {', '.join(facts) or 'machine unknown'}")
+
+
+def failures_of(run: Run[Any]) -> list[str]:
+    return [printable(f"{backend} failed{_where(run)}: {reason}") for backend, reason in run.failures.items()]
+
+
+def tied_with(others: Sequence[str]) -> str:
+    return f", but within the noise of {' and '.join(others)}" if others else ""
+
+
+def device_setting(runs: Sequence[Run[Any]], device: str) -> Iterator[str]:
+    """Yield the setting for the device, unless that is the default and the only one measured."""
+    is_not_default = device == "cpu" and any(run.machine.get("gpus") for run in runs)
+    if is_not_default or any(result.device != device for run in runs for result in run.results):
+        yield f"device = {json.dumps(device)}"
+
+
+def _where(run: Run[Any]) -> str:
+    return f" in {run.name}" if run.name else ""
 
 
 def _table(table: dict[str, dict[int, Result]]) -> list[str]:
     lines = [["size", *(f"{label}  " for label in table)]]
     for size in sorted({size for series in table.values() for size in series}):
         results = [series.get(size) for series in table.values()]
-        best = min((result for result in results if result and not result.wrong), key=_time, default=None)
+        best = min((result for result in results if result and not result.wrong), key=lambda r: r.time, default=None)
         lines.append([size_text(size), *(f"{r.time_us:,.1f} {_mark(r, best)}" if r else "-  " for r in results)])
-    return _aligned(lines)
-
-
-def _time(result: Result) -> float:
-    return result.time_us
+    return aligned(lines)
 
 
 def _mark(result: Result, best: Result | None) -> str:
     if result.wrong or best is None:
         return "!"
     return "*" if result is best else " " if differ(result, best) else "~"
-
-
-def _aligned(lines: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)]
-    return ["".join(map(str.rjust, line, widths)).rstrip() for line in lines]
 
 
 def _changes(comparison: Comparison) -> Iterator[str]:
@@ -83,13 +94,11 @@ def _changes(comparison: Comparison) -> Iterator[str]:
         )
 
 
-def _problems(comparison: Comparison) -> Iterator[str]:
+def _wrong_elements(comparison: Comparison) -> Iterator[str]:
     for run in comparison.runs:
-        where = f" in {run.name}" if run.name else ""
         for backend in dict.fromkeys(result.backend for result in run.results if result.wrong):
             wrong = sum(result.wrong for result in run.results if result.backend == backend)
-            yield printable(f"{backend} gave {wrong:,} wrong elements{where}.")
-        yield from (printable(f"{backend} failed{where}: {reason}") for backend, reason in run.failures.items())
+            yield printable(f"{backend} gave {wrong:,} wrong elements{_where(run)}.")
 
 
 def _advice(comparison: Comparison) -> Iterator[str]:
@@ -100,15 +109,11 @@ def _advice(comparison: Comparison) -> Iterator[str]:
         return
     if winner.others:
         ties = [label for label, ratio in winner.others.items() if ratio < LEAST_DIFFERENCE]
-        verdict = f"{winner.label} is fastest overall" + (
-            f", but within the noise of {' and '.join(ties)}" * bool(ties)
-        )
+        verdict = f"{winner.label} is fastest overall{tied_with(ties)}"
         others = ", ".join(f"{label} {ratio:.2f}" for label, ratio in winner.others.items())
         yield f"{verdict}. The others' times over its own, as geometric means: {others}."
         if len({(result.backend, result.device) for run in comparison.runs for result in run.results}) == 1:
             return  # These are runs of one backend, so there is nothing to choose.
     yield f"To use {'it' if winner.others else winner.label}, put this in commlayer.toml:"
-    is_not_default = winner.example.device == "cpu" and any(run.machine.get("gpus") for run in comparison.runs)
-    if comparison.devices_differ or is_not_default:
-        yield f"device = {json.dumps(winner.example.device)}"
+    yield from device_setting(comparison.runs, winner.example.device)
     yield f"backend = {json.dumps(winner.example.backend)}"

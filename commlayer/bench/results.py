@@ -41,8 +41,56 @@ class Result:
     bare_time_us: float | None = None
 
     @property
+    def time(self) -> float:
+        return self.time_us
+
+    @property
     def spread(self) -> tuple[float, float]:
         return self.time_low_us or self.time_us, self.time_high_us or self.time_us
+
+
+@dataclass(frozen=True)
+class Step:
+    """A row of ``bench ddp``."""
+
+    backend: str
+    algorithm: str
+    world_size: int
+    device: str
+    parameters: int
+    batch_size: int
+    #: The steps in a round.
+    steps: int
+    #: The median of the rounds' means, on the slowest rank.
+    step_ms: float
+    #: The baseline's time over this one's, in the same job.
+    speed_up: float
+    #: The bytes that one rank sends in one step, assuming a ring all-reduce. None for a library's own engine.
+    bytes_sent: int | None = None
+    #: The quartiles of the rounds.
+    step_low_ms: float | None = None
+    step_high_ms: float | None = None
+
+    @property
+    def time(self) -> float:
+        return self.step_ms
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        return self.step_low_ms or self.step_ms, self.step_high_ms or self.step_ms
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """A row of ``bench --replay``: what all of a profile's calls of one kind would spend in transfer."""
+
+    backend: str
+    device: str
+    world_size: int
+    call: str
+    count: int
+    size_bytes: int
+    seconds: float
 
 
 @dataclass
@@ -53,6 +101,10 @@ class Run(Generic[Row]):
     failures: dict[str, str] = field(default_factory=dict)
     #: The file that the run was read from, if any.
     name: str = ""
+
+
+#: The other kinds of row, each by a field that it alone has.
+_KINDS = {"algorithm": Step, "call": Replayed}
 
 
 def write_json(run: Run[Any], path: Path) -> None:
@@ -72,14 +124,16 @@ def write_csv(runs: Iterable[Run[Any]], path: Path) -> None:
         writer.writerows(map(_escaped, row.values()) for row in rows)
 
 
-def read_json(path: Path) -> Run:
+def read_json(path: Path) -> Run[Any]:
     try:
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict) or not isinstance(content.get("results"), list):
             raise ValueError("it has no list of results")
         if content.get("version", _VERSION) != _VERSION:
             raise ConfigError(f"{path} has format version {content['version']!r}. Upgrade commlayer to read it.")
-        results = [_result(row, number) for number, row in enumerate(content["results"], 1)]
+        first = next(iter(content["results"]), None)
+        kind = next((kind for key, kind in _KINDS.items() if isinstance(first, dict) and key in first), Result)
+        results = [_row(kind, row, number) for number, row in enumerate(content["results"], 1)]
         return Run(dict(content.get("machine") or {}), results, dict(content.get("failures") or {}), str(path))
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
@@ -87,9 +141,9 @@ def read_json(path: Path) -> Run:
         raise ConfigError(f"{path} is not what commlayer bench --json writes: {first_line(error)}.") from None
 
 
-def _result(row: object, number: int) -> Result:
+def _row(kind: type[Any], row: object, number: int) -> Any:
     values = {}
-    for column in dataclasses.fields(Result):
+    for column in dataclasses.fields(kind):
         value = row.get(column.name) if isinstance(row, dict) else None
         value = "none" if value is None and column.name == "op" else value
         if value is None and column.default is not dataclasses.MISSING:
@@ -97,14 +151,14 @@ def _result(row: object, number: int) -> Result:
         if column.type == "str":
             is_right = isinstance(value, str)
         else:
-            may_be_zero = column.name in ("wrong", "algbw_gbps", "busbw_gbps")
+            may_be_zero = column.name in ("wrong", "algbw_gbps", "busbw_gbps", "bytes_sent") or kind is Replayed
             is_right = (
                 isinstance(value, int | float) and math.isfinite(value) and (value > 0 or (may_be_zero and not value))
             )
         if not is_right:
             raise ValueError(f"result {number} has no valid {column.name}")
         values[column.name] = value
-    return Result(**values)  # type: ignore[arg-type]
+    return kind(**values)
 
 
 def _escaped(value: object) -> object:

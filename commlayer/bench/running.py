@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from commlayer.bench import machine, report, timing
-from commlayer.bench.planning import Task
+from commlayer.bench.planning import Ranks, Task
 from commlayer.bench.results import Result, Run
 from commlayer.core import registry
 from commlayer.core.communicator import Communicator
@@ -30,21 +30,43 @@ _POLL_SECONDS = 0.25
 _INTERRUPTED = "it was interrupted."
 
 
-def on_this_host(run: Run, task: Task, backends: Sequence[str] | None, nprocs: int) -> None:
-    """Add to ``run`` the results of ``backends``, or of all that can start here."""
-    for backend in startable(run, task, backends, task.largest, nprocs):
-        _announce(run, task, backend, nprocs)
+def on_this_host(run: Run, task: Task, ranks: Ranks) -> None:
+    """Add to ``run`` the results of the named backends, or of all that can start here."""
+    for backend in _startable(run, ranks, task.largest):
+        _announce(run, task, backend, ranks.world_size)
         run.failures[backend] = _INTERRUPTED
-        _conclude(run, task, backend, _supervise(run, task, backend, nprocs))
+        _conclude(run, task, backend, _supervise(run, task, backend, ranks))
 
 
-def startable(run: Run[Any], task: Task, backends: Sequence[str] | None, nbytes: int, nprocs: int) -> list[str]:
+def on_each_backend(
+    run: Run[Any], ranks: Ranks, nbytes: int, check_outputs: Callable[[], None], measure: Callable[..., Any], *args: Any
+) -> None:
+    """Add ``measure(comm, *args)``'s rows to ``run``, for each backend. Under a launcher, only rank 0 gets them."""
+    if ranks.own_rank is not None:
+        with startup.init(ranks.backends[0] if ranks.backends else None, **ranks.settings) as comm:
+            _require_on_all(comm, check_outputs if comm.rank == 0 else lambda: None)
+            _require_on_all(comm, lambda: machine.require_memory(nbytes, comm.local_world_size, comm.device))
+            rows = measure(comm, *args)
+            run.results += rows if comm.rank == 0 else []
+        return
+    check_outputs()
+    for backend in _startable(run, ranks, nbytes):
+        print(f"# Measuring {backend}.", flush=True)
+        try:
+            run.results += spawning.spawn(measure, ranks.world_size, args, backend=backend, **ranks.settings)[0]
+        except CommError as error:
+            run.failures[backend] = str(error).strip().splitlines()[-1]
+            print(f"# {backend} failed: {run.failures[backend]}", flush=True)
+
+
+def _startable(run: Run[Any], ranks: Ranks, nbytes: int) -> list[str]:
     """Return the backends that can start here. One that the user named and that cannot is added to the failures."""
+    backends, nprocs = ranks.backends, ranks.world_size
     machine.require_memory(nbytes, nprocs, torch.device("cpu"))
     usable, obstacles = [], {}
     for backend in backends or registry.backend_names():
         try:
-            startup.choose_backend(task.settings_for(backend))
+            startup.choose_backend(ranks.settings_for(backend))
             usable.append(backend)
         except CommError as error:
             obstacles[backend] = str(error)
@@ -58,10 +80,10 @@ def startable(run: Run[Any], task: Task, backends: Sequence[str] | None, nbytes:
     return usable
 
 
-def as_a_rank(run: Run, task: Task, backend: str | None, check_outputs: Callable[[], None]) -> None:
+def as_a_rank(run: Run, task: Task, ranks: Ranks, check_outputs: Callable[[], None]) -> None:
     """Take part in a launcher's job. Only rank 0 prints rows, and only its ``run`` gets results."""
-    with startup.init(backend, **task.settings) as comm:
-        require_on_all(comm, check_outputs if comm.rank == 0 else lambda: None)
+    with startup.init(ranks.backends[0] if ranks.backends else None, **ranks.settings) as comm:
+        _require_on_all(comm, check_outputs if comm.rank == 0 else lambda: None)
         hosts: dict[str, list[set[int]]] = defaultdict(list)
         for host, cores in comm.all_gather_object((socket.gethostname(), usable_cores())):
             hosts[host].append(cores)
@@ -90,14 +112,14 @@ def _conclude(run: Run, task: Task, backend: str, reason: str | None) -> None:
 
 
 def _measure_all(comm: Communicator, task: Task, record: Callable[[Result], None], on_round: timing.Call) -> None:
-    require_on_all(comm, lambda: machine.require_memory(task.largest, comm.local_world_size, comm.device))
+    _require_on_all(comm, lambda: machine.require_memory(task.largest, comm.local_world_size, comm.device))
     for case in task.cases:
         result = timing.measure(comm, case, task.seconds, bare=task.bare, on_round=on_round)
         if comm.rank == 0:
             record(result)
 
 
-def require_on_all(comm: Communicator, check: Callable[[], None]) -> None:
+def _require_on_all(comm: Communicator, check: Callable[[], None]) -> None:
     """Run a check on every rank, and raise on all of them if it fails on any, since hosts may differ."""
     problem = None
     try:
@@ -119,9 +141,9 @@ def _spawned_rank(comm: Communicator, task: Task, path: Path) -> None:
         )
 
 
-def _supervise(run: Run, task: Task, backend: str, nprocs: int) -> str | None:
+def _supervise(run: Run, task: Task, backend: str, ranks: Ranks) -> str | None:
     """Run one backend's job, and return the reason if it fails."""
-    limit = task.settings_for(backend)["timeout"] + _SILENCE_SECONDS
+    limit = ranks.settings_for(backend)["timeout"] + _SILENCE_SECONDS
     heard_at, unfinished = time.monotonic(), ""
 
     def has_gone_silent() -> bool:
@@ -136,7 +158,7 @@ def _supervise(run: Run, task: Task, backend: str, nprocs: int) -> str | None:
     with tempfile.NamedTemporaryFile("r", prefix="commlayer-") as channel:
         try:
             job = spawning.start(
-                _spawned_rank, nprocs, (task, Path(channel.name)), {**task.settings, "backend": backend}
+                _spawned_rank, ranks.world_size, (task, Path(channel.name)), {**ranks.settings, "backend": backend}
             )
         except (RuntimeError, OSError) as error:
             return f"{first_line(error)}."

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 
 from commlayer.errors import ConfigError
+from commlayer.tables import PREFIXES
 
-_PREFIXES = ("", "K", "M", "G", "T")
 _SMALLEST, _LARGEST = 2**10, 2**26
 
 
 def parse_size(text: str, flag: str) -> int:
     found = re.fullmatch(r"(\d{1,16}(?:\.\d+)?)\s*(?:([KMGT])I?)?B?", text.strip().upper())
-    size = int(float(found[1]) * 1024 ** _PREFIXES.index(found[2] or "")) if found else 0
+    size = int(float(found[1]) * 1024 ** PREFIXES.index(found[2] or "")) if found else 0
     if size < 1:
         raise ConfigError(f"{flag} is {text!r}. Give a size of 1 byte or more, such as 512, 4K, 64M or 1G.")
     return size
@@ -28,8 +28,3 @@ def size_range(smallest: str | None, largest: str | None, factor: int) -> list[i
     while sizes[-1] * factor <= end:
         sizes.append(sizes[-1] * factor)
     return sizes
-
-
-def size_text(size: float) -> str:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_PREFIXES) - 1)
-    return f"{size / 1024**power:.4g} {_PREFIXES[power]}{'i' * bool(power)}B"

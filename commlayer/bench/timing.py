@@ -100,15 +100,15 @@ def time_calls(comm: Communicator, call: Call, calls: int, *, lead_in: bool = Fa
 
     With ``lead_in``, one untimed call follows the barrier, to wake the library's threads and fill the cache.
     """
-    _synchronise(comm.device)
+    synchronise(comm.device)
     comm.barrier()
     if lead_in:
         call()
-        _synchronise(comm.device)
+        synchronise(comm.device)
     start = time.perf_counter()
     for _ in range(calls):
         call()
-    _synchronise(comm.device)
+    synchronise(comm.device)
     return time.perf_counter() - start
 
 
@@ -121,6 +121,6 @@ def slowest(comm: Communicator, seconds: npt.ArrayLike) -> npt.NDArray[np.float6
     return highest
 
 
-def _synchronise(device: torch.device) -> None:
+def synchronise(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

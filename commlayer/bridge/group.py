@@ -179,7 +179,7 @@ class BridgeGroup(dist.ProcessGroup):
         if not getattr(opts, "asyncOp", True):
             function(self.comm, *arguments)
             return self._finished
-        work = self._executor.submit("torch.distributed", function, (self.comm, *arguments))
+        work = self._executor.submit(function.__name__.lstrip("_"), function, (self.comm, *arguments))
         return self._handle(work, results)
 
     def _handle(self, work: OurWork[Any], results: Tensors) -> Work:

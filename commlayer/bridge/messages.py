@@ -18,8 +18,11 @@ from commlayer.core.context import Context
 from commlayer.core.operands import ALL_DTYPES, operand
 from commlayer.core.work import Work, WorkQueue
 from commlayer.errors import ConfigError, MismatchError
+from commlayer.profile.timings import Call
 
 _POLL_SECONDS = 0.001
+#: A receive, in a profile. That takes a message's dtype and size from its sender.
+_SIZE_UNKNOWN = Call.of(("send",), 0)
 
 
 @dataclasses.dataclass(eq=False)
@@ -80,8 +83,9 @@ class Messages:
             self._sent[dst] += 1
             self._store.set(f"sent/{rank}/{dst}", str(self._sent[dst]))
             link = self._link(rank, dst)
-            _transfer(link, "send", torch.tensor([tag, ALL_DTYPES.index(t.dtype), t.numel()], device="cpu"))
-            _transfer(link, "send", t)
+            with link.executor.span(Call.of(("send", t.dtype), t.nbytes), t):
+                _transfer(link, "send", torch.tensor([tag, ALL_DTYPES.index(t.dtype), t.numel()], device="cpu"))
+                _transfer(link, "send", t)
 
         with self._lock:
             work = self._threads[rank, dst].submit(write, (), self._comm.context.executor.mark("send", t))
@@ -146,15 +150,16 @@ class Messages:
         def read() -> None:
             try:
                 while self._read[src] < at_least or any(receive.src == src for receive in list(self._waiting)):
-                    self._read_one(src)
+                    link = self._link(src, self._comm.rank)
+                    with link.executor.span(_SIZE_UNKNOWN, None):
+                        self._read_one(link, src)
             except Exception as error:
                 self._fail([receive for receive in list(self._waiting) if receive.src in (None, src)], error)
 
         with self._lock:
             self._threads[src, self._comm.rank].submit(read, (), streams.mark(None, self._comm.device))
 
-    def _read_one(self, src: int) -> None:
-        link = self._link(src, self._comm.rank)
+    def _read_one(self, link: Context, src: int) -> None:
         _transfer(link, "recv", header := torch.empty(3, dtype=torch.int64, device="cpu"))
         tag, code, count = header.tolist()
         self._read[src] += 1

@@ -82,9 +82,9 @@ def _backend_for(comm: Communicator, over_bridge: bool = False) -> Iterator[str]
     """Yield the backend name to pass to torch for a group over ``comm``."""
     _registering.append(comm)
     try:
-        # Only the bridge compares calls. gloo's own staging of CUDA tensors is incomplete, and crashes under FSDP2.
-        adapter = comm.context.adapter
-        needs_bridge = over_bridge or comm.context.compares_ranks or not adapter.reaches(comm.device)
+        # Only the bridge compares or times calls. gloo's own staging of CUDA tensors crashes under FSDP2.
+        adapter, is_watched = comm.context.adapter, comm.context.compares_ranks or comm.context.executor.timings
+        needs_bridge = over_bridge or is_watched or not adapter.reaches(comm.device)
         yield NAME if needs_bridge else adapter.torch_backend or NAME
     finally:
         _registering.pop()

@@ -10,7 +10,7 @@ from commlayer.cli import bench
 from commlayer.cli.doctor import doctor
 from commlayer.cli.help import Command
 from commlayer.cli.port import port
-from commlayer.cli.run import run
+from commlayer.cli.run import profile, run
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -19,7 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(cls=Command, context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run)
+for launcher in (run, profile):
+    app.command(cls=Command, context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(launcher)
 app.command()(doctor)
 app.command(cls=Command, no_args_is_help=True)(port)
 app.add_typer(bench.app, name="bench")

@@ -1,9 +1,10 @@
 """``commlayer bench`` and ``commlayer bench compare``."""
 
+import functools
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,12 +13,10 @@ from commlayer.cli.flags import Backends, BenchRanks, Config, Csv, Device, Devic
 from commlayer.cli.help import Command, Group
 from commlayer.errors import ConfigError
 
-if TYPE_CHECKING:
-    from commlayer.bench.outputs import Outputs
-    from commlayer.bench.results import Run
-
 app = typer.Typer(cls=Group, rich_markup_mode=None, subcommand_metavar="[compare FILE... | ddp]")
 app.command(cls=Command)(ddp)
+
+_REPLAY_SECONDS = 3.0
 
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw latency and bandwidth, as .png or .svg.")]
 
@@ -27,6 +26,9 @@ def bench(
     context: typer.Context,
     nprocs: BenchRanks = None,
     backends: Backends = None,
+    replay: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Time the calls in this file of commlayer profile instead.")
+    ] = None,
     collectives: Annotated[str, typer.Option(metavar="LIST", help="Such as all_reduce,all_gather.")] = "all",
     dtypes: Annotated[str, typer.Option(metavar="LIST", help="Such as float16,int64, or all.")] = "float32",
     ops: Annotated[str, typer.Option(metavar="LIST", help="Of sum, avg, max, min and prod, or all.")] = "sum",
@@ -39,7 +41,7 @@ def bench(
     factor: Annotated[
         int, typer.Option("-f", "--stepfactor", min=2, metavar="N", help="The factor between sizes.")
     ] = 4,
-    seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to spend on a case.")] = 0.1,
+    seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to spend on a case; 3 on a replay.")] = 0.1,
     bare: Annotated[bool, typer.Option("--bare", help="Also time the library's own call.")] = False,
     device: Device = None,
     devices: Devices = None,
@@ -56,11 +58,15 @@ def bench(
     Under srun, mpiexec or torchrun it measures one backend on the launcher's ranks. The exit status is 1 if an element
     was wrong or a backend failed.
     """
-    if context.invoked_subcommand is not None:
-        if any(getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE" for name in context.params):
-            name = context.invoked_subcommand
+    given = {
+        name for name in context.params if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    }
+    if (name := context.invoked_subcommand) is not None:
+        if given:
             raise ConfigError(f"{name} takes its options after its name: commlayer bench {name} ... --plot FILE")
         return
+    if replay is not None and given & {"collectives", "dtypes", "ops", "minbytes", "maxbytes", "factor", "bare"}:
+        raise ConfigError("--replay takes its calls from the file, so leave out the flags that choose calls.")
     from commlayer.bench.sizes import size_range
 
     sizes = size_range(minbytes, maxbytes, factor)
@@ -68,58 +74,59 @@ def bench(
         raise ConfigError(f"--seconds is {seconds}, but must be above 0 and at most 3600.")
 
     from commlayer.bench import cases, machine, planning, running
+    from commlayer.bench import replay as replaying
     from commlayer.bench.outputs import Outputs
     from commlayer.bench.results import Run
 
-    run, outputs = Run(machine.describe()), Outputs(json, csv, plot)
-    flags = {"device": device, "devices": devices, "timeout": timeout}
-    ranks = planning.choose_ranks(nprocs, backends, flags, config, len(run.machine["gpus"]))
-    chosen = cases.make_cases(collectives, dtypes, ops, sizes, ranks.world_size)
-    task = planning.Task(chosen, seconds, bare, ranks.settings)
-    topics = len({(case.collective, case.dtype, case.op) for case in chosen})
+    run, outputs = Run[Any](machine.describe()), Outputs(json, csv, plot)
+    flags, gpus = {"device": device, "devices": devices, "timeout": timeout}, len(run.machine["gpus"])
+    if replay is None:
+        ranks = planning.choose_ranks(nprocs, backends, flags, config, gpus)
+        task = planning.Task(cases.make_cases(collectives, dtypes, ops, sizes, ranks.world_size), seconds, bare)
+        topics = len({(case.collective, case.dtype, case.op) for case in task.cases})
+    else:
+        profile, topics = replaying.read(replay), 1
+        flags["device"] = device or profile.device
+        ranks = planning.choose_ranks(nprocs, backends, flags, config, gpus, profile.world_size)
+        if ranks.world_size < 2:
+            raise ConfigError("--replay needs two ranks or more.")
+    check_outputs = functools.partial(outputs.require_possible, topics, [replay] if replay else [])
     for signum in (signal.SIGTERM, signal.SIGHUP):
         if ranks.own_rank in (None, 0) and signal.getsignal(signum) is signal.SIG_DFL:
             signal.signal(signum, lambda number, _: sys.exit(128 + number))
     try:
-        if ranks.own_rank is None:
-            outputs.require_possible(topics)
-            running.on_this_host(run, task, None if backends == "all" else ranks.backends, ranks.world_size)
+        if replay is not None:
+            arguments = profile, seconds if "seconds" in given else _REPLAY_SECONDS
+            nbytes = replaying.memory_of(profile)
+            running.on_each_backend(run, ranks, nbytes, check_outputs, replaying.measure_all, *arguments)
+        elif ranks.own_rank is None:
+            check_outputs()
+            running.on_this_host(run, task, ranks)
         else:
-            backend = ranks.backends[0] if ranks.backends else None
-            running.as_a_rank(run, task, backend, lambda: outputs.require_possible(topics))
+            running.as_a_rank(run, task, ranks, check_outputs)
     finally:  # After a signal or an error too, so that what was measured is kept.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if run.results or (run.failures and ranks.own_rank is None):
-            _finish([run], outputs)
-    if run.failures or any(result.wrong for result in run.results):
+            outputs.finish([run])
+    if run.failures or (replay is None and any(result.wrong for result in run.results)):
         raise typer.Exit(1)
 
 
 @app.command(cls=Command, no_args_is_help=True)
 def compare(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Written by bench --json.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Written by bench --json or bench ddp --json.")
+    ],
     csv: Csv = None,
     plot: Plot = None,
 ) -> None:
     """Merge runs, and show what differs beyond the noise."""
     from commlayer.bench.comparison import topic_of
     from commlayer.bench.outputs import Outputs
-    from commlayer.bench.results import read_json
+    from commlayer.bench.results import Result, read_json
 
     runs, outputs = [read_json(path) for path in dict.fromkeys(files)], Outputs(csv=csv, plot=plot)
-    if not (topics := {topic_of(result) for run in runs for result in run.results}):
+    if not (rows := [result for run in runs for result in run.results]):
         raise ConfigError("These files hold no results.")
-    outputs.require_possible(len(topics), files)
-    _finish(runs, outputs)
-
-
-def _finish(runs: "list[Run]", outputs: "Outputs") -> None:
-    from commlayer.bench.comparison import Comparison
-    from commlayer.bench.report import summary
-
-    comparison = Comparison(runs)
-    try:
-        outputs.write(comparison)
-    finally:
-        encoding = sys.stdout.encoding  # The encoding may lack some letters of a name in a file.
-        print("\n" + summary(comparison).encode(encoding, "replace").decode(encoding), flush=True)
+    outputs.require_possible(len({topic_of(row) for row in rows if isinstance(row, Result)}), files)
+    outputs.finish(runs)

@@ -1,14 +1,16 @@
 """``commlayer run``."""
 
 import gc
+import inspect
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from commlayer.cli.flags import Config, Device, Devices
-from commlayer.errors import LaunchError
+from commlayer.environment import is_writable
+from commlayer.errors import ConfigError, LaunchError
 
 
 def run(
@@ -92,3 +94,27 @@ def run(
     agent = Agent(new_job, [*(["-m"] if module else []), script, *(arguments or [])], variables, max_restarts)
     nodes = Nodes(nnodes, node_rank or 0, master_addr or "", master_port) if nnodes > 1 else None
     raise typer.Exit(agent.run_job(nodes, nprocs, settings["timeout"]))
+
+
+def profile(
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the calls, for bench --replay.")] = None,
+    timeline: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a timeline, for Perfetto.")] = None,
+    **flags: Any,
+) -> None:
+    """Run a script with --redirect, then show what its calls took, and which rank the others waited for.
+
+    It takes the flags of run. Ctrl-C ends the script early, and still gives the profile.
+    """
+    taken = {Path(flags["script"]).resolve()}
+    for flag, path in (("--json", json), ("--timeline", timeline)):
+        if path is not None and (path.resolve() in taken or not (flags["node_rank"] or is_writable(path))):
+            raise ConfigError(f"{flag} is {path}. Name a file of its own, in a folder that exists.")
+        taken.add((path or Path()).resolve())
+    os.environ["COMMLAYER_PROFILE"] = str(json.absolute()) if json else os.devnull
+    os.environ["COMMLAYER_TIMELINE"] = str(timeline.absolute()) if timeline else "off"
+    run(**flags)
+
+
+_own, _of_run = (list(inspect.signature(command).parameters.values()) for command in (profile, run))
+profile.__signature__ = inspect.Signature([*_of_run[:3], *_own[:-1], *_of_run[3:]])  # type: ignore[attr-defined]
+profile.__annotations__ = run.__annotations__ | profile.__annotations__

@@ -75,6 +75,8 @@ class Context:
         self.messages = Messages(self.executor, self.transport, backend, self.counters)
         #: The values of the training settings. Subgroups share this dict.
         self.settings: dict[str, Any] = {key: option.default for key, option in TRAINING_OPTIONS.items()}
+        #: The values of all the settings, for a world that ``init()`` has opened.
+        self.opened_with: dict[str, Any] = {}
         #: The key that signs pickles. It follows from the job's secret, and subgroups share it.
         self.key = os.urandom(32)
         #: The communicator's name in compiled graphs.
@@ -263,5 +265,6 @@ class Context:
         adapter.group = dataclasses.replace(adapter.group, timeout=timeout or adapter.group.timeout)
         child = Context(adapter, backend, self.compares_ranks, watchdog, counters)
         self._children[child], child.settings, child.key = None, self.settings, self.key
+        child.executor.timings = self.executor.timings
         child.after_close.callback(self._children.pop, child)
         return child

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -13,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from commlayer import compat
 from commlayer.backend import Pending
 from commlayer.core import streams
 from commlayer.core.call import Call
@@ -29,6 +31,7 @@ from commlayer.errors import (
     PeerLostError,
     first_line,
 )
+from commlayer.profile import timings
 from commlayer.watch import reports, signatures
 from commlayer.watch.monitor import OPEN, Monitor
 from commlayer.watch.signatures import Signature
@@ -36,6 +39,7 @@ from commlayer.watch.watchdog import Watchdog
 
 T = TypeVar("T")
 
+_CHECK, _UNTIMED = timings.Call.of(("check",), 0), contextlib.nullcontext()
 _OUT_OF_DESCRIPTORS = "Close the communicators that are no longer used, or raise the limit with ulimit -n."
 _REMEDIES: dict[type[CommError], str] = {
     CommTimeoutError: " A rank is late or skipped the call: set check = true to find it, or raise the timeout setting.",
@@ -61,6 +65,8 @@ class Executor:
         #: The source line that made the running async call, for ``check``.
         self._line = ""
         self.queue = WorkQueue(self.note_failure)
+        #: Times the calls, under the ``profile`` setting. It must be set before the first call.
+        self.timings: timings.Timings | None = None
 
     def run(self, call: Call, t: Any, out: Any = None) -> Any:
         """Run a collective on this thread, after all earlier ones, and record it for the watchdog and ``stats()``.
@@ -114,6 +120,8 @@ class Executor:
             work.finish(function(*arguments))
             return work
         ready = self.mark(name, arguments)
+        if compat.is_profiling() and function != self.run:  # A collective's own handle shows in the profiler.
+            function = compat.profiled_until_return(name, function)
         if self._check or isinstance(self.queue.last, Launched):
             line = signatures.source_line() if self._check else ""
             function, arguments = self._run_after, (self.queue.last, line, function, arguments)
@@ -158,6 +166,17 @@ class Executor:
             self._fail(signature, error, number, ranks)
         finally:
             self._monitor.end(key)
+
+    def span(
+        self, call: timings.Call, tensors: object, channel: str = "", ranks: Sequence[int] | None = None
+    ) -> contextlib.AbstractContextManager[timings.Span | None]:
+        """Time a call, if there is a profile. Calls that have an order of their own name a ``channel``."""
+        if self.timings is None:
+            return _UNTIMED
+        group = self._adapter.group
+        members = group.ranks if ranks is None else tuple(group.ranks[rank] for rank in ranks)
+        on_gpu = group.device.type == "cuda" and (self._transport.enqueues or bool(streams.on_gpus(tensors)))
+        return self.timings.span((f"{group.name} {channel}" if channel else group.name, members), call, on_gpu)
 
     def require_open(self, name: str) -> None:
         if self._monitor.state is not OPEN:
@@ -242,9 +261,16 @@ class Executor:
     def _choose_route(self, call: Call, t: Any, out: Any) -> Callable[..., Any]:
         self._adapter.signature = call.digest
         call.run, launch = call.choose_route(t) if out is None else call.choose_route(out, t)
-        if launch is not None:
+        if self.timings is not None:  # A call that the library ran by itself could not be timed.
+            timed = timings.Call.of(call.signature, call.nbytes, exchanges_counts=call.returns_value)
+            call.run = functools.partial(self._timed, timed, call.run)
+        elif launch is not None:
             call.async_variant = dataclasses.replace(call, run=launch, returns_value=True)
         return call.run
+
+    def _timed(self, call: timings.Call, step: Callable[..., T], *arguments: Any) -> T:
+        with self.span(call, arguments):
+            return step(*arguments)
 
     def _run_after(
         self, earlier: Work[Any] | None, line: str, function: Callable[..., T], arguments: tuple[Any, ...]
@@ -256,7 +282,7 @@ class Executor:
 
     def _before_call(self, call: Call) -> None:
         if self._check:
-            self._compare(call.signature)
+            self._timed(_CHECK, self._compare, call.signature)
         # Without a watchdog, nothing else trims the flight recorder.
         if self._watchdog is None and len(self._recorder.entries) > 1024:
             self._recorder.fold()

@@ -15,6 +15,7 @@ from commlayer.core.executor import Executor
 from commlayer.core.operands import Operand
 from commlayer.core.transport import Transport
 from commlayer.core.work import Work, WorkQueue
+from commlayer.profile import timings
 from commlayer.watch.stats import Counters
 
 
@@ -108,7 +109,8 @@ class Messages:
 
     def _transfer(self, direction: _Direction, primitive: str, x: Operand, peer: int) -> Operand | None:
         signature, start = (primitive, x.dtype, x.shape, peer), perf_counter()
-        with compat.profiled(primitive):
+        timed = timings.Call.of(("send", x.dtype), x.nbytes)
+        with compat.profiled(primitive), self._executor.span(timed, x, "messages", self._ends(primitive, peer)):
             self._executor.guard(signature, functools.partial(self._move, direction, primitive, x, peer), None, (peer,))
         if x.nbytes and direction.transport and direction.transport.enqueues:
             if streams.is_capturing():

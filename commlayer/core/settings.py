@@ -30,6 +30,14 @@ def _secret(value: object) -> Secret | None:
     return Secret(text) if (text := str(value).strip()) else None
 
 
+def _file(value: object) -> str | None:
+    if word(value) in ("", "false", "no", "off", "0"):
+        return None
+    if not isinstance(value, str | os.PathLike) or word(value) in ("true", "yes", "on", "1"):
+        raise ValueError("expected the name of a file to write, such as calls.json")
+    return os.fspath(value).strip().strip("'\"")
+
+
 ALGORITHMS = ("gradient_allreduce", "half", "bytegrad", "powersgd", "decentralized", "local_sgd")
 #: The settings that data parallelism reads. An adapter that has ``algorithms`` may give them a second name.
 TRAINING_OPTIONS = {
@@ -46,6 +54,8 @@ _OPTIONS = {
     "timeout": Option(600.0, duration),
     "check": Option(False, boolean),
     "redirect": Option(False, boolean),
+    "profile": Option(None, _file),
+    "timeline": Option(None, _file),
     "secret": Option(None, _secret),
     **TRAINING_OPTIONS,
 }

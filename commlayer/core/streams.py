@@ -31,7 +31,7 @@ def mark(values: object, *gpus: torch.device) -> Mark:
     """Mark the work that is enqueued so far on ``gpus``, and on the GPU of each tensor in ``values``."""
     if not torch.cuda.is_initialized():
         return []
-    devices = {*gpus, *(x.device for x in _on_gpus(values))}
+    devices = {*gpus, *(x.device for x in on_gpus(values))}
     return [(gpu, compat.current_stream(gpu.index).record_event()) for gpu in devices if gpu.type == "cuda"]
 
 
@@ -42,7 +42,7 @@ def wait_on_host(ready: Mark) -> None:
 
 def adopt(values: object) -> None:
     """Keep a lane from reusing the memory of results that it has allocated, while the current stream reads them."""
-    for x in _on_gpus(values):
+    for x in on_gpus(values):
         (x.tensor if isinstance(x, Operand) else x).record_stream(compat.current_stream(x.device.index))
 
 
@@ -61,10 +61,10 @@ def capture_refusal(call: str, rank: int, reason: str) -> UnsupportedError:
     )
 
 
-def _on_gpus(values: object) -> list[Any]:
+def on_gpus(values: object) -> list[Any]:
     """Return the tensors and operands in ``values``, at any depth of lists and tuples, that are on a GPU."""
     if isinstance(values, (list, tuple)):
-        return [x for each in values if each is not None for x in _on_gpus(each)]
+        return [x for each in values if each is not None for x in on_gpus(each)]
     if isinstance(values, Tensor):
         return [values] if values.is_cuda else []
     return [values] if isinstance(values, Operand) and values.device.type == "cuda" else []
@@ -116,7 +116,7 @@ class Lane:
         self._ready = origin.record_event(self._ready)
         stream.wait_event(self._ready)
         # An alias keeps the memory even if the caller replaces the tensor's data.
-        kept = [x.data if isinstance(x, Tensor) else x for x in _on_gpus(arguments)]
+        kept = [x.data if isinstance(x, Tensor) else x for x in on_gpus(arguments)]
         value: T | Exception
         torch.cuda.set_stream(stream)  # torch.cuda.stream would cost as much as a small call.
         try:

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from commlayer.core.settings import ALGORITHMS
+from commlayer.errors import ConfigError
 from commlayer.horovod import asynchronous, blocking
 from commlayer.horovod.basics import Average, global_process_set, matcher
 from commlayer.horovod.compression import Compression
@@ -41,7 +43,11 @@ def DistributedOptimizer(
     is not averaged. Code that uses a gradient before ``step()`` waits for its average. Replicas that have drifted apart
     raise `commlayer.MismatchError`.
     """
-    matcher(process_set)
+    if (algorithm := matcher(process_set).comm.context.settings["algorithm"]) != ALGORITHMS[0]:
+        raise ConfigError(
+            f"algorithm is {algorithm!r}, but Horovod's DistributedOptimizer can only average gradients. Remove the "
+            "setting, or train with DistributedDataParallel. For 16 bits, pass compression=hvd.Compression.fp16."
+        )
     if asynchronous.chosen_op(op, None) != Average and gradient_predivide_factor != 1:
         raise ValueError("DistributedOptimizer: gradient_predivide_factor goes with op=hvd.Average alone.")
     if backward_passes_per_step < 1:

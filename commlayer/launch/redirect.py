@@ -1,5 +1,7 @@
 """The ``redirect`` setting: a program's own ``init_process_group`` and ``horovod.torch`` start the configured backend.
 
+torch's DDP then follows the ``algorithm`` setting. The ``profile`` setting implies ``redirect``.
+
 `install` runs before the program does, so this module imports nothing heavy until one of its hooks is reached.
 ``commlayer run`` installs the hooks without the setting too, to learn whether its ranks have met.
 """
@@ -35,14 +37,14 @@ def variables() -> dict[str, str]:
 
 def is_mentioned() -> bool:
     """Return whether the setting might be on. Every ``import torch`` calls this, so it only searches for the word."""
-    if "COMMLAYER_REDIRECT" in os.environ:
+    if "COMMLAYER_REDIRECT" in os.environ or "COMMLAYER_PROFILE" in os.environ:
         return True
     named, folders = os.environ.get("COMMLAYER_CONFIG", "").strip(), (Path.cwd(), *Path.cwd().parents)
     nearby = [folder / name for folder in folders for name in ("commlayer.toml", "pyproject.toml")]
     for file in filter(os.path.isfile, [Path(named).expanduser()] if named else nearby):
         with file.open("rb") as stream:
             text = stream.read(1 << 20).replace(b"\0", b"").lower()
-        if b"redirect" in text and (file.name != "pyproject.toml" or b"commlayer" in text):
+        if (b"redirect" in text or b"profile" in text) and (file.name != "pyproject.toml" or b"commlayer" in text):
             return True
     return False
 
@@ -58,6 +60,7 @@ def install() -> None:
     imports.alias(targets | {"horovod.common.exceptions": "commlayer.horovod.exceptions"}, _is_on)
     imports.when_imported("horovod", _complete_horovod)
     imports.when_imported("torch.distributed", _replace_functions)
+    imports.when_imported("torch.nn.parallel.distributed", _replace_constructor)
     one_world.watch_mpi4py()
 
 
@@ -65,7 +68,8 @@ def install() -> None:
 def _is_on() -> bool:
     from commlayer.core.settings import load_settings
 
-    return bool(load_settings({})["redirect"])
+    settings = load_settings({})
+    return bool(settings["redirect"] or settings["profile"])
 
 
 def _complete_horovod(package: Any) -> None:
@@ -80,6 +84,19 @@ def _replace_functions(dist: Any) -> None:
     for name, redirected in (("init_process_group", _init_process_group), ("new_group", _new_group)):
         original = getattr(dist, name)
         imports.replace(original, _redirecting(original, redirected), within=("torch.distributed",))
+
+
+def _replace_constructor(module: Any) -> None:
+    original = module.DistributedDataParallel.__init__
+
+    @functools.wraps(original)
+    def constructor(*args: Any, **kwargs: Any) -> None:
+        if _is_on():
+            importlib.import_module("commlayer.nn.redirected").initialise(original, *args, **kwargs)
+        else:
+            original(*args, **kwargs)
+
+    module.DistributedDataParallel.__init__ = constructor
 
 
 def _redirecting(original: Callable[..., Any], redirected: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,9 +114,13 @@ def _redirecting(original: Callable[..., Any], redirected: Callable[..., Any]) -
 
 
 def _init_process_group(original: Callable[..., Any], asked: str, arguments: dict[str, Any]) -> None:
+    from commlayer.core import world
+    from commlayer.core.settings import ALGORITHMS
     from commlayer.launch import startup
 
     startup.init_for_torch(original, asked, arguments)
+    if world.belongs_to_torch() and world.current().context.settings["algorithm"] != ALGORITHMS[0]:
+        importlib.import_module("commlayer.nn.redirected").require_a_wrapper(world.current())
 
 
 def _new_group(original: Callable[..., Any], asked: str, arguments: dict[str, Any]) -> Any:

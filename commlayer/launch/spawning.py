@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import cloudpickle
+
 from commlayer import errors
 from commlayer.core import pickles
 from commlayer.core.settings import load_settings
@@ -31,8 +33,8 @@ _loading_task = False
 def spawn(fn: Callable[..., T], nprocs: int, args: Iterable[Any] = (), **settings: Any) -> list[T]:
     """Run ``fn(comm, *args)`` on ``nprocs`` new processes, and return the results in rank order.
 
-    ``settings`` are those of `init`. The function, its arguments and its results must be picklable. If a rank fails,
-    the others are ended, and a `CommError` carries that rank's traceback.
+    ``settings`` are those of `init`. The function, its arguments and its results must be picklable, or defined in a
+    notebook. If a rank fails, the others are ended, and a `CommError` carries that rank's traceback.
     """
     with start(fn, nprocs, args, settings) as job:
         failure = job.wait()
@@ -92,18 +94,19 @@ def start(fn: Callable[..., object], nprocs: int, args: Iterable[Any], settings:
         raise TypeError(f"spawn: fn is {fn!r}, not a function.")
     if not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"spawn: nprocs is {nprocs!r}. Pass the number of ranks, 1 or more.")
+    main = _way_to_main()  # A notebook's has none, so its functions and classes travel with their code.
     try:
-        task = pickle.dumps((fn, tuple(args), None if settings is None else dict(settings)))
+        task = (pickle if main else cloudpickle).dumps((fn, tuple(args), None if settings is None else dict(settings)))
     except Exception as error:
         raise TypeError(
             f"spawn: fn and args must be picklable ({error}). Define fn at a module's top level."
         ) from error
-    preparation = _preparation(needs_main=b"__main__" in task)
+    preparation = {"sys_path": sys.path, "sys_argv": sys.argv, **(main if b"__main__" in task else {})}
     arguments = dict(settings or {})
     config = arguments.pop("config", None)
     job = Job(nprocs, load_settings(arguments, config))
     try:
-        (job.folder / "task").write_bytes(pickle.dumps((preparation, task)))
+        (job.folder / "task").write_bytes(pickle.dumps((preparation, task, bool(main))))
         job.start(["-c", _RANK, str(job.folder)])
     except BaseException:
         job.close()
@@ -126,15 +129,13 @@ def _written_at(path: Path) -> int:
     return path.stat().st_mtime_ns
 
 
-def _preparation(*, needs_main: bool) -> dict[str, Any]:
-    """Return the data that ``multiprocessing.spawn.prepare`` needs so that a rank can unpickle the task."""
-    preparation: dict[str, Any] = {"sys_path": sys.path, "sys_argv": sys.argv}
+def _way_to_main() -> dict[str, Any]:
+    """Return how ``multiprocessing.spawn.prepare`` can import the main module, if it can."""
     main = sys.modules["__main__"]
-    if needs_main and getattr(main, "__spec__", None) is not None:
-        preparation["init_main_from_name"] = main.__spec__.name  # type: ignore[union-attr]
-    elif needs_main and Path(getattr(main, "__file__", None) or "").is_file():
-        preparation["init_main_from_path"] = str(Path(main.__file__ or "").absolute())
-    return preparation
+    if (spec := getattr(main, "__spec__", None)) is not None:
+        return {"init_main_from_name": spec.name}
+    file = Path(getattr(main, "__file__", None) or "")
+    return {"init_main_from_path": str(file.absolute())} if file.is_file() else {}
 
 
 def serve() -> None:
@@ -144,13 +145,13 @@ def serve() -> None:
 
     def record(suffix: str, value: object) -> None:
         scratch = folder / f"{rank}.partial"
-        scratch.write_bytes(pickle.dumps(value))
+        scratch.write_bytes(pickler.dumps(value))
         scratch.rename(scratch.with_suffix(suffix))
 
-    comm = None
+    comm, pickler = None, pickle
     try:
-        preparation, task = pickle.loads((folder / "task").read_bytes())
-        _loading_task = True
+        preparation, task, has_main = pickle.loads((folder / "task").read_bytes())
+        pickler, _loading_task = pickle if has_main else cloudpickle, True
         multiprocessing.spawn.prepare(preparation)
         try:
             fn, args, settings = pickle.loads(task)

@@ -25,6 +25,7 @@ from commlayer.launch import frameworks, one_world, rendezvous, script_gpu, shut
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch
+from commlayer.profile.collector import Collector
 from commlayer.watch import exits
 from commlayer.watch.monitor import Monitor
 from commlayer.watch.watchdog import Watchdog
@@ -42,7 +43,7 @@ def init(
     """Connect this process to the job's other ranks, and initialise torch.distributed over the same backend.
 
     With no launcher, the world has one rank. If torch.distributed is already initialised, its ranks are used and it is
-    left open.
+    left open. While the communicator is open, a call with the same settings returns it, as a notebook's cell needs.
 
     Args:
         backend: The backend's name. It overrides ``COMMLAYER_BACKEND`` and the settings file.
@@ -56,11 +57,35 @@ def init(
         The communicator of all ranks, which `current` then returns too. Close it, or use it in a ``with`` block.
     """
     if world.is_open() and not world.belongs_to_torch():
-        raise ConfigError(f"init() was called while {world.current()} is open. Use commlayer.current(), or close it.")
+        return _again(load_settings({"backend": backend, **settings}, config), rank, world_size)
     comm = open_world({"backend": backend, **settings}, config, rank, world_size, init_method)
     if not dist.is_initialized():
         _start_torch_distributed(comm, over_bridge=False)
     return comm
+
+
+def _again(settings: Settings, rank: int | None, world_size: int | None) -> Communicator:
+    comm = world.current()
+    place = {"rank": comm.rank, "world_size": comm.world_size}
+    before = comm.context.opened_with | place
+    now = _effective(settings) | {
+        key: place[key] if value is None else value for key, value in (("rank", rank), ("world_size", world_size))
+    }
+    if changed := [key for key in before if before[key] != now.get(key)]:
+        raise ConfigError(
+            f"init() asks for {changed[0]} = {now.get(changed[0])!r} while {comm} is open with {before[changed[0]]!r}. "
+            "Use commlayer.current(), or close it first."
+        )
+    if not dist.is_initialized():
+        _start_torch_distributed(comm, over_bridge=False)
+    return comm
+
+
+def _effective(settings: Settings) -> dict[str, Any]:
+    """Return the settings' values, with ``auto`` resolved, and those of the other backends left out."""
+    name, _, device = choose_backend(settings)
+    values = {key: entry.value for key, entry in settings.entries.items() if "." not in key}
+    return values | {"backend": name, "device": device, name: settings.options_of(name)}
 
 
 def open_world(
@@ -152,6 +177,10 @@ def _open(
     # Compare the settings that decide which library calls a rank makes, since each host may have its own file.
     training = settings.training(name)
     shared = {"backend": name, "check": settings["check"], **training}
+    if settings["profile"] is not None:
+        shared["profile"] = True
+    elif settings["timeline"] is not None:
+        raise ConfigError(f"timeline is set ({settings.entries['timeline'].source}), but profile is not. Set both.")
     meeting = meet(settings, ", ".join(f"{key} = {json.dumps(value)}" for key, value in shared.items()))
     one_world.note_world(meeting.world_size)
     if meeting.world_size > 1:
@@ -179,10 +208,14 @@ def _open(
             all_on_gpus=_are_all_on_gpus(device_type, meeting),
         )
         comm = Communicator(_connect(adapter, name, group, watchdog), name, check=settings["check"], watchdog=watchdog)
+        if settings["profile"] is not None:
+            collector = Collector(group, name, settings["profile"], settings["timeline"])
+            undo.callback(collector.close)
+            comm.context.executor.timings = collector.timings
         comm.context.after_close.enter_context(undo.pop_all())
     unlink_mpich_segments()
     comm.context.settings |= training
-    comm.context.key = meeting.key
+    comm.context.key, comm.context.opened_with = meeting.key, _effective(settings)
     comm.context.before_close.append(lambda _: meeting.report_closing())
     comm.context.after_close.callback(world.set_current, None, for_torch=for_torch)
     world.set_current(comm, for_torch=for_torch)

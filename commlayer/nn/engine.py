@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,10 +13,12 @@ import torch
 from commlayer import compat, dynamo
 from commlayer.backend import Engine, Replica
 from commlayer.core.communicator import Communicator
+from commlayer.core.context import Context
 from commlayer.errors import MismatchError
 from commlayer.nn.replicas import require_alike
-from commlayer.watch.monitor import Monitor
+from commlayer.profile.timings import Call
 
+_WAIT = "DistributedDataParallel.backward"
 # torch's options that this module implements, or that do not change the result.
 _HONOURED = frozenset(
     {"device_ids", "output_device", "dim", "broadcast_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
@@ -62,7 +65,7 @@ class EngineRunner:
         obstacle = _obstacle(module, options)
         replica = Replica(list(trained.values()), algorithm, optimizers, bucket_bytes, obstacle, setting)
         self.engine = start(replica)
-        self._gradients = _Gradients(trained, self.engine, comm.context.monitor)
+        self._gradients = _Gradients(trained, self.engine, comm.context)
         self._last_forward_synchronised = True
         weakref.finalize(self, self._gradients.close).atexit = False
 
@@ -97,19 +100,23 @@ class _Gradients:
     This is a class of its own because the parameters' hooks keep it alive, and must not keep the runner alive.
     """
 
-    def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine, monitor: Monitor) -> None:
+    def __init__(self, parameters: dict[str, torch.nn.Parameter], engine: Engine, context: Context) -> None:
         self._expected = self._started = False
         self._names = list(parameters)
         self._arrived: set[str] = set()
-        self._engine, self._monitor = engine, monitor
-        self._wait: object = None
+        self._engine, self._context = engine, context
+        self._timed = Call.of(
+            (_WAIT, *(p.dtype for p in parameters.values())), sum(p.nbytes for p in parameters.values())
+        )
+        #: Open while the end of the backward pass waits for the engine.
+        self._wait = contextlib.ExitStack()
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))
             for name, parameter in parameters.items()
         ]
 
     def expect(self, *, start_now: bool) -> None:
-        self._monitor.end(self._wait)  # The wait is still open if the last backward pass raised.
+        self._wait.close()  # The wait is still open if the last backward pass raised.
         self._expected = True
         self._engine.listen(True)
         if start_now:
@@ -121,7 +128,7 @@ class _Gradients:
             self._engine.start_step()
 
     @dynamo.untraced
-    def _arrive(self, name: str, _parameter: torch.Tensor) -> None:
+    def _arrive(self, name: str, parameter: torch.Tensor) -> None:
         if not self._expected:
             return
         self._start()
@@ -131,20 +138,21 @@ class _Gradients:
             self._expected = self._started = False
             self._engine.last_gradient_is_ready()
             # Start the timeout now, since handing over the last gradient can block on a running bucket.
-            self._wait = self._monitor.begin(("DistributedDataParallel.backward",))
+            self._wait.callback(self._context.monitor.end, self._context.monitor.begin((_WAIT,)))
+            self._wait.enter_context(self._context.executor.span(self._timed, parameter, "engine"))
             compat.after_backward(self._end_step)
 
     @dynamo.untraced
     def _end_step(self) -> None:
         """End the timed wait in a later callback, because the engine waits for the peers in the next one."""
         self._engine.listen(False)
-        compat.after_backward(lambda: self._monitor.end(self._wait))
+        compat.after_backward(self._wait.close)
 
     def missing(self) -> list[str]:
         return [name for name in self._names if name not in self._arrived] if self._arrived else []
 
     def close(self) -> None:
-        self._monitor.end(self._wait)
+        self._wait.close()
         for hook in self._hooks:
             hook.remove()
         self._engine.close()

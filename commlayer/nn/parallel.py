@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from commlayer import bridge, compat, dynamo, shards
+from commlayer import compat, dynamo, shards
+from commlayer.bridge import process_group
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import ALGORITHMS, load_settings
 from commlayer.core.world import current, is_open
@@ -26,6 +28,8 @@ from commlayer.nn.partial_fc import PartialFC
 _PLAIN = ALGORITHMS[0]
 #: torch's comm hooks that leave each rank its own gradients.
 _HOOKS_WITHOUT_AVERAGE = ("post_localSGD_hook", "noop_hook")
+#: torch's own methods. `extend_torchs_class` replaces them, so ``super()`` would lead back to the replacements.
+_TORCH: Any = types.SimpleNamespace(**vars(TorchDDP))
 
 
 class DistributedDataParallel(TorchDDP):
@@ -46,6 +50,7 @@ class DistributedDataParallel(TorchDDP):
 
     _runner: EngineRunner | None = None
     _drift: DriftCheck | None = None
+    _algorithm_name: str | None = None
     #: The algorithm that replaces torch's averaging. It is None for plain averaging and for a backend's engine.
     algorithm: algorithms.Algorithm | None = None
     #: Whether the replicas may differ between two averages of their weights.
@@ -60,13 +65,31 @@ class DistributedDataParallel(TorchDDP):
         optimizers: Sequence[torch.optim.Optimizer] = (),
         **kwargs: Any,
     ) -> None:
-        options = _changed_options(args, kwargs)
+        options = changed_options(args, kwargs)
         if all(parameter.device.type == "cpu" for parameter in module.parameters()):
             options = {name: value for name, value in options.items() if name not in ("device_ids", "output_device")}
+        if "process_group" not in options and "device_mesh" not in options:
+            self.set_up(super().__init__, module, options, comm or current(), algorithm, optimizers)
+        elif comm is None and algorithm is None:
+            self.set_up(super().__init__, module, options, None)
+        else:
+            raise TypeError("DistributedDataParallel: torch's process_group goes with neither comm nor algorithm.")
+
+    def set_up(
+        self,
+        torchs_init: Callable[..., None],
+        module: torch.nn.Module,
+        options: dict[str, Any],
+        comm: Communicator | None,
+        algorithm: Any = None,
+        optimizers: Sequence[torch.optim.Optimizer] = (),
+    ) -> None:
+        """Do the constructor's work. Without ``comm``, the group in torch's ``options`` averages the gradients.
+
+        :meta private:
+        """
         _exclude_heads(module)
-        if "process_group" in options or "device_mesh" in options:
-            if comm is not None or algorithm is not None:
-                raise TypeError("DistributedDataParallel: torch's process_group goes with neither comm nor algorithm.")
+        if comm is None:
             settings = current().context.settings if is_open() else load_settings({})
             if settings["algorithm"] != _PLAIN:
                 _log_once(
@@ -74,24 +97,29 @@ class DistributedDataParallel(TorchDDP):
                     f"{settings['algorithm']}."
                 )
             name: str | None = _PLAIN
-            super().__init__(module, **options)
+            torchs_init(module, **options)
         else:
-            comm = comm or current()
             settings, name = comm.context.settings, _chosen(comm, algorithm)
             if (runner := _start_engine(module, comm, options, algorithm, optimizers, name or _PLAIN)) is None:
-                super().__init__(module, process_group=bridge.process_group(comm), **options)
+                torchs_init(module, **options | {"process_group": options.get("process_group") or process_group(comm)})
                 if name not in (None, _PLAIN):
                     self.algorithm = algorithms.attach(name, self, comm)
             else:
                 torch.nn.Module.__init__(self)
                 self.module, self._runner = module, runner
                 self.device_ids, self.require_backward_grad_sync = options.get("device_ids"), True
-        shards.wrappers[id(module)] = self
+                self.static_graph = self.find_unused_parameters = False  # Frameworks read these.
+        shards.wrappers[id(module)], self._algorithm_name = self, name
         self.averages_weights = name is None or not algorithms.keeps_replicas_equal(name)
         if settings["compare_replicas"]:
             self._drift = self._drift_check(comm, options)
             if self.averages_weights:
                 self._let_replicas_differ()
+
+    @property
+    def runs_an_engine(self) -> bool:
+        """Whether the backend's own engine runs in place of torch's."""
+        return self._runner is not None
 
     def _drift_check(self, comm: Communicator | None, options: dict[str, Any]) -> DriftCheck | None:
         """Compare through the channel that the wrapper uses anyway, so that the program's calls keep their order."""
@@ -114,14 +142,23 @@ class DistributedDataParallel(TorchDDP):
         if self.algorithm is not None and self.training and torch.is_grad_enabled():
             _before_forward(self.algorithm)
         if self._runner is None:
-            return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
+            return _TORCH.forward(self, *inputs, **kwargs)
         return self._runner.forward(inputs, kwargs, synchronise=self.require_backward_grad_sync)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        super().register_comm_hook(state, hook)
+        if self._algorithm_name not in (None, _PLAIN):
+            raise ConfigError(
+                f"DistributedDataParallel: the program registers a comm hook, but {self._algorithm_name} decides how "
+                "the gradients travel. Remove the hook, or the choice of that algorithm."
+            )
+        _TORCH.register_comm_hook(self, state, hook)
         if hook.__name__ in _HOOKS_WITHOUT_AVERAGE:
             self.averages_weights = True
             self._let_replicas_differ()
+
+    def _get_ddp_logging_data(self) -> Any:
+        """Lightning asks for this when training ends."""
+        return {} if self._runner is not None else _TORCH._get_ddp_logging_data(self)  # noqa: SLF001
 
     @property
     def join_process_group(self) -> Any:
@@ -141,20 +178,32 @@ class DistributedDataParallel(TorchDDP):
             raise TypeError(
                 "This DistributedDataParallel cannot be copied. Deep-copy .module, or save the state_dict()."
             )
-        return super().__getstate__() | {"_drift": None}  # type: ignore[no-untyped-call]
+        return _TORCH.__getstate__(self) | {"_drift": None}
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return super().__getattr__(name)
+            return torch.nn.Module.__getattr__(self, name)
         except AttributeError:
             if self._runner is None or name.startswith("_"):
                 raise
             if name in ("reducer", "logger", "process_group"):  # torch's comm hooks and join() use these attributes.
                 raise UnsupportedError(
                     f"This DistributedDataParallel has no {name}: it runs the backend's own engine, or has nothing to "
-                    "average. For comm hooks and join(), pass process_group=torch.distributed.group.WORLD."
+                    "average. For comm hooks and join(), set no algorithm, and pass "
+                    "process_group=torch.distributed.group.WORLD."
                 ) from None
             return getattr(self._runner.engine, name)
+
+
+@functools.cache
+def extend_torchs_class() -> None:
+    """Give torch's class this one's methods. They act as torch's own on an instance that `set_up` has not seen.
+
+    A subclass would not do for a program that was written for torch's, since it may test ``type(model) is DDP``.
+    """
+    for name, value in vars(DistributedDataParallel).items():
+        if not name.startswith("__") or name in ("__getstate__", "__getattr__"):
+            setattr(TorchDDP, name, value)
 
 
 @dynamo.untraced
@@ -188,7 +237,7 @@ def _chosen(comm: Communicator, argument: Any) -> str | None:
     return None
 
 
-def _changed_options(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def changed_options(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Give, by name, those of torch's arguments that differ from their defaults."""
     signature = inspect.signature(TorchDDP.__init__)
     given = signature.bind(None, None, *args, **kwargs).arguments

@@ -102,3 +102,37 @@ def test_a_bad_file_gets_one_message(tmp_path, text, flags, message):
     done = run(*COMPARE, "a.json", *flags, cwd=tmp_path)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
     assert message in done.stderr
+
+
+def steps(path, backend, times, spread=0.02):
+    job = {"backend": backend, "world_size": 2, "device": "cpu", "parameters": 9, "batch_size": 1, "steps": 8}
+    rows = [
+        job
+        | {"algorithm": name, "step_ms": time, "speed_up": 10 / time}
+        | {"step_low_ms": time * (1 - spread), "step_high_ms": time * (1 + spread)}
+        for name, time in {"torch's DDP": 10, **times}.items()
+    ]
+    path.write_text(json.dumps({"version": 1, "results": rows}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("times", "spread", "ending"),
+    [
+        ({"gradient_allreduce": 8, "half": 5}, 0.02, 'backend = "shm"\nalgorithm = "half"\n'),
+        ({"gradient_allreduce": 8, "half": 7.8}, 0.02, 'backend = "shm"\n'),
+        ({"gradient_allreduce": 8, "half": 7}, 0.3, "Nothing is faster than torch's DDP beyond the noise.\n"),
+    ],
+    ids=["an algorithm", "exact gradients within the noise of it", "noise"],
+)
+def test_the_verdict_on_training_steps(tmp_path, times, spread, ending):
+    files = steps(tmp_path / "a.json", "mpi", {"half": 12}), steps(tmp_path / "b.json", "shm", times, spread)
+    assert succeeds(*COMMLAYER, "bench", "compare", *files).stdout.endswith(ending)
+
+
+def test_the_baseline_has_no_backends_colour(tmp_path):
+    files = [steps(tmp_path / f"{backend}.json", backend, {"half": 5}) for backend in ("mpi", "shm")]
+    succeeds(*COMMLAYER, "bench", "compare", *files, "--plot", tmp_path / "a.svg")
+    drawing = (tmp_path / "a.svg").read_text()
+    # Each bar stands in both panels, and each colour in the legend.
+    assert [drawing.count(f"fill: {colour}") for colour in ("#999999", "#1f77b4", "#ff7f0e")] == [5, 3, 3]

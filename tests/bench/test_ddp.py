@@ -13,21 +13,23 @@ from tests.support.programs import COMMLAYER, finished, launcher, run, started, 
 
 pytestmark = pytest.mark.slow
 
-SMALL = ["bench", "ddp", "--size", "4M", "--steps", 8]
+SMALL = ["bench", "ddp", "--size", "4M", "--steps", 4]
 
 
 def test_a_table_json_csv_and_a_plot(tmp_path):
     files = ["--json", "a.json", "--csv", "a.csv", "--plot", "a.svg"]
     done = run(*COMMLAYER, *SMALL, "--backends", "shm,nccl", *files, cwd=tmp_path)
     assert done.returncode == 1
-    assert "# nccl failed" in done.stdout
+    assert "nccl failed" in done.stdout
     content = json.loads((tmp_path / "a.json").read_text())
     baseline, *rows = content["results"]
     assert [row["algorithm"] for row in rows] == list(ALGORITHMS)
     assert baseline["bytes_sent"] == 4 * baseline["parameters"]
     shares = [row["bytes_sent"] / baseline["bytes_sent"] for row in rows]
     assert shares == pytest.approx([1, 0.5, 0.25, 9 / 1025, 1, 1 / 8], rel=0.01)
+    assert [row["steps"] for row in rows] == [4, 4, 4, 4, 4, 8]
     for row in rows:
+        assert row["step_low_ms"] <= row["step_ms"] <= row["step_high_ms"]
         assert row["speed_up"] == pytest.approx(baseline["step_ms"] / row["step_ms"])
         assert re.search(rf"(?m)^{row['algorithm']} +{row['step_ms']:.1f} ", done.stdout)
         assert row["algorithm"] in (tmp_path / "a.svg").read_text()
@@ -36,7 +38,7 @@ def test_a_table_json_csv_and_a_plot(tmp_path):
 
 def test_under_a_launcher_it_prints_one_table():
     done = succeeds(*launcher("mpiexec"), "-m", "commlayer", *SMALL, "--backend", "mpi", "--algorithms", "half")
-    assert done.stdout.count("# mpi, 2 ranks") == done.stdout.count("half") == 1
+    assert done.stdout.count("# mpi, 2 ranks") == done.stdout.count("\nhalf") == 1
 
 
 @pytest.mark.parametrize(

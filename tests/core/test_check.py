@@ -126,6 +126,19 @@ def test_calls_show_in_the_profiler(three_ranks):
     assert three_ranks.run(profiled) == [expected] * 3
 
 
+def profiled_training(comm):
+    model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(2, 2))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        time.sleep(0.5 * (comm.rank == 1))
+        model(torch.ones(2)).sum().backward()
+    return max(event.cpu_time_total for event in profile.events() if event.name == "commlayer::all_reduce")
+
+
+@pytest.mark.parametrize("backend", ["shm"])
+def test_ddps_all_reduce_shows_in_the_profiler_until_it_ends(three_ranks):
+    assert three_ranks.run(profiled_training)[0] > 100_000
+
+
 def left_early(comm):
     """Rank 0 has sent its part, and leaves through an exception. Rank 1 is still waiting for rank 2."""
     with contextlib.suppress(KeyError), comm.split(0) as part:

@@ -46,6 +46,14 @@ def test_a_framework(train, framework, way):
     assert_as_on_gloo(train, framework, result)
 
 
+@pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
+def test_a_framework_follows_the_algorithm(train, framework):
+    words, setting = [*launcher("commlayer"), "--redirect", "--backend", "shm"], {"COMMLAYER_ALGORITHM": "bytegrad"}
+    compressed, exact = train(framework, *words, **setting)[0], train(framework, *launcher("commlayer"))[0]
+    assert not torch.equal(compressed["0.weight"], exact["0.weight"])
+    torch.testing.assert_close(compressed, exact, atol=0.05, rtol=0)
+
+
 def test_lightnings_own_launcher_is_redirected(train):
     result = train("lightning", sys.executable, COMMLAYER_REDIRECT="true", COMMLAYER_BACKEND="shm")
     assert_as_on_gloo(train, "lightning", result)

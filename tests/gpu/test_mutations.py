@@ -34,7 +34,7 @@ MUTATIONS = [
         programs.temporary_input,
     ),
     ("core.streams:Lane.enqueue", "stream.wait_event(self._ready)", "pass", "nccl", programs.temporary_input),
-    ("core.streams:Lane.enqueue", "_on_gpus(arguments)", "()", "nccl", programs.temporary_input),
+    ("core.streams:Lane.enqueue", "on_gpus(arguments)", "()", "nccl", programs.temporary_input),
     ("core.streams:Lane.enqueue", "x.data if", "x if", "nccl", programs.replaced_data),
     ("core.streams:Lane.enqueue", "self.flights.append(", "(", "nccl", programs.dropped_handle),
     ("core.streams:Lane.join", "current.wait_event(flight.done)", "pass", "nccl", programs.temporary_input),

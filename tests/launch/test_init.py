@@ -53,8 +53,10 @@ def test_life_of_a_world_of_one():
             assert dist.get_backend() == "gloo"
             comm.all_reduce(torch.ones(1))
             pending = comm.all_reduce(torch.ones(1), "max", async_op=True)
-            with pytest.raises(commlayer.ConfigError, match="is open"):
-                commlayer.init()
+            assert commlayer.init(device="cpu") is commlayer.init("gloo", device="cpu", world_size=1) is comm
+            for other in ({"backend": "shm"}, {"timeout": 5}, {"world_size": 2}):
+                with pytest.raises(commlayer.ConfigError, match=f"asks for {min(other)} = .* is open with"):
+                    commlayer.init(device="cpu", **other)
         assert pending.is_completed()
         assert not dist.is_initialized()
         assert threading.active_count() == threads

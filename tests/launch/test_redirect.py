@@ -154,3 +154,80 @@ def test_the_hooks_follow_the_settings_value(program, value, message):
     done = run(sys.executable, path, env={"COMMLAYER_REDIRECT": value, "COMMLAYER_BACKEND": "shm"})
     assert message in done.stderr
     assert done.stdout == ("" if message else "gloo\n")
+
+
+FOLLOWING = """
+    import sys, pytest, torch, torch.distributed as dist
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+    from torch.nn.parallel import DistributedDataParallel as DDP
+
+    dist.init_process_group("nccl")
+    import commlayer
+
+    class Subclass(DDP):
+        def forward(self, x):
+            return super().forward(x)
+
+    def train(wrap):
+        torch.manual_seed(0)
+        model = wrap(torch.nn.Linear(40, 40).to(commlayer.current().device))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        torch.manual_seed(dist.get_rank())
+        for _ in range(9):
+            optimizer.zero_grad()
+            with model.no_sync():
+                model(torch.randn(4, 40, device=model.module.weight.device)).square().mean().backward()
+            model(torch.randn(4, 40, device=model.module.weight.device)).square().mean().backward()
+            optimizer.step()
+        return model
+
+    theirs, ours = train(DDP), train(commlayer.nn.DistributedDataParallel)
+    assert type(theirs) is DDP and list(theirs.state_dict()) == ["module.weight", "module.bias"]
+    for other in (ours, train(Subclass), train(lambda model: DDP(model, process_group=dist.group.WORLD))):
+        assert torch.equal(theirs.module.weight, other.module.weight)
+    exact = train(lambda model: commlayer.nn.DistributedDataParallel(model, process_group=dist.group.WORLD))
+    assert not torch.equal(theirs.module.weight, exact.module.weight)
+    if not theirs.runs_an_engine:
+        reordered = train(lambda model: DDP(model, process_group=dist.new_group([0, 1])))
+        assert torch.equal(theirs.module.weight, reordered.module.weight)
+    with pytest.raises(commlayer.ConfigError, match="comm hook"):
+        theirs.register_comm_hook(None, fp16_compress_hook)
+"""
+
+
+@pytest.mark.parametrize("algorithm", ["bytegrad", "local_sgd"])
+def test_torchs_ddp_follows_the_algorithm(program, backend, algorithm):
+    done = succeeds(
+        *launcher("run"), "--redirect", "--backend", backend, program(FOLLOWING), env={"COMMLAYER_ALGORITHM": algorithm}
+    )
+    engine = "the bagua engine" if (backend, algorithm) == ("bagua", "bytegrad") else "torch's DDP"
+    assert done.stderr.count(f"commlayer: training on {backend}, with {engine} and {algorithm}.") == 1
+
+
+def test_without_an_algorithm_ddp_stays_torchs_and_the_defaults_are_not_announced(program):
+    path = program("""
+        import torch, torch.distributed as dist
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+        from torch.nn.parallel import DistributedDataParallel as DDP
+
+        dist.init_process_group()
+        (model := DDP(torch.nn.Linear(1, 1))).register_comm_hook(None, fp16_compress_hook)
+        with model.join():
+            for _ in range(1 + dist.get_rank()):
+                model(torch.ones(1)).backward()
+        assert DDP.forward.__module__ == DDP.__module__
+    """)
+    assert succeeds(*launcher("run"), "--redirect", path).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PROGRAMS["horovod"], "can only average gradients"),
+        (TRAINING + "torch.distributed.init_process_group(); train(0, lambda *both: both)", "can have no effect"),
+    ],
+    ids=["horovod", "no wrapper"],
+)
+def test_an_algorithm_that_cannot_take_effect_is_refused(program, text, message):
+    done = run(*launcher("run"), "--redirect", program(text), env={"COMMLAYER_ALGORITHM": "half"})
+    assert (done.returncode, "ConfigError" in done.stderr, message in done.stderr) == (1, True, True)

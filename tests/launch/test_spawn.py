@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -60,6 +61,12 @@ MAIN = """
 def test_functions_and_classes_of_the_main_script(script):
     done = succeeds(sys.executable, script(MAIN.format(condition='__name__ == "__main__"')))
     assert done.stdout == "[Result(rank=0), Result(rank=1)]\n"
+
+
+def test_functions_and_classes_of_a_main_module_without_a_file_as_in_a_notebook():
+    cell = "import commlayer\n" + textwrap.dedent(MAIN.format(condition=True))
+    cell += "assert type(commlayer.spawn(lambda comm: work(comm), 1)[0]) is Result"
+    assert succeeds(sys.executable, "-c", cell).stdout == "[Result(rank=0), Result(rank=1)]\n"
 
 
 def test_a_script_without_a_main_guard_is_told_so(script):

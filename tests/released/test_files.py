@@ -4,7 +4,6 @@ Release 7fbd087 wrote or read head-adaface, training, training.toml and bench-dd
 """
 
 import csv
-import dataclasses
 import json
 import random
 import sys
@@ -15,7 +14,6 @@ import torch
 
 import commlayer
 from commlayer import checkpoint, cli, nn
-from commlayer.bench.training import Step
 from commlayer.testing import RankPool
 
 FILES = Path(__file__).with_name("files")
@@ -121,10 +119,11 @@ def test_benchmark_json_of_version_1(command, tmp_path):
         assert row.items() >= {key: "" if value is None else str(value) for key, value in result.items()}.items()
 
 
-def test_bench_ddp_writes_every_field_that_it_has_written():
-    """Only users' own programs read this file."""
-    for row in json.loads((FILES / "bench-ddp.json").read_text())["results"]:
-        assert dataclasses.asdict(Step(**row)).items() >= row.items()
+def test_the_json_of_bench_ddp(command, tmp_path):
+    assert "speed-up" in command("bench", "compare", FILES / "bench-ddp.json", "--csv", tmp_path / "rows.csv")
+    stored = json.loads((FILES / "bench-ddp.json").read_text())["results"]
+    for row, result in zip(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()), stored, strict=True):
+        assert row.items() >= {key: "" if value is None else str(value) for key, value in result.items()}.items()
 
 
 def test_the_training_settings(command):

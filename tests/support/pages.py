@@ -11,6 +11,12 @@ from tests.support.programs import ROOT
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 #: The variables of a shell in which this Python's environment is active.
 ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+DDP = """import torch
+torch.distributed.init_process_group("nccl")
+device = "cuda" if torch.cuda.is_available() else "cpu"
+torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))(torch.ones(1, device=device)).backward()
+print(torch.distributed.get_rank())
+"""
 
 
 def blocks(page, language):
@@ -24,4 +30,4 @@ def commands(page):
 def write_the_readmes_scripts(folder):
     (folder / "step.py").write_text(*blocks("README", "python"))
     (folder / "train.py").write_text(blocks("porting", "python")[0])
-    (folder / "ddp.py").write_text('import torch.distributed as d; d.init_process_group("nccl"); print(d.get_rank())')
+    (folder / "ddp.py").write_text(DDP)

@@ -66,7 +66,7 @@ def launcher(name, nprocs=2):
     if name == "torchrun":
         address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
         return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", nprocs, *address]
-    return [*COMMLAYER, "run", "-n", nprocs]
+    return [*COMMLAYER, "profile" if name == "profile" else "run", "-n", nprocs]
 
 
 def free_port():

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch.nn.parallel import DistributedDataParallel
 
 from commlayer.core.communicator import Communicator
@@ -11,7 +14,7 @@ from commlayer.nn.algorithms.powersgd import PowerSGD
 from commlayer.nn.algorithms.quantised import ByteGrad, Half
 from commlayer.nn.algorithms.weights import Decentralized, LocalSGD, start_interval
 
-__all__ = ["ALGORITHMS", "Algorithm", "PowerSGD", "attach", "keeps_replicas_equal", "start_interval"]
+__all__ = ["ALGORITHMS", "Algorithm", "PowerSGD", "attach", "interval_of", "keeps_replicas_equal", "start_interval"]
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "half": Half,
@@ -24,6 +27,12 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 def keeps_replicas_equal(name: str) -> bool:
     return name not in ALGORITHMS or issubclass(ALGORITHMS[name], Compressing)
+
+
+def interval_of(name: str, settings: Mapping[str, Any]) -> int:
+    """Return the steps between two of an algorithm's exchanges."""
+    default = getattr(ALGORITHMS.get(name), "default_interval", None)
+    return 1 if default is None else int(settings["communication_interval"] or default)
 
 
 def attach(name: str, ddp: DistributedDataParallel, comm: Communicator) -> Algorithm:

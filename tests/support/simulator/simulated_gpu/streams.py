@@ -139,11 +139,18 @@ class Stream:
 class Event:
     point = graph = None
 
-    def __init__(self, **_):
-        pass
+    def __init__(self, enable_timing=False, **_):
+        self.is_timed = enable_timing
+
+    def elapsed_time(self, other):
+        if not (self.query() and other.query()):
+            raise RuntimeError("CUDA error: device not ready")
+        return (other.time - self.time) * 1e3
 
     def record(self, stream=None):
         stream = stream or current_stream()
+        if self.is_timed:
+            stream.launch(lambda: setattr(self, "time", time.perf_counter()))
         self.point, self.graph = stream.end(), stream.recorder and capture.name
 
     def wait(self, stream=None):

@@ -1,0 +1,199 @@
+"""``commlayer bench --replay``: predicts what a profile's calls would spend in transfer on a backend.
+
+The calls are timed as the profile timed them. They are mixed in the program's proportions, with computation between
+them as in the program, since a call takes longer once the caches are cold and the library's threads are asleep.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from commlayer.backend import ReduceOp
+from commlayer.bench import plot, report, timing
+from commlayer.bench.comparison import LEAST_DIFFERENCE
+from commlayer.bench.results import Replayed, Run
+from commlayer.core.communicator import Communicator
+from commlayer.errors import ConfigError
+from commlayer.profile.report import label
+from commlayer.profile.results import Calls, Profile
+from commlayer.profile.timings import Timings
+from commlayer.tables import aligned, printable, size_text
+
+_LEAST_ROUNDS, _ROUNDS_AIMED_AT, _MOST_CALLS_IN_A_ROUND = 3, 10, 500
+_MOST_ROWS = 12
+
+
+def _all_to_all(comm: Communicator, t: Tensor, _op: str, uneven: bool) -> object:
+    return comm.all_to_all(t, recv_splits=None if uneven else [len(t) // comm.world_size] * comm.world_size)
+
+
+def _objects(comm: Communicator, t: Tensor, _op: str, _uneven: bool) -> object:
+    return comm.all_gather_object(bytes(t.nbytes))
+
+
+#: Makes each kind of call, given the communicator, the input, the op, and whether the ranks exchange row counts.
+_CALLS: dict[str, Callable[[Communicator, Any, str, bool], object]] = {
+    "all_reduce": lambda comm, t, op, _: comm.all_reduce(t, op),
+    "DistributedDataParallel.backward": lambda comm, t, *_: comm.all_reduce(t),
+    "reduce": lambda comm, t, op, _: comm.reduce(t, 0, op),
+    "broadcast": lambda comm, t, *_: comm.broadcast(t),
+    "all_gather": lambda comm, t, _, uneven: comm.all_gather(t, uneven=uneven),
+    "reduce_scatter": lambda comm, t, op, _: comm.reduce_scatter(t, op),
+    "all_to_all": _all_to_all,
+    "gather": lambda comm, t, *_: comm.gather(t),
+    "scatter": lambda comm, t, *_: comm.scatter(t),
+    "all_reduce_many": lambda comm, ts, op, _: comm.all_reduce_many(ts, op),
+    "broadcast_many": lambda comm, ts, *_: comm.broadcast_many(ts),
+    "send": lambda comm, t, *_: comm.recv(t, 0) if comm.rank else comm.send(t, 1),
+    "barrier": lambda comm, *_: comm.barrier(),
+    "broadcast_object": lambda comm, t, *_: comm.broadcast_object(bytes(t.nbytes)),
+    **dict.fromkeys(("all_gather_object", "split", "check"), _objects),
+}
+
+
+def read(path: Path) -> Profile:
+    profile = Profile.read(path)
+    if not profile.calls or profile.world_size < 2:
+        raise ConfigError(f"{path} holds no call between ranks. Profile the program on two ranks or more.")
+    for calls in profile.calls:
+        if calls.name not in _CALLS or not isinstance(_dtype(calls), torch.dtype):
+            raise ConfigError(printable(f"{path} has a call that cannot be replayed: {label(calls, calls.ranks)}."))
+    return profile
+
+
+def memory_of(profile: Profile) -> int:
+    """Return the bytes of one input of each kind."""
+    return sum(calls.bytes // calls.count for calls in profile.calls)
+
+
+def measure_all(comm: Communicator, profile: Profile, seconds: float) -> list[Replayed]:
+    kinds = profile.calls
+    sizes = [comm.world_size if k.ranks == profile.world_size and k.name != "send" else k.ranks for k in kinds]
+    sizes = [min(size, comm.world_size) for size in sizes]
+    timings = comm.context.executor.timings = Timings(comm.device)
+    groups = {size: comm.split(0 if comm.rank < size else None) for size in sorted(set(sizes))}
+    comm.context.executor.timings = None
+    timings.take(sys.maxsize)
+    steps = [_step(groups[size], calls) for size, calls in zip(sizes, kinds, strict=True)]
+    compute = _computation()
+
+    def transfers(order: list[int]) -> npt.NDArray[np.float64]:
+        """Make these kinds of call, and return the shortest time among the ranks for each."""
+        own = [(place, step) for place, index in enumerate(order) if (step := steps[index]) is not None]
+        for place, step in own:
+            compute(kinds[order[place]].gap_seconds / kinds[order[place]].count)
+            step()
+        timing.synchronise(comm.device)
+        records = sorted((each for records in timings.take(sys.maxsize).values() for each in records), key=_start)
+        times = np.full(len(order), math.inf)
+        times[[place for place, _ in own]] = [seconds for _, _, _, seconds, _ in records]
+        return -timing.slowest(comm, -times)
+
+    # The first call of a kind connects and allocates, in the program too.
+    first, order = transfers(list(range(len(kinds)))), _mixed(kinds, seconds / _ROUNDS_AIMED_AT)
+    later: list[Any] = []
+    start = time.perf_counter()
+    while len(later) < _LEAST_ROUNDS or timing.slowest(comm, time.perf_counter() - start) < seconds:
+        later.append(np.bincount(order, transfers(order), len(kinds)) / np.bincount(order, minlength=len(kinds)))
+    totals = first + np.mean(later, 0) * [calls.count - 1 for calls in kinds]
+    job = comm.backend, comm.device.type, comm.world_size
+    return [
+        Replayed(*job, label(calls, profile.world_size), calls.count, calls.bytes // calls.count, total)
+        for calls, total in zip(kinds, totals.tolist(), strict=True)
+    ]
+
+
+def _dtype(calls: Calls) -> Any:
+    return getattr(torch, calls.dtype or "uint8", None)
+
+
+def _start(record: tuple[Any, ...]) -> Any:
+    return record[2]
+
+
+def _step(comm: Communicator | None, calls: Calls) -> Callable[[], object] | None:
+    """Return a call of this kind's mean size, or None on a rank that takes no part."""
+    if comm is None:
+        return None
+    length = max(calls.bytes // calls.count // _dtype(calls).itemsize, 1)
+    if calls.name == "all_to_all":
+        length = math.ceil(length / comm.world_size) * comm.world_size
+    t: Any = torch.zeros(length, dtype=_dtype(calls), device=comm.device)
+    if calls.name.endswith("_many"):
+        t = [part.clone() for part in t.tensor_split(min(max(calls.tensors // calls.count, 1), length))]
+    op = calls.op if calls.op in list(ReduceOp) and calls.dtype else "sum"
+    return functools.partial(_CALLS[calls.name], comm, t, op, calls.uneven)
+
+
+def _mixed(kinds: Sequence[Calls], seconds: float) -> list[int]:
+    """Return a round of about ``seconds``: the indices of the kinds, evenly mixed, and each at least once."""
+    whole = sum(calls.transfer_seconds + calls.gap_seconds for calls in kinds)
+    share = min(seconds / max(whole, seconds), _MOST_CALLS_IN_A_ROUND / sum(calls.count for calls in kinds))
+    counts = [math.ceil(calls.count * share) for calls in kinds]
+    places = sorted(((number + 0.5) / count, index) for index, count in enumerate(counts) for number in range(count))
+    return [index for _, index in places]
+
+
+def _computation() -> Callable[[float], None]:
+    """Return a function that keeps the processor and its caches busy for some seconds."""
+    pieces = collections.deque(torch.ones(128, 2**15, device="cpu"))
+
+    def compute(seconds: float) -> None:
+        end = time.perf_counter() + seconds
+        while time.perf_counter() < end - 1e-5:
+            pieces[0].neg_()
+            pieces.rotate()
+
+    return compute
+
+
+def _series(runs: Sequence[Run[Replayed]]) -> dict[str, list[Replayed]]:
+    series = collections.defaultdict(list)
+    for run in runs:
+        for row in run.results:
+            series[printable(f"{row.backend} ({run.name})" if len(runs) > 1 else row.backend)].append(row)
+    return series
+
+
+def summary(runs: Sequence[Run[Replayed]]) -> Iterator[str]:
+    series = _series(runs)
+    kinds = [[(row.call, row.count, row.size_bytes) for row in rows] for rows in series.values()]
+    if kinds.count(kinds[0]) < len(kinds):
+        raise ConfigError("These files replay different profiles, so their times cannot be compared.")
+    totals = {name: sum(row.seconds for row in rows) for name, rows in series.items()}
+    table = [["call", "count", "mean size", *series]]
+    for rows in list(zip(*series.values(), strict=True))[:_MOST_ROWS]:
+        call = printable(rows[0].call), f"{rows[0].count:,}", size_text(rows[0].size_bytes)
+        table.append([*call, *(f"{row.seconds:.3f}" for row in rows)])
+    table.append([f"all {len(kinds[0])} kinds", "", "", *(f"{total:.3f}" for total in totals.values())])
+    yield from ("The seconds that the profile's calls would spend in transfer:", "", *aligned(table, left=1), "")
+    best, *others = sorted(totals, key=totals.__getitem__)
+    if others:
+        ties = [name for name in others if totals[name] < LEAST_DIFFERENCE * totals[best]]
+        savings = ", ".join(f"{totals[name] - totals[best]:.3f} s over {name}" for name in others)
+        yield f"{best} is fastest{report.tied_with(ties)}. It would save {savings}."
+    yield f"To use {best}, put this in commlayer.toml:"
+    yield from report.device_setting(runs, series[best][0].device)
+    yield f"backend = {json.dumps(series[best][0].backend)}"
+
+
+def write_plot(runs: Sequence[Run[Replayed]], path: Path) -> None:
+    def draw(figure: Any) -> None:
+        axes, series = figure.subplots(), _series(runs)
+        axes.barh(list(series), [sum(row.seconds for row in rows) for rows in series.values()])
+        axes.set(xlabel="the profile's calls in transfer, s", ylim=(len(series) - 0.5, -0.5))
+
+    plot.write_figure(path, (6, 3), draw)

@@ -1,0 +1,138 @@
+"""Matches the ranks' records of each call, and keeps only their sums, so that memory does not grow with the run."""
+
+from __future__ import annotations
+
+import collections
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from commlayer.profile.results import LONGEST_GAP_SECONDS, Calls, Profile
+from commlayer.profile.timings import Channel, Kind, Record
+
+#: A record as numbers. ``kind`` and ``line`` are indices of a table.
+ROW = np.dtype(
+    [("kind", "<i4"), ("line", "<i4"), ("tensors", "<i8"), ("bytes", "<i8")]
+    + [(name, "<f8") for name in ("start", "seconds", "gap")]
+)
+Rows = npt.NDArray[np.void]
+
+#: A straggler's peers wait this much of the run longer than it does.
+_LEAST_SHARE = 0.05
+#: Ranks start up at different speeds. So a wait that does not recur must be this long to name a straggler.
+_LEAST_SINGLE_SECONDS = 1.0
+
+
+class Matched(NamedTuple):
+    """Consecutive calls of a channel. `rows` is ranks by calls."""
+
+    name: str
+    ranks: tuple[int, ...]
+    rows: Rows
+
+
+class _Indices(dict[Any, int]):
+    def __missing__(self, key: object) -> int:
+        return self.setdefault(key, len(self))
+
+
+def encode(rank: int, taken: Mapping[Channel, Sequence[Record]], *, is_last: bool) -> bytes:
+    """Return a batch: a line of JSON with the tables, and then each channel's rows."""
+    kinds, lines = _Indices(), _Indices()
+    rows = [
+        (kinds[kind], lines[line], tensors, nbytes, start, seconds, gap)
+        for records in taken.values()
+        for (kind, tensors, nbytes), line, start, seconds, gap in records
+    ]
+    channels = [(*key, len(records)) for key, records in taken.items()]
+    return json.dumps([rank, is_last, channels, list(kinds), list(lines)]).encode() + b"\n" + np.array(rows, ROW).data
+
+
+class Summary:
+    def __init__(self, backend: str, device: str, world_size: int) -> None:
+        self._job, self.seconds = (backend, device, world_size), 0.0
+        self.kinds, self.lines = _Indices(), _Indices()
+        #: The ranks that have posted their last batch.
+        self.finished: set[int] = set()
+        self._unmatched: dict[Channel, dict[int, Rows]] = collections.defaultdict(dict)
+        self._calls: dict[tuple[int, int, int], Calls] = {}
+        self._waits = np.zeros(world_size)
+        self._squared_waits = 0.0
+        #: The others' waits, by the rank that came last and their own line.
+        self._waits_by_place: dict[tuple[int, int], float] = collections.defaultdict(float)
+
+    def add(self, batch: bytes) -> Iterator[Matched]:
+        """Take one rank's batch. Add up and yield the calls that all their ranks have now reported."""
+        header, _, data = batch.partition(b"\n")
+        rank, is_last, channels, kinds, lines = json.loads(header)
+        rows = np.frombuffer(data, ROW).copy()
+        rows["kind"] = np.array([self.kinds[Kind(*kind)] for kind in kinds], int)[rows["kind"]]
+        rows["line"] = np.array([self.lines[line] for line in lines], int)[rows["line"]]
+        if is_last:
+            self.finished.add(rank)
+        for name, ranks, count in channels:
+            by_rank = self._unmatched[name, tuple(ranks)]
+            by_rank[rank], rows = np.concatenate([by_rank.get(rank, rows[:0]), rows[:count]]), rows[count:]
+            if len(by_rank) == len(ranks) and (common := min(map(len, by_rank.values()))):
+                matched = np.stack([by_rank[member][:common] for member in ranks])
+                by_rank.update({member: own[common:].copy() for member, own in by_rank.items()})
+                if (matched := matched[:, np.isfinite(matched["seconds"]).all(0)]).size:
+                    self._add_up(np.array(ranks), matched)
+                    yield Matched(name, tuple(ranks), matched)
+
+    def end_world(self) -> None:
+        """Drop what some rank never reported, so that a later world's calls are matched with each other."""
+        self._unmatched.clear()
+        self.finished.clear()
+
+    def profile(self) -> Profile:
+        stragglers, by_line = self._stragglers(), collections.defaultdict[str, float](float)
+        lines = list(self.lines)
+        for (rank, line), seconds in self._waits_by_place.items():
+            if rank in stragglers and lines[line]:
+                by_line[lines[line]] += seconds
+        calls = sorted(self._calls.values(), key=lambda each: -each.transfer_seconds - each.wait_seconds)
+        worst = max(by_line, key=by_line.__getitem__, default="")
+        return Profile(*self._job, self.seconds, calls, self._waits.tolist(), stragglers, worst)
+
+    def _add_up(self, ranks: npt.NDArray[np.int64], rows: Rows) -> None:
+        last, transfer = rows["seconds"].argmin(0), rows["seconds"].min(0)
+        waits, nbytes = rows["seconds"] - transfer, rows["bytes"].max(0)
+        others_wait = waits.sum(0) / max(len(ranks) - 1, 1)
+        gaps = rows["gap"][last, np.arange(len(last))].clip(0, LONGEST_GAP_SECONDS)
+        self._waits[ranks] += waits.sum(1)
+        self._squared_waits += float(others_wait @ others_wait)
+
+        kinds: list[Kind] = list(self.kinds)
+        size_classes = np.frexp(nbytes)[1]
+        columns = np.ones(len(last)), rows["tensors"][0], nbytes, transfer, others_wait, gaps
+        for (kind, size_class), sums in _grouped(rows["kind"][0], size_classes, columns):
+            calls = self._calls.setdefault((kind, size_class, len(ranks)), Calls(*kinds[kind], len(ranks)))
+            calls.count += int(sums[0])
+            calls.tensors += int(sums[1])
+            calls.bytes += int(sums[2])
+            calls.transfer_seconds += sums[3]
+            calls.wait_seconds += sums[4]
+            calls.gap_seconds += sums[5]
+        for place, sums in _grouped(np.broadcast_to(ranks[last], waits.shape), rows["line"], [waits]):
+            self._waits_by_place[place] += sums[0]
+
+    def _stragglers(self) -> list[int]:
+        """Return the ranks that wait far less than the others. Where ranks are late by chance, all wait alike."""
+        size = len(self._waits)
+        others = (self._waits.sum() - self._waits) / max(size - 1, 1)
+        # Equal waits pass the second bound from the fourth on.
+        least = max(_LEAST_SHARE * self.seconds, min(_LEAST_SINGLE_SECONDS, 2 * math.sqrt(self._squared_waits)))
+        late = np.flatnonzero((self._waits < others / 2) & (others - self._waits > least)).tolist()
+        return late if len(late) <= size / 2 else []
+
+
+def _grouped(first: Any, second: Any, columns: Sequence[Any]) -> Iterator[tuple[tuple[int, int], list[float]]]:
+    """Yield each pair of keys, with the sum of each column over the places that have it."""
+    keys, groups = np.unique(first.ravel().astype(np.int64) << 32 | second.ravel(), return_inverse=True)
+    sums = np.stack([np.bincount(groups, column.ravel()) for column in columns], 1)
+    return zip((divmod(key, 1 << 32) for key in keys.tolist()), sums.tolist(), strict=True)
