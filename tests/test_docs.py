@@ -224,7 +224,9 @@ def folder(tmp_path):
 def test_a_command_runs_without_a_stray_warning(line, folder):
     line = " ".join([line, *(flags for word, flags in SHORTER.items() if word in line)])
     line = line.replace(" --peer path/to/insightface", " --rounds 1")
-    device = {"COMMLAYER_DEVICE": "cuda"} if "--backend bagua" in line else {}
+    device = {}
+    if "--backend bagua" in line:  # The stand-in for CUDA cannot run bytegrad's kernels.
+        line, device = line.replace("bytegrad", "decentralized"), {"COMMLAYER_DEVICE": "cuda"}
     done = run(*shlex.split(line), cwd=folder, env=ACTIVATED | device, deadline=880)
     assert done.returncode == ("--check" in line), done.stdout + done.stderr  # That script reads --local_rank.
     assert done.stdout

@@ -195,12 +195,12 @@ FOLLOWING = """
 """
 
 
-@pytest.mark.parametrize("algorithm", ["bytegrad", "local_sgd"])
+@pytest.mark.parametrize("algorithm", ["decentralized", "local_sgd"])
 def test_torchs_ddp_follows_the_algorithm(program, backend, algorithm):
     done = succeeds(
         *launcher("run"), "--redirect", "--backend", backend, program(FOLLOWING), env={"COMMLAYER_ALGORITHM": algorithm}
     )
-    engine = "the bagua engine" if (backend, algorithm) == ("bagua", "bytegrad") else "torch's DDP"
+    engine = "the bagua engine" if (backend, algorithm) == ("bagua", "decentralized") else "torch's DDP"
     assert done.stderr.count(f"commlayer: training on {backend}, with {engine} and {algorithm}.") == 1
 
 

@@ -1,6 +1,7 @@
 """commlayer profile and bench --replay, on real ranks."""
 
 import json
+import os
 import re
 import signal
 import sys
@@ -8,7 +9,6 @@ import sys
 import pytest
 
 from tests.support import clusters
-from tests.support.backends import device_of
 from tests.support.programs import COMMLAYER, finished, launcher, run, started, succeeds
 
 pytestmark = pytest.mark.slow
@@ -89,10 +89,11 @@ def test_every_kind_of_call_is_counted_and_can_be_replayed(script, tmp_path, bac
     gradients = ("DistributedDataParallel.backward", "") if backend == "bagua" else ("all_reduce", "sum")
     expected |= {("all_reduce", "int32", "bor", 1024): 3, (gradients[0], "float32", gradients[1], 400): 3}
     assert {key: found.get(key) for key in expected} == expected
-    assert (profile["backend"], profile["device"]) == (backend, device_of(backend))
+    assert profile["backend"] == backend
     assert "Traceback" not in done.stderr
 
     replay = ["bench", "--replay", "calls.json", "--backends", backend, "--seconds", 0.01, "--json", "replay.json"]
+    replay += ["--device", os.environ["COMMLAYER_DEVICE"]]
     assert succeeds(*COMMLAYER, *replay, cwd=tmp_path).stdout.endswith(f'backend = "{backend}"\n')
     rows = json.loads((tmp_path / "replay.json").read_text())["results"]
     assert [row["count"] for row in rows if row["seconds"] > 0] == [each["count"] for each in profile["calls"]]

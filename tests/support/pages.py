@@ -14,7 +14,8 @@ ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 DDP = """import torch
 torch.distributed.init_process_group("nccl")
 device = "cuda" if torch.cuda.is_available() else "cpu"
-torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))(torch.ones(1, device=device)).backward()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
+model(torch.ones(1, device=device)).backward()
 print(torch.distributed.get_rank())
 """
 
