@@ -49,10 +49,11 @@ def port(
     else:
         sys.stdout.buffer.writelines(Diff(*contents).unified(path) for path, contents in outcome.changed.items())
         sys.stdout.flush()
-    _say(*(outcome.findings_after_writing() if write else outcome.findings), to_stdout=write)
+    _say(*(outcome.findings if write else outcome.findings_before_writing()), to_stdout=write)
     _say(_summary(outcome, write), to_stdout=write)
     if to is not None and outcome.entry_points:
-        _say("Start it like this, with as many ranks as GPUs:", to_stdout=write)
+        start = "When those are done, start" if outcome.findings else "Start"
+        _say(f"{start} it like this, with as many ranks as GPUs:", to_stdout=write)
         _say(*(f"  {_command(*entry, to)}" for entry in outcome.entry_points.items()), to_stdout=write)
     if any(finding.code == runs.UNREADABLE for finding in outcome.findings):
         raise typer.Exit(1)
@@ -63,7 +64,7 @@ def _summary(outcome: "Outcome", written: bool) -> str:
     sentences = []
     if changed := ", ".join(map(str, outcome.changed)):
         sentences.append(f"Changed {changed}." if written else f"--write would change {changed}.")
-    if not outcome.entry_points:
+    if not outcome.starts:
         sentences.append("No script here starts commlayer: the port found no set-up that it can replace.")
     if places := len({(finding.path, finding.line) for finding in outcome.findings}):
         sentences.append(

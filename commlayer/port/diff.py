@@ -8,7 +8,10 @@ import itertools
 import os
 from pathlib import Path
 
-from rapidfuzz.distance import Levenshtein
+from rapidfuzz.distance import Indel, Levenshtein
+
+#: How many lines away from its expected place a changed line's original is sought.
+_NEAR = 20
 
 
 class Diff(difflib.SequenceMatcher):  # type: ignore[type-arg]
@@ -23,12 +26,22 @@ class Diff(difflib.SequenceMatcher):  # type: ignore[type-arg]
     def get_matching_blocks(self) -> list[difflib.Match]:
         return self._blocks
 
-    def new_line(self, line: int) -> int:
-        """Return the line of the new text that corresponds to a line of the old one, both counted from 1."""
-        after = bisect.bisect_right(self._blocks, line - 1, key=lambda block: block.a)
-        start, other, _ = self._blocks[after - 1] if after else (0, 0, 0)
-        limit = self._blocks[after].b if after < len(self._blocks) else len(self._new)
-        return max(1, min(other + line - start, limit + 1, len(self._new)))
+    def old_line(self, line: int) -> int:
+        """Return the line of the old text from which a line of the new one came, both counted from 1."""
+        after = bisect.bisect_right(self._blocks, line - 1, key=lambda block: block.b)
+        old, new, size = self._blocks[after - 1] if after else (0, 0, 0)
+        if line <= new + size:
+            return old + line - new
+        # The line has changed. Take the most similar one of the changed old lines around its place.
+        end = self._blocks[after].a
+        place = min(old + line - 1 - new, end)
+        near = range(max(old + size, place - _NEAR), min(end, place + _NEAR))
+        closest = min(
+            near,
+            key=lambda at: (Indel.normalized_distance(self._old[at], self._new[line - 1]), abs(at - place)),
+            default=place,
+        )
+        return min(closest + 1, len(self._old))
 
     def unified(self, path: Path) -> bytes:
         """Return a patch for ``patch -p0``, in the file's own encoding and line ends."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -23,9 +22,7 @@ class Edits:
         self.source = source
         #: A function for each changed node. It gets the node after the edits below it have been applied.
         self.changes: dict[Node, Callable[[Any], Any]] = {}
-        self.additions: dict[Node, list[str]] = collections.defaultdict(list)
         self._gone: set[Node] = set()
-        self._notes: list[tuple[Node, str]] = []
 
     def replace(self, node: Node, code: str) -> None:
         """Put an expression in the place of another."""
@@ -43,14 +40,6 @@ class Edits:
         if node not in self.changes and not self.is_gone(node):
             self.changes[node] = function
             self._gone.update(without)
-
-    def is_kept(self, node: Node) -> bool:
-        return node not in self.changes and not self.is_gone(node)
-
-    def undo(self, node: Node) -> None:
-        """Take back the replacement of an expression, so that another can be made."""
-        if self.changes.pop(node, None):
-            self._gone.discard(node)
 
     def remove(self, statement: Node) -> None:
         self.change(statement, lambda _: cst.RemoveFromParent(), without=[statement])
@@ -70,22 +59,8 @@ class Edits:
         if add or not all(keep):
             self.change(call, rebuild, without=[arg for arg in call.args if arg.value in unwanted])
 
-    def add_after(self, statement: Node, code: str) -> None:
-        self.additions[statement].append(code)
-
-    def note(self, node: Node, advice: str) -> None:
-        self._notes.append((node, advice))
-
-    @property
-    def notes(self) -> list[tuple[Node, str]]:
-        """Return the notes, except those on code whose parent has been removed."""
-        return [(node, advice) for node, advice in self._notes if not self.is_gone(self.source.parent[node])]
-
     def is_gone(self, node: Node) -> bool:
         return node in self._gone or any(ancestor in self._gone for ancestor in self.source.ancestors(node))
-
-    def __bool__(self) -> bool:
-        return bool(self.changes or self.additions)
 
 
 def _with_arguments(call: cst.Call, args: list[cst.Arg]) -> cst.Call:

@@ -41,16 +41,12 @@ class Environ:
     @functools.cached_property
     def reads(self) -> dict[Node, Read]:
         """Every read in the file, outer ones first."""
-        candidates: list[Node] = [*self._source.all(cst.Subscript), *self._source.all(cst.Call)]
-        return {
-            node: read for node in sorted(candidates, key=self._source.order.__getitem__) if (read := self.read(node))
-        }
+        return {node: read for node in self._source.all_of(cst.Subscript, cst.Call) if (read := self.read(node))}
 
     @functools.cached_property
     def assignments(self) -> dict[Node, dict[str, Expression]]:
         """Every statement in the file that sets variables, with the values that it sets."""
-        candidates: list[Node] = [*self._source.all(cst.Assign), *self._source.all(cst.Expr)]
-        return {statement: written for statement in candidates if (written := self.writes(statement))}
+        return {node: written for node in self._source.all_of(cst.Assign, cst.Expr) if (written := self.writes(node))}
 
     def writes(self, statement: Node) -> dict[str, Expression]:
         """Return the variables that a statement sets, if it does nothing else."""
@@ -74,8 +70,11 @@ class Environ:
     def asks_for(self, test: Node, *, present: bool = True) -> set[str]:
         """Return the launcher variables that a test checks for presence (or absence), if it checks nothing else."""
         if isinstance(test, cst.BooleanOperation):
-            left, right = (self.asks_for(side, present=present) for side in (test.left, test.right))
-            return left | right if left and right else set()
+            right = self.asks_for(test.right, present=present)
+            left = self.asks_for(test.left, present=present) if right else set()
+            return left | right if left else set()
+        if present and isinstance(test, cst.Call) and self._project.name(self._source, test.func) == names.IS_LAUNCHED:
+            return {"RANK"}
         if (inner := syntax.negated(test)) is not None:
             return self.asks_for(inner, present=not present)
         variable, read = None, self.read(test) if present else None
@@ -96,10 +95,3 @@ class Environ:
         if read and read.variable in names.GETTER_FOR and syntax.literal(read.default) == -1:
             return {read.variable}
         return set()
-
-    def passes_variable(self, call: cst.Call) -> str | None:
-        """Return the launcher's variable in a call such as ``env_int("RANK", "SLURM_PROCID", default=0)``."""
-        given = [part for arg in call.args for part in syntax.elements(arg.value) or [arg.value]]
-        variables = [word for part in given if (word := syntax.text(part) or "").isidentifier()]
-        getters = {names.GETTER_FOR.get(variable) for variable in variables}
-        return variables[0] if len(getters) == 1 and None not in getters else None

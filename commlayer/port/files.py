@@ -8,16 +8,19 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import libcst as cst
 
 from commlayer.errors import ConfigError
+from commlayer.port import syntax
 
 LARGEST_FILE = 2 << 20
-#: How deeply a file's syntax may nest. A sum of n terms, or a chain of n elifs, nests n deep.
+#: How deeply a file's syntax may nest. A chain of n terms, elifs or adjacent strings nests n deep.
 DEEPEST = 400
+_TOO_DEEP = f"it nests deeper than {DEEPEST} levels, the limit"
 _NOT_THE_PROJECTS = frozenset({"__pycache__", "site-packages", "node_modules"})
 
 
@@ -75,9 +78,9 @@ def parse(raw: bytes) -> cst.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            _limit_depth(ast.parse(raw))
+            _limit_depth(ast.parse(raw), _nested_children)
     except (RecursionError, MemoryError):
-        raise Unreadable(f"it nests deeper than {DEEPEST} levels, the limit") from None
+        raise Unreadable(_TOO_DEEP) from None
     except (SyntaxError, ValueError) as error:
         cause = (
             "it is UTF-16; save it as UTF-8" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else getattr(error, "msg", error)
@@ -86,17 +89,26 @@ def parse(raw: bytes) -> cst.Module:
         if "too many" in str(error):
             raise fault from None
     try:
-        return cst.parse_module(raw)  # libcst also knows syntax that is newer than this Python.
+        module = cst.parse_module(raw)  # libcst also knows syntax that is newer than this Python.
     except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, ValueError, LookupError) as error:
         raise fault or Unreadable(f"libcst cannot parse it: {str(error).splitlines()[0]}") from None
+    _limit_depth(module, syntax.children)
+    return module
 
 
-def _limit_depth(tree: ast.AST) -> None:
+def _limit_depth(tree: Any, children: Callable[[Any], Iterable[Any]]) -> None:
     level = [tree]
     for _ in range(DEEPEST):
-        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+        if not (level := [child for node in level for child in children(node)]):
             return
-    raise RecursionError
+    raise Unreadable(_TOO_DEEP)
+
+
+def _nested_children(node: ast.AST) -> Iterable[ast.AST]:
+    """Return a node's children. A chain of ``and`` or ``or`` is flat in ``ast``, but libcst nests it."""
+    if isinstance(node, ast.BoolOp) and len(node.values) > DEEPEST:
+        raise Unreadable(_TOO_DEEP)
+    return ast.iter_child_nodes(node)
 
 
 def replace_all(contents: Mapping[Path, bytes]) -> None:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from commlayer.port import syntax
 from commlayer.port.source import Source
 from commlayer.port.syntax import Node
+
+#: What a report yields: nodes, each with a message.
+Advice = Iterator[tuple[Node, str]]
+REDIRECT = "To change its backend without a port, start it with commlayer run --redirect."
 
 
 class Finding(NamedTuple):
@@ -18,11 +23,7 @@ class Finding(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        return (
-            f"{self.path}:{self.line}: {self.code} {self.message}"
-            if self.code
-            else f"{self.path}:{self.line}: {self.message}"
-        )
+        return " ".join(filter(None, (f"{self.path}:{self.line}:", self.code, self.message)))
 
 
 def found(source: Source, node: Node, code: str, message: str) -> Finding:

@@ -11,7 +11,6 @@ from commlayer.port import syntax
 from commlayer.port.source import Source
 
 _BACKEND = re.compile(r"((dist|ddp|distributed|comm)_)?backend")
-_DEVICES = re.compile(r"(cuda_|gpu_|visible_)?devices|(gpu|device)_(ids|list)|gpus")
 
 
 class Flag(NamedTuple):
@@ -32,13 +31,6 @@ class Flag(NamedTuple):
     @property
     def may_name_backend(self) -> bool:
         return bool(_BACKEND.fullmatch(self.dest))
-
-    @property
-    def may_list_devices(self) -> bool:
-        """Whether the flag may list GPUs. A single number does not count, since it is as often a count as an index."""
-        default = self.option("default")
-        is_count = syntax.is_name(self.option("type"), "int") and self.option("nargs") is None
-        return bool(_DEVICES.fullmatch(self.dest)) and not is_count and syntax.number(default) is None
 
 
 def flags_of(source: Source) -> list[Flag]:

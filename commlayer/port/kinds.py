@@ -17,14 +17,12 @@ class Kind(enum.IntFlag):
     LOCAL_RANK = enum.auto()
     #: The first argument of a function that ``spawn`` starts.
     INDEX = enum.auto()
-    #: A GPU index made from a rank: an offset is added, or it is looked up in a list.
+    #: A GPU index made from a rank: by arithmetic, as with an offset, or by a look-up in a list.
     GPU = enum.auto()
     #: A GPU index made from the rank in the whole job.
     SHIFTED_RANK = enum.auto()
     #: What the script passes as its rank to ``init_process_group``.
     JOINED_AS = enum.auto()
-    #: A multiple of a rank, as when each rank has two GPUs.
-    MULTIPLE = enum.auto()
     WORLD_SIZE = enum.auto()
     GPU_COUNT = enum.auto()
     #: A value from a command-line flag, or from arithmetic on the job's size, and not from the launcher alone.
@@ -35,7 +33,6 @@ class Kind(enum.IntFlag):
     CPU = enum.auto()
     HAS_GPU = enum.auto()
     BACKEND_FLAG = enum.auto()
-    DEVICES_FLAG = enum.auto()
     #: Tests of the rank: one that rank 0 passes, and one that rank 0 fails.
     ON_FIRST = enum.auto()
     ON_OTHERS = enum.auto()
@@ -60,7 +57,10 @@ OF_GETTER = {
 }
 OF_CALL = {
     **{library + name: kind for library in (names.DIST, names.BAGUA, "commlayer.") for name, kind in OF_GETTER.items()},
-    **{call: OF_GETTER[getter] for call, getter in names.HOROVOD_GETTERS.items()},
+    f"{names.HOROVOD}rank": Kind.RANK,
+    f"{names.HOROVOD}size": Kind.WORLD_SIZE,
+    f"{names.HOROVOD}local_rank": Kind.LOCAL_RANK,
+    f"{names.HOROVOD}local_size": Kind.GPU_COUNT,
     **dict.fromkeys((*names.GPU_COUNT, "commlayer.device_count"), Kind.GPU_COUNT),
     **dict.fromkeys(names.HAS_GPU, Kind.HAS_GPU),
     **dict.fromkeys((names.OUR_INIT, "commlayer.current"), Kind.COMMUNICATOR),
@@ -79,23 +79,21 @@ OF_COMMUNICATOR = {
 def arithmetic(node: cst.BinaryOperation, left: Kind, right: Kind) -> Kind:
     both, operator = left | right, node.operator
     if isinstance(operator, cst.Modulo):
-        if left & Kind.MULTIPLE or not left & Kind.BY_RANK:
-            return left & Kind.MULTIPLE
+        if not left & Kind.BY_RANK:
+            return Kind.NONE
         is_shifted = isinstance(node.left, cst.BinaryOperation) and left & Kind.GPU
-        return Kind.LOCAL_RANK | Kind.GPU * bool(is_shifted or syntax.number(node.right))
+        return Kind.LOCAL_RANK | Kind.GPU if is_shifted or syntax.number(node.right) else Kind.LOCAL_RANK
     if isinstance(operator, cst.Multiply):
         if both & Kind.BY_RANK:
-            return Kind.MULTIPLE
+            return Kind.GPU
         return Kind.OWN if both & (Kind.OWN | Kind.WORLD_SIZE | Kind.GPU_COUNT) else Kind.NONE
-    if not isinstance(operator, cst.Add):
+    if not isinstance(operator, cst.Add) or not both & Kind.BY_RANK:
         return Kind.NONE
     for product, other in ((node.left, right), (node.right, left)):
         is_product = isinstance(product, cst.BinaryOperation) and isinstance(product.operator, cst.Multiply)
         if is_product and other & (Kind.LOCAL_RANK | Kind.INDEX):  # As in node * gpus_per_node + local_rank.
             return Kind.RANK | Kind.OWN
-    if both & Kind.MULTIPLE or not both & Kind.BY_RANK:
-        return both & Kind.MULTIPLE
-    return Kind.GPU | Kind.OWN | Kind.SHIFTED_RANK * (both & Kind.BY_RANK == Kind.RANK)
+    return Kind.GPU | Kind.OWN | (Kind.SHIFTED_RANK if both & Kind.BY_RANK == Kind.RANK else Kind.NONE)
 
 
 def compared(operator: cst.BaseCompOp, other: cst.BaseExpression) -> Kind:

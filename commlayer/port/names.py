@@ -12,15 +12,18 @@ OUR_HOROVOD = "commlayer.horovod"
 HOROVOD_MODULES = ("mpi_ops", "compression", "functions", "optimizer", "sync_batch_norm")
 
 INIT = f"{DIST}init_process_group"
+INIT_PARAMETERS = ("backend", "init_method", "timeout", "world_size", "rank", "store", "group_name", "pg_options")
 OUR_INIT = "commlayer.init"
 HOROVOD_INIT = f"{HOROVOD}init"
 BAGUA_INIT = f"{BAGUA}init_process_group"
 SPAWN = frozenset({"torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"})
+IS_LAUNCHED = "commlayer.is_launched"
 RUN_RANKS = "commlayer.run_ranks"
 DDP = "torch.nn.parallel.DistributedDataParallel"
 OUR_DDP = "commlayer.nn.DistributedDataParallel"
 BAGUA_DDP = f"{BAGUA}data_parallel.DistributedDataParallel"
 SYNC_BATCH_NORM = "torch.nn.SyncBatchNorm"
+OUR_SYNC_BATCH_NORM = "commlayer.nn.SyncBatchNorm"
 SAMPLER = "torch.utils.data.DistributedSampler"
 SET_DEVICE = frozenset({"torch.cuda.set_device", "torch.accelerator.set_device_index"})
 GPU_COUNT = frozenset({"torch.cuda.device_count", "torch.accelerator.device_count"})
@@ -52,29 +55,14 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 #: Any variable that only one scheduler or launcher sets.
 FOREIGN = re.compile(r"(SLURM|OMPI|PMIX?|HOROVOD)_[A-Z_]+|MPI_LOCAL[A-Z]+")
 
-HOROVOD_GETTERS = {
-    f"{HOROVOD}rank": "get_rank",
-    f"{HOROVOD}size": "get_world_size",
-    f"{HOROVOD}local_rank": "get_local_rank",
-    f"{HOROVOD}local_size": "get_local_world_size",
-}
-
-MPI_GETTERS = {"Get_rank": "get_rank", "rank": "get_rank", "Get_size": "get_world_size", "size": "get_world_size"}
-
-#: What a star import of torch.distributed, Bagua or Horovod may bring in.
+#: The names that the porter knows and that a star import may bring in.
 _STARRED = re.compile(
-    r"(init|destroy)_process_group|get_(rank|world_size|local_rank)|new_group|ReduceOp|barrier|broadcast\w*|reduce\w*"
-    r"|all_?(reduce|gather|to_?all)\w*|gather\w*|scatter\w*"
+    r"(torch\.distributed|bagua\.torch_api|horovod\.torch)\.((init|destroy)_process_group|get_(rank|world_size|local_rank)"
+    r"|new_group|ReduceOp|barrier|(broadcast|reduce|all_?(reduce|gather|to_?all)|gather|scatter)\w*)"
+    r"|horovod\.torch\.(init|(local_)?(rank|size)|join|Adasum|\w*(_set|Set))"
+    r"|torch\.(nn\.SyncBatchNorm|multiprocessing\.spawn|cuda\.(set_device|device_count))|os\.(environ|getenv)"
+    rf"|{DDP}|{BAGUA_DDP}|{SAMPLER}"
 )
-#: Other names that a star import may bring in, each with a word from its module's name.
-_HOMES = {
-    "DistributedDataParallel": "parallel",
-    "DistributedSampler": "data",
-    "SyncBatchNorm": "nn",
-    "spawn": "multiprocessing",
-    **dict.fromkeys(("set_device", "device_count"), "cuda"),
-    **dict.fromkeys(("environ", "getenv"), "os"),
-}
 
 _SPELLINGS = (
     ("torch.distributed.distributed_c10d.", DIST),
@@ -99,10 +87,4 @@ def canonical(name: str) -> str:
 
 def exports(module: str, name: str) -> bool:
     """Whether ``from module import *`` brings in a name that the porter knows."""
-    if module.partition(".")[0] not in LIBRARIES:
-        return False
-    if name in _HOMES:
-        return _HOMES[name] in module and (name != "SyncBatchNorm" or "parallel" not in module)
-    if module.startswith("horovod") and re.fullmatch(r"init|(local_)?(rank|size)|join|Adasum|\w*(_set|Set)", name):
-        return True
-    return module.startswith(("torch.distributed", "bagua", "horovod")) and bool(_STARRED.fullmatch(name))
+    return bool(_STARRED.fullmatch(canonical(f"{module}.{name}")))

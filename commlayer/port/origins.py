@@ -49,7 +49,7 @@ class Origins:
     def is_own(self, source: Source, node: Node | None) -> bool:
         """Whether an index or a device is the rank's own, whatever the command line says."""
         kind = self._values.of(source, node)
-        if node is None or not kind & (Kind.OWN_GPU | Kind.DEVICE) or kind & Kind.MULTIPLE:
+        if node is None or not kind & (Kind.OWN_GPU | Kind.DEVICE):
             return False
         return self._chosen.isdisjoint(self._of(source, node))
 
@@ -74,8 +74,8 @@ class Origins:
         """Yield the values that reach variables in ways that `values` does not follow. None stands for any value."""
         values = self._values
         for flag in values.flags[source]:
-            if not flag.is_local_rank or flag.option("default") is not None:
-                yield values.attribute(source, flag.dest), flag.option("default") if flag.is_local_rank else None
+            if not flag.is_local_rank:  # --local_rank is the launcher's, whatever its default.
+                yield values.attribute(source, flag.dest), None
         for variable in source.variables.values():
             given = [
                 value for home, value in values.assigned(variable) if not isinstance(home.parent.get(value), cst.Param)
@@ -96,13 +96,15 @@ class Origins:
             name, callee = values.project.name(source, node.func), values.project.callee(source, node.func)
             if name == "torch.cuda.current_device":
                 yield self._current_gpu(source)
-            elif callee and not values.environ[source].passes_variable(node) and values.assigned((callee[0], None)):
+            elif callee and values.assigned((callee[0], None)):
                 yield callee[0], None
             elif not is_ranked or name == "getattr":
                 yield _UNKNOWN
         elif (key := values.key(source, node)) is not None:
             is_seen = (is_ranked or values.assigned(key)) and not self._may_be_loaded(source, node, key)
             yield key if is_seen else _UNKNOWN
+        elif is_ranked & Kind.GPU:
+            yield _UNKNOWN  # The script chooses its GPUs, as by an offset or from a list.
         elif not is_ranked and not (_is_literal(node) and _NEUTRAL.fullmatch(syntax.code(node))):
             yield _UNKNOWN
 
@@ -119,10 +121,8 @@ class Origins:
             return list(filled)
         if isinstance(node, cst.Call) and values.project.name(source, node.func) in ("int", "str", "torch.device"):
             return [arg.value for arg in node.args]
-        if isinstance(node, cst.Attribute) and node.attr.value == "index":
+        if isinstance(node, cst.Attribute) and node.attr.value in ("index", "type"):
             return [node.value]
-        if isinstance(node, cst.BinaryOperation) and values.of(source, node) & Kind.GPU:
-            return [side for side in (node.left, node.right) if values.of(source, side) & Kind.BY_RANK]
         return None
 
     def _may_be_loaded(self, source: Source, node: Node, key: Hashable) -> bool:

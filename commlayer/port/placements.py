@@ -12,6 +12,8 @@ from commlayer.port.project import Project
 from commlayer.port.source import Source
 from commlayer.port.syntax import Expression, Node
 
+DEVICE = "commlayer.get_device()"
+ON_GPU = f'{DEVICE}.type == "cuda"'
 # torch.cuda's functions whose first argument is no device.
 _NO_DEVICE = ("manual_seed", "manual_seed_all", "stream", "set_stream", "set_rng_state")
 _NO_TENSORS = ("torch.amp.", "torch.cuda.amp.", "torch.GradScaler", "torch.autocast", "commlayer.", "dict")
@@ -38,12 +40,7 @@ def device_constructions(project: Project, source: Source) -> Iterator[tuple[Exp
         given = syntax.argument(call, "index", 1) or syntax.argument(call, "device", 0)
         if given is not None and syntax.text(syntax.argument(call, "type", 0)) != "cpu":
             yield call, given
-    strings: list[Expression] = [
-        *source.all(cst.FormattedString),
-        *source.all(cst.BinaryOperation),
-        *source.all(cst.Call),
-    ]
-    for node in strings:
+    for node in source.all_of(cst.FormattedString, cst.BinaryOperation, cst.Call):
         if parts := device_name(node):
             yield node, parts[0]
 

@@ -20,7 +20,7 @@ Meaning = str | Path | cst.FunctionDef | cst.ClassDef | Variable | None
 class Project:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources = sources
-        self._modules = {_module_path(source.path): source for source in sources}
+        self._modules = {module_path(source.path): source for source in sources}
         self._places = {place for path in self._modules for place in (path, *path.parents)}
         self._by_name: dict[str, list[Path]] = collections.defaultdict(list)
         for place in self._places:
@@ -37,7 +37,6 @@ class Project:
         for source, imported in self.imports.items():
             for other in imported - {source}:
                 self.importers[other].add(source)
-        self._taken: dict[Source, set[str]] = {}
         #: For each file, the files that imports connect it with, in either direction. Attributes are matched by name
         #: there.
         self.program = self._programs()
@@ -92,18 +91,17 @@ class Project:
 
     def taken_from(self, source: Source) -> set[str]:
         """Return the names that other files may import or read from a module."""
-        if source not in self._taken:
-            taken = self._taken[source] = set()
-            for other in self.importers[source]:
-                for statement in other.all(cst.ImportFrom):
-                    module = self._module(other, len(statement.relative), module_name(statement))
-                    if isinstance(module, Path) and not isinstance(statement.names, cst.ImportStar):
-                        taken.update(alias.evaluated_name for alias in statement.names)
-                    elif isinstance(module, Path):
-                        taken.update(each.name for each in other.variables.values() if not each.bindings)
-                owned = (node for node in other.all(cst.Attribute) if isinstance(self.meaning(other, node.value), Path))
-                taken.update(node.attr.value for node in owned)
-        return self._taken[source]
+        taken: set[str] = set()
+        for other in self.importers[source]:
+            for statement in other.all(cst.ImportFrom):
+                module = self._module(other, len(statement.relative), module_name(statement))
+                if isinstance(module, Path) and not isinstance(statement.names, cst.ImportStar):
+                    taken.update(alias.evaluated_name for alias in statement.names)
+                elif isinstance(module, Path):
+                    taken.update(each.name for each in other.variables.values() if not each.bindings)
+            owned = (node for node in other.all(cst.Attribute) if isinstance(self.meaning(other, node.value), Path))
+            taken.update(node.attr.value for node in owned)
+        return taken
 
     def origin(self, variable: Variable) -> Variable:
         """Return the variable of another file that this one imports, or else the variable itself."""
@@ -183,7 +181,7 @@ class Project:
         """Take the nearest module of that name beside or above the file, or else the project's only one."""
         if name in names.LIBRARIES:
             return name
-        here = _module_path(source.path)
+        here = module_path(source.path)
         folders = Path(os.path.realpath(source.path)).parents
         near = (folder / name for folder in folders if folder / name in self._places and folder / name != here)
         others = [place for place in self._by_name.get(name, ()) if place != here]
@@ -223,6 +221,6 @@ def _import_of(variable: Variable) -> cst.ImportAlias | None:
     return next((binding for binding in variable.bindings if isinstance(binding, cst.ImportAlias)), None)
 
 
-def _module_path(file: Path) -> Path:
+def module_path(file: Path) -> Path:
     path = Path(os.path.realpath(file))
     return path.parent if path.stem == "__init__" else path.with_suffix("")

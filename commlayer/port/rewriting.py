@@ -14,7 +14,7 @@ from commlayer.port.syntax import Node
 
 
 def rewritten(edits: Edits) -> cst.Module:
-    return edits.source.module.visit(_Rewriter(edits)) if edits else edits.source.module
+    return edits.source.module.visit(_Rewriter(edits)) if edits.changes else edits.source.module
 
 
 class _Rewriter(cst.CSTTransformer):
@@ -24,10 +24,11 @@ class _Rewriter(cst.CSTTransformer):
         self._above: set[Node] = set()
         #: The statements that contain an edit directly, and not only in a nested block.
         self._edited: set[Node] = set()
-        for node in (*edits.changes, *edits.additions):
+        for node in edits.changes:
             path = [node, *self._source.ancestors(node)]
             self._above.update(path)
             self._edited.add(next(each for each in path if self._is_block(self._source.parent[each])))
+        #: The new form of each statement that has changed. It is empty for a removed one.
         self._results: dict[Node, list[Any]] = {}
 
     @staticmethod
@@ -46,24 +47,16 @@ class _Rewriter(cst.CSTTransformer):
             updated = _without_empty_branches(updated)
         if original in self._edits.changes:
             updated = self._edits.changes[original](updated)
-        if original in self._edits.additions:
-            added = (syntax.statements(cst.parse_module(code))[0] for code in self._edits.additions[original])
-            self._results[self._source.parent[original]] = [cst.SimpleStatementLine([each]) for each in added]  # type: ignore[list-item]
-        if isinstance(original, cst.SimpleStatementLine | cst.SimpleStatementSuite):
+        if isinstance(updated, cst.SimpleStatementLine | cst.SimpleStatementSuite):
             updated = self._line(original, updated)
         if not self._is_block(self._source.parent[original]):
             return updated
-        new = [] if isinstance(updated, cst.RemovalSentinel) else [updated]
-        self._results[original] = [*new, *self._results.get(original, ())]
+        self._results[original] = [] if isinstance(updated, cst.RemovalSentinel) else [updated]
         return original  # `_block` substitutes the results, because it has to move comments between statements.
 
     def _line(self, original: Any, updated: Any) -> Any:
-        if not isinstance(updated, cst.SimpleStatementLine | cst.SimpleStatementSuite):
-            return updated
         body = list(updated.body)
-        if isinstance(original, cst.SimpleStatementSuite):
-            body += [line.body[0] for line in self._results.pop(original, ())]
-        elif not body:
+        if not body and isinstance(original, cst.SimpleStatementLine):
             return cst.RemoveFromParent()
         if body and len(body) != len(original.body):
             body[-1] = body[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import gc
@@ -9,14 +10,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from commlayer.port import checks, files, names, rules
+import libcst as cst
+
+from commlayer.port import checks, files, names, reports, rules, syntax
 from commlayer.port.diff import Diff
-from commlayer.port.edits import Edits
 from commlayer.port.finding import Finding
-from commlayer.port.launcher_variables import variables_left
 from commlayer.port.project import Project
 from commlayer.port.rewriting import rewritten
-from commlayer.port.source import Source, Variable
+from commlayer.port.source import Source
+from commlayer.port.survey import Site, Survey, Target
 from commlayer.port.syntax import Node
 from commlayer.port.tidy import tidied
 from commlayer.port.values import Values
@@ -24,24 +26,27 @@ from commlayer.port.values import Values
 UNREADABLE = "CL001"
 #: Most ports take two passes: one that edits, and one that finds nothing more.
 _MOST_PASSES = 8
+#: Packages with which a script hands its training to a scheduler, which then starts the ranks.
+_SCHEDULERS = ("submitit", "ray", "torchx", "sagemaker")
 
 
 @dataclasses.dataclass
 class Outcome:
     #: The old and the new content of each file that changes.
-    changed: dict[Path, tuple[bytes, bytes]] = dataclasses.field(default_factory=dict)
-    #: What is left for the user to do, with the line numbers of the old content.
-    findings: list[Finding] = dataclasses.field(default_factory=list)
+    changed: dict[Path, tuple[bytes, bytes]]
+    #: What is left for the user to do, with the line numbers of the new content.
+    findings: list[Finding]
+    #: Whether any file starts commlayer once it is ported.
+    starts: bool
     #: The scripts to start, each with whether it starts its own ranks.
-    entry_points: dict[Path, bool] = dataclasses.field(default_factory=dict)
+    entry_points: dict[Path, bool]
 
-    def findings_after_writing(self) -> list[Finding]:
+    def findings_before_writing(self) -> list[Finding]:
         diffs = {path: Diff(*contents) for path, contents in self.changed.items()}
-        moved = (
-            each._replace(line=diffs[each.path].new_line(each.line)) if each.path in diffs else each
+        return [
+            each._replace(line=diffs[each.path].old_line(each.line)) if each.path in diffs else each
             for each in self.findings
-        )
-        return list(dict.fromkeys(moved))
+        ]
 
 
 def check(paths: Sequence[Path]) -> list[Finding]:
@@ -51,45 +56,36 @@ def check(paths: Sequence[Path]) -> list[Finding]:
 
 
 def port(paths: Sequence[Path]) -> Outcome:
-    """Port the files.
+    """Port the files, and report on the result.
 
     One edit can enable another, so the rules repeat until nothing changes, and a port is idempotent.
     """
     with _large_trees():
         contents, values, findings = _analyse(paths)
-        originals, mistakes = {source.path: raw for source, raw in contents.items()}, list(checks.findings(values))
-        outcome = Outcome()
-        for number in range(_MOST_PASSES):
-            survey, results = rules.Survey(values), {}
-            for source, edits in rules.edits_for(survey).items():
-                old = contents[source]
+        originals, survey = {source.path: raw for source, raw in contents.items()}, Survey(values)
+        for _ in range(_MOST_PASSES):
+            rules.apply(survey)
+            results = {}
+            for source, target in survey.targets.items():
+                new, result = contents[source], source
                 try:
-                    new, result = _ported(old, edits, values) if edits else (old, source)
+                    if target.edits.changes:
+                        new, result = _ported(new, target)
                 except files.Unreadable as error:
-                    new, result = old, source
                     findings.append(_left_alone(source.path, error))
                 results[result] = new
-                if number == 0 or new != old:
-                    findings += _at_original_lines(source, edits.notes, old, originals[source.path])
             if results.keys() == contents.keys():
                 break
-            contents, values = results, Values(Project(list(results)))
-        for source, new in contents.items():
-            if new != originals[source.path]:
-                outcome.changed[source.path] = originals[source.path], new
-            if source in survey.distributed or source in survey.on_horovod:
-                left = variables_left(source, values.environ[source])
-                findings += _at_original_lines(source, list(left), new, originals[source.path])
-        kept = (each for each in mistakes if each.code not in checks.FIXED_BY_PORT or each.path not in outcome.changed)
-        outcome.findings = _in_order([*findings, *kept])
-        outcome.entry_points = dict(_entry_points(survey, contents))
-        return outcome
-
-
-def _at_original_lines(source: Source, notes: list[tuple[Node, str]], content: bytes, original: bytes) -> list[Finding]:
-    """Turn notes on a file's current content into findings with the line numbers of its original."""
-    diff = Diff(content, original) if notes else None
-    return [Finding(source.path, diff.new_line(source.line(node)), "", advice) for node, advice in notes if diff]
+            contents, survey = results, Survey(Values(Project(list(results))))
+        starts = [site for site in survey.leading_to(names.OUR_INIT, names.HOROVOD_INIT) if site[0] not in survey.held]
+        return Outcome(
+            changed={
+                each.path: (originals[each.path], new) for each, new in contents.items() if new != originals[each.path]
+            },
+            findings=_in_order([*findings, *reports.findings(survey), *checks.findings(survey.values)]),
+            starts=bool(starts),
+            entry_points=_entry_points(survey, starts),
+        )
 
 
 @contextlib.contextmanager
@@ -122,15 +118,11 @@ def _left_alone(path: Path, error: files.Unreadable) -> Finding:
     return Finding(path, error.line, UNREADABLE, f"the file is left alone, since {error}.")
 
 
-def _ported(old: bytes, edits: Edits, values: Values) -> tuple[bytes, Source]:
-    source = edits.source
-
-    def used_elsewhere(variable: Variable) -> bool:
-        return variable.scope is source.module and variable.name in values.project.taken_from(source)
-
+def _ported(old: bytes, target: Target) -> tuple[bytes, Source]:
+    source = target.source
     if any(variable.name == "commlayer" and not variable.is_import for variable in source.variables.values()):
         raise files.Unreadable("it uses the name commlayer for something else")
-    new = tidied(source, rewritten(edits), used_elsewhere).bytes
+    new = tidied(source, rewritten(target.edits), target.project.taken_from(source)).bytes
     if source.module.bytes != old:
         new = _with_same_ending(old, source.module.bytes, new)
     try:
@@ -146,14 +138,21 @@ def _with_same_ending(old: bytes, printed: bytes, new: bytes) -> bytes:
     return new + old[len(printed) :]
 
 
-def _entry_points(survey: rules.Survey, contents: dict[Source, bytes]) -> Iterator[tuple[Path, bool]]:
-    project = survey.values.project
-    starters = {source for source, _ in survey.leading_to(names.OUR_INIT, names.HOROVOD_INIT)} - survey.held
-    imported = {other for source in starters for other in project.imports[source] if other is not source}
-    for source in project.sources:
-        spawns = bool(project.calls(source, *names.SPAWN, names.RUN_RANKS)) and source in survey.ported
-        if (spawns or source in starters) and (source not in imported or b"__main__" in contents[source]):
-            yield source.path, spawns
+def _entry_points(survey: Survey, starts: list[Site]) -> dict[Path, bool]:
+    """Return the scripts that reach the set-up when they are run, each with whether it starts its own ranks."""
+    scopes: dict[Source, set[Node]] = collections.defaultdict(set)
+    for source, call in starts:
+        scopes[source].add(source.scope[call])
+    found = {}
+    for source, target in survey.targets.items():
+        is_imported = bool(target.project.importers[source])
+        has_main = any(syntax.text(node) == "__main__" for node in source.all(cst.SimpleString))
+        # A function counts too, since the script may give it to a library that calls it, as in app.run(main).
+        reaches = any(source.scope[scope] is source.module for scope in scopes[source])
+        runs = reaches and (has_main or not is_imported)
+        if runs and not any(module.partition(".")[0] in _SCHEDULERS for _, module in target.imports()):
+            found[source.path] = bool(target.calls(*names.SPAWN, names.RUN_RANKS))
+    return found
 
 
 def _in_order(findings: list[Finding]) -> list[Finding]:

@@ -59,6 +59,10 @@ class Source:
     def all(self, kind: type[N]) -> list[N]:
         return self._by_type.get(kind, [])
 
+    def all_of(self, *kinds: type[Node]) -> list[Any]:
+        """Return the nodes of several types, outer ones first."""
+        return sorted((node for kind in kinds for node in self.all(kind)), key=self.order.__getitem__)
+
     def ancestors(self, node: Node) -> Iterator[Node]:
         while node in self.parent:
             yield (node := self.parent[node])
@@ -128,11 +132,9 @@ class Source:
             stack.extend(reversed(below))
 
     def _bind(self) -> None:
-        declarations: list[cst.Global | cst.Nonlocal] = [*self.all(cst.Global), *self.all(cst.Nonlocal)]
+        declarations = self.all_of(cst.Global, cst.Nonlocal)
         outer = {(self.scope[node], item.name.value) for node in declarations for item in node.names}
-        named: list[cst.Param | cst.FunctionDef | cst.ClassDef]
-        named = [*self.all(cst.Param), *self.all(cst.FunctionDef), *self.all(cst.ClassDef)]
-        bindings: list[tuple[Node, str]] = [(node, node.name.value) for node in named]
+        bindings = [(node, node.name.value) for node in self.all_of(cst.Param, cst.FunctionDef, cst.ClassDef)]
         for alias in self.all(cst.ImportAlias):
             bindings.append((alias, alias.evaluated_alias or alias.evaluated_name.partition(".")[0]))
         names = [name for name in self.all(cst.Name) if self._is_variable(name)]

@@ -24,7 +24,6 @@ from commlayer.port.source import Source, Variable
 from commlayer.port.syntax import Expression, Function, Node
 
 _WRAPPERS = re.compile(r"(DistributedData|Data|FullyShardedData)Parallel$|(^|\.)(DDP|FSDP|AveragedModel)$")
-_CONVERSIONS = ("int", "str", "bool", "list", "tuple", "map")
 
 
 class _Flow(NamedTuple):
@@ -101,8 +100,6 @@ class Values:
         if (inner := syntax.negated(node)) is not None:
             kind = self.of(source, inner)
             return kinds.as_test(kind, outcome=False) | kind & Kind.OWN
-        if isinstance(node, cst.ListComp | cst.GeneratorExp):
-            return self.of(source, node.for_in.iter) & Kind.DEVICES_FLAG
         return Kind.CPU if syntax.text(node) == "cpu" else self._of_comparison(source, node)
 
     def asks_for_gpu(self, source: Source, test: Node) -> bool:
@@ -131,12 +128,7 @@ class Values:
         elif isinstance(node, cst.Attribute) and node.attr.value == "index":
             return Kind.GPU if self.of(source, node.value) & Kind.DEVICE else Kind.NONE
         elif isinstance(node, cst.Subscript) and self.of(source, syntax.index(node)) & Kind.ANY_RANK:
-            lists_gpus = self.of(source, node.value) & Kind.DEVICES_FLAG or re.search(
-                "gpu|device", syntax.last_name(node.value), re.IGNORECASE
-            )
-            return Kind.GPU if lists_gpus else Kind.NONE
-        elif isinstance(node, cst.Subscript) and syntax.last_name(node) in names.GETTER_FOR:  # In a copy of os.environ.
-            return kinds.OF_GETTER[names.GETTER_FOR[syntax.last_name(node)]]
+            return Kind.GPU if re.search("gpu|device", syntax.last_name(node.value), re.IGNORECASE) else Kind.NONE
         key = None if name.partition(".")[0] in names.LIBRARIES else self.key(source, node)
         return Kind.NONE if key is None else self.of_key(key)
 
@@ -147,23 +139,18 @@ class Values:
             return kinds.OF_CALL[name]
         if (parts := device_name(call)) is not None or name == "torch.device":
             return self._of_device(source, parts or [arg.value for arg in call.args])
-        if name in _CONVERSIONS or method == "join":
+        if name in ("int", "str", "bool"):
             return self._union(source, syntax.positional(call))
         if name == "getattr" and (attribute := syntax.text(syntax.argument(call, "name", 1))):
             return self.of_key(self.attribute(source, attribute))
         if _WRAPPERS.search(name or syntax.last_name(call.func)):
             return Kind.WRAPPED
-        if isinstance(call.func, cst.Attribute) and not name.startswith("torch"):
-            if method == "with_bagua":
-                return Kind.WITH_BAGUA
-            if method in ("split", "strip", "lower"):
-                return self.of(source, call.func.value) & (Kind.DEVICES_FLAG | Kind.BACKEND_FLAG)
-            if method in names.MPI_GETTERS and self.of(source, call.func.value) & Kind.MPI_COMMUNICATOR:
-                return kinds.OF_GETTER[names.MPI_GETTERS[method]]
-        if (callee := self.project.callee(source, call.func)) is None:
-            return Kind.NONE
-        variable = self.environ[source].passes_variable(call)
-        return kinds.OF_GETTER[names.GETTER_FOR[variable]] if variable else self.of_key((callee[0], None))
+        if method == "with_bagua":
+            return Kind.WITH_BAGUA
+        if method == "Get_rank" and self.of(source, syntax.receiver(call, method)) & Kind.MPI_COMMUNICATOR:
+            return Kind.RANK
+        callee = self.project.callee(source, call.func)
+        return Kind.NONE if callee is None else self.of_key((callee[0], None))
 
     def _of_comparison(self, source: Source, node: Node) -> Kind:
         if (parts := syntax.comparison(node)) is None:
@@ -173,19 +160,18 @@ class Values:
             return Kind.NONE if right & Kind.WORLD_SIZE else kinds.compared(parts[1], parts[2])
         if right & Kind.BY_RANK and isinstance(parts[1], cst.Equal | cst.NotEqual):
             return kinds.compared(parts[1], parts[0])
-        is_nccl = isinstance(parts[1], cst.Equal) and syntax.text(parts[2]) == "nccl"
-        return Kind.HAS_GPU if is_nccl else Kind.NONE
+        return Kind.NONE
 
     def _seed(self, source: Source) -> None:
         for flag in self.flags[source]:
             key = self.attribute(source, flag.dest)
             self._kinds[key] |= Kind.LOCAL_RANK if flag.is_local_rank else Kind.OWN
-            self._kinds[key] |= Kind.BACKEND_FLAG * flag.may_name_backend | Kind.DEVICES_FLAG * flag.may_list_devices
+            if flag.may_name_backend:
+                self._kinds[key] |= Kind.BACKEND_FLAG
         for node, kind in self._revealed_by_use(source):
             if node is not None and (given := self.key(source, node)) is not None:
                 self._kinds[given] |= kind
-        places: list[cst.Attribute | cst.Subscript] = [*source.all(cst.Attribute), *source.all(cst.Subscript)]
-        for place in places:
+        for place in source.all_of(cst.Attribute, cst.Subscript):
             if not source.is_target(place) and (read := self.key(source, place)) is not None:
                 self.attribute_reads[read].append((source, place))
         for alias in source.all(cst.ImportAlias):
@@ -194,7 +180,7 @@ class Values:
 
     def _revealed_by_use(self, source: Source) -> Iterator[tuple[Node | None, Kind]]:
         """Yield the values whose kind is revealed by how they are used."""
-        for call in self.project.calls(source, names.INIT):
+        for call in self.project.calls(source, names.INIT, names.OUR_INIT):
             yield syntax.argument(call, "rank", 4), Kind.JOINED_AS
         for attribute in source.all(cst.Attribute):
             if attribute.attr.value == "with_bagua":
@@ -233,8 +219,7 @@ class Values:
 
     def _flows(self, source: Source) -> Iterator[_Flow]:
         pairs = [(each.target, node.value) for node in source.all(cst.Assign) for each in node.targets]
-        singles: list[cst.AnnAssign | cst.NamedExpr] = [*source.all(cst.AnnAssign), *source.all(cst.NamedExpr)]
-        pairs += [(node.target, node.value) for node in singles if node.value is not None]  # type: ignore[misc]
+        pairs += [(node.target, node.value) for node in source.all_of(cst.AnnAssign, cst.NamedExpr) if node.value]
         pairs += [(item.asname.name, item.item) for item in source.all(cst.WithItem) if item.asname]
         for target, value in pairs:
             yield from self._assignment(source, target, value)

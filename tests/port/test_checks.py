@@ -60,11 +60,6 @@ WRONG = {
         parser.add_argument("--local_rank")  # CL101
         main(**vars(parser.parse_args()))
         """,
-    "no wrapper at all": """
-        class Net(torch.nn.Module): ...
-        model = Net().cuda()
-        save(model.module)  # CL104
-        """,
     "ranks and devices": """
         class Trainer:
             def __init__(self, rank, gpu):

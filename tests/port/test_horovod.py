@@ -15,7 +15,6 @@ SPELLINGS = {
     "from horovod.torch.mpi_ops import Sum\n": "from commlayer.horovod import Sum\n",
     "from horovod.torch.compression import Compression\n": "from commlayer.horovod import Compression\n",
     "from horovod.torch import mpi_ops\nmpi_ops.size()\n": "import commlayer.horovod as mpi_ops\nmpi_ops.size()\n",
-    "import horovod.torch\nhorovod.torch.init()\n": "import commlayer.horovod\ncommlayer.horovod.init()\n",
     "def f():\n    import horovod.torch as hvd\n": "def f():\n    import commlayer.horovod as hvd\n",
 }
 
@@ -39,7 +38,8 @@ MISSING = {
     "from horovod.torch.elastic import run": "still needs Horovod",
     "from horovod import run, torch": "still needs Horovod",
     "import horovod.spark": "still needs Horovod",
-    "__import__('horovod.torch')": "--redirect",
+    "import horovod.torch": "write import commlayer.horovod as hvd",
+    "__import__('horovod.torch')": "still needs Horovod",
     "rank = os.getenv('OMPI_COMM_WORLD_RANK', 0)": "one launcher's only",
 }
 

@@ -1,14 +1,11 @@
 """A ported program keeps its meaning, or the line is left and reported. Every case is also ported twice."""
 
-import runpy
-import sys
 import textwrap
 
 import pytest
 import torch
 
-import commlayer
-from tests.port.porting import DDP, HEAD, INIT, after, contents, port, ported, reported, write
+from tests.port.porting import DDP, HEAD, INIT, after, contents, port, ported, reported, run_ported, write
 
 DEVICE = "commlayer.get_device()"
 LOCAL = 'int(os.environ["LOCAL_RANK"])'
@@ -18,14 +15,6 @@ PARSER = "parser = argparse.ArgumentParser()\n"
 
 def left(folder, snippet):
     return reported(folder, {"a.py": HEAD + textwrap.dedent(snippet) + "\n"})
-
-
-def run_ported(folder, snippet, monkeypatch, *flags):
-    """Return the globals of the ported script, which gets no further than the call that would connect."""
-    after(folder, snippet)
-    monkeypatch.setattr(commlayer, "init", lambda: None)
-    monkeypatch.setattr(sys, "argv", ["a.py", *flags])
-    return runpy.run_path(str(folder / "a.py"))
 
 
 @pytest.mark.parametrize("passed", ["--local-rank=3", "--local_rank=3"])
@@ -41,7 +30,8 @@ def run_ported(folder, snippet, monkeypatch, *flags):
 )
 def test_both_spellings_of_the_local_rank_flag_are_accepted(tmp_path, monkeypatch, flags, passed):
     script = f"{PARSER}{flags}\nargs = parser.parse_args()\n{INIT}"
-    assert run_ported(tmp_path, script, monkeypatch, passed)["args"].index == 3
+    after(tmp_path, script)
+    assert run_ported(tmp_path, monkeypatch, passed)["args"].index == 3
 
 
 @pytest.mark.parametrize(
@@ -63,6 +53,9 @@ def test_both_spellings_of_the_local_rank_flag_are_accepted(tmp_path, monkeypatc
         "x.to(dist.get_rank() // 2)",
         'x.to(f"{options.kind}:{dist.get_rank()}")',
         "x.cuda(**options)",
+        "pipeline(device=dist.get_rank())",
+        "Wrapper(m, device_ids=[dist.get_rank()])",
+        "f(**{'device_ids': [dist.get_rank()]})",
         "moved = map(torch.Tensor.cuda, batch)",
     ],
 )
@@ -93,6 +86,9 @@ CHOICES = {
     "a field": f"class A:\n  gpu = 3\n  def pick(self):\n    if many: self.gpu = {LOCAL}\n    return self.gpu\n"
     "card = A().pick()",
     "options that argparse did not make": f"if many: args.card = {LOCAL}\ncard = args.card",
+    "an offset": f"card = {LOCAL} + 2",
+    "a multiple": f"card = {LOCAL} * 2",
+    "a list from a flag": f'parser.add_argument("--devices", nargs="+")\ncard = args.devices[{LOCAL}]',
     "a loop": f"card = {LOCAL}\nfor card in range(4): f()",
     "an unpacked result": f"card = {LOCAL}\ncard, _ = elsewhere()",
 }
@@ -223,7 +219,8 @@ def test_a_test_is_no_gate_if_both_its_branches_connect(tmp_path):
 )
 def test_a_test_for_torchs_norm_finds_converted_and_foreign_layers(tmp_path, monkeypatch, test):
     made = "made = torch.nn.SyncBatchNorm.convert_sync_batchnorm(torch.nn.BatchNorm2d(3))"
-    script = run_ported(tmp_path, f"{INIT}def is_norm(layer): return {test}\n{made}\n", monkeypatch)
+    after(tmp_path, f"{INIT}def is_norm(layer): return {test}\n{made}\n")
+    script = run_ported(tmp_path, monkeypatch)
     assert script["is_norm"](script["made"])
     assert script["is_norm"](torch.nn.SyncBatchNorm(3))
 
@@ -234,7 +231,9 @@ def test_a_test_for_torchs_norm_in_a_file_that_nothing_imports_counts(tmp_path):
     assert "plugin.py may test for that class" in reported(tmp_path, files)[made]
 
 
-@pytest.mark.parametrize("test", [f"type(m) is {WRAP}", f"type(m) in (torch.nn.DataParallel, {WRAP})"])
+@pytest.mark.parametrize(
+    "test", [f"type(m) is {WRAP}", f"type(m) in (torch.nn.DataParallel, {WRAP})", f"wrap(n, {WRAP})"]
+)
 def test_a_wrapper_whose_exact_type_is_tested_stays_torchs(tmp_path, test):
     found = left(tmp_path, f"{INIT}m = {WRAP}(m, device_ids=[{LOCAL}])\nf({test})")
     assert "DDP stays torch's" in found[f'm = {WRAP}(m, device_ids=[{DEVICE}] if {DEVICE}.type == "cuda" else None)']
@@ -247,8 +246,6 @@ def test_a_wrapper_whose_exact_type_is_tested_stays_torchs(tmp_path, test):
         "dist.init_process_group('cpu:gloo,xpu:xccl')",
         "name = 'ucc' if fast else 'nccl'\ndist.init_process_group(name)",
         "parser.add_argument('--backend', choices=['nccl', 'ccl'])\ndist.init_process_group(args.backend)",
-        "dist.init_process_group(dist.get_default_backend_for_device(device))",
-        "torch.accelerator.set_device_index(index)\ndist.init_process_group()",
         "def go(name='xccl'):\n    dist.init_process_group(name)",
         "if intel: torch.xpu.set_device(0)\ndist.init_process_group()",
         "x.to(f'npu:{index}')\ndist.init_process_group(options.backend)",
@@ -263,10 +260,6 @@ def test_a_program_for_other_hardware_stays_whole(tmp_path, start):
 def test_a_device_of_any_type_keeps_its_type(tmp_path):
     uses = "x.to(f'{device_type}:{local}'), x.to(torch.device(options.kind, local))"
     assert after(tmp_path, f"{INIT}local = {LOCAL}\n{uses}\n")[0].endswith(uses)
-
-
-def test_a_backend_from_the_scripts_own_settings_is_reported(tmp_path):
-    assert "no longer chooses the backend" in left(tmp_path, "dist.init_process_group(config.comm)")["commlayer.init()"]
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,15 @@ from tests.port.porting import DDP, HEAD, INIT, after, ported
 
 LEFT = {
     "dist.init_process_group('nccl', store=s, rank=0, world_size=1)": "has store=",
+    "dist.init_process_group('nccl', pg_options=o)": "has pg_options=",
+    "dist.init_process_group(*given)": "do not show",
+    f"{INIT}from mpi4py import MPI\nf(MPI.COMM_WORLD.rank)": "needs mpiexec",
+    "p.add_argument('--backend')\ndist.init_process_group(a.backend)\nf(a.backend == 'gloo')": "need not be the backend",
     f"{INIT}x.cuda(0)": "every rank takes this same GPU",
     f"{INIT}x.to('cuda:1')": "every rank takes this same GPU",
     f"{INIT}d = torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')": "every rank takes this same GPU",
     f"{INIT}d = 'cpu' if not torch.cuda.is_available() else 'cuda:0'": "every rank takes this same GPU",
-    f"{INIT}x.to(2 * dist.get_rank() + 1)": "several GPUs",
+    f"{INIT}x.to(2 * dist.get_rank() + 1)": "not seen to be always this rank's GPU",
     f"{INIT}dist.monitored_barrier()": "gloo only",
     f"{INIT}torch.cuda.Stream()": "needs a GPU",
     f"{INIT}f(os.environ['SLURM_NODELIST'])": "not every launcher sets SLURM_NODELIST",
@@ -53,10 +57,10 @@ def test_a_start_that_depends_on_a_flag_is_reported(tmp_path):
     assert "each will train alone" not in after(tmp_path, f"{flag}if 'RANK' in os.environ:\n    {INIT}")[1]
 
 
-def test_a_world_size_of_unknown_origin_is_reported_if_it_is_read_again(tmp_path):
-    start = "dist.init_process_group('nccl', world_size=cfg.size)\n"
-    assert "add cfg.size = commlayer.get_world_size()" in after(tmp_path, f"{start}f(1 / cfg.size)\n")[1]
-    assert "cfg.size" not in after(tmp_path, start)[1]
+def test_options_that_do_not_show_are_passed_on_and_reported(tmp_path):
+    text, report = after(tmp_path, "dist.init_process_group('nccl', **more)\n")
+    assert text == "commlayer.init(**more)"
+    assert "options that do not show" in report
 
 
 def test_processes_that_the_script_numbers_keep_their_ranks(tmp_path):
@@ -70,24 +74,6 @@ def test_processes_that_the_script_numbers_keep_their_ranks(tmp_path):
     text, report = after(tmp_path, kept)
     assert text == textwrap.dedent(kept).strip().replace('dist.init_process_group("gloo", ', "commlayer.init(")
     assert "numbers its own ranks" in report
-
-
-@pytest.mark.parametrize(
-    ("arguments", "is_reported"),
-    [
-        ("m, None, None, 0, True, group", True),
-        ("m, None, None, 0, True, True, group", True),
-        ("m, *rest", True),
-        ("m, **options", True),
-        ("m, process_group=group, **options", False),
-        ("m, device_mesh=mesh", False),
-    ],
-)
-def test_a_wrapper_with_a_hook_gets_no_second_group(tmp_path, arguments, is_reported):
-    hook = "m.register_comm_hook(None, h)"
-    text, report = after(tmp_path, f"{INIT}m = torch.nn.parallel.DistributedDataParallel({arguments})\n{hook}\n")
-    assert text == f"commlayer.init()\nm = {DDP}({arguments})\n{hook}"
-    assert ("may name a process group" in report) == is_reported
 
 
 @pytest.mark.parametrize("shared", ["", "import util\n"])

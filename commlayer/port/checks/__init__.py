@@ -10,10 +10,6 @@ from commlayer.port.finding import Finding
 from commlayer.port.script import Script
 from commlayer.port.values import Values
 
-__all__ = ["FIXED_BY_PORT", "findings"]
-
-FIXED_BY_PORT = frozenset({"CL101", "CL105"})
-
 
 def findings(values: Values) -> Iterator[Finding]:
     scripts = [Script(source, values) for source in values.project.sources]

@@ -19,7 +19,7 @@ def check(scripts: Sequence[Script]) -> Iterator[Finding]:
     several_hosts = {
         script.project.program[script.source][0]
         for script in scripts
-        for call in script.calls(names.INIT)
+        for call in script.calls(names.INIT, names.OUR_INIT)
         if script.kind(syntax.argument(call, "rank", 4)) & Kind.RANK
     }
     for script in scripts:
@@ -102,7 +102,8 @@ def _rank_as_device(script: Script, devices: list[Node]) -> Iterator[Finding]:
 
 def _gpu_as_sampler_rank(script: Script, several_hosts: set[Source]) -> Iterator[Finding]:
     local = Kind.LOCAL_RANK | Kind.GPU | Kind.DEVICE
-    local |= Kind.INDEX * (script.project.program[script.source][0] in several_hosts)
+    if script.project.program[script.source][0] in several_hosts:
+        local |= Kind.INDEX
     for call in script.source.all(cst.Call):
         if not _makes_sampler(script, call) or script.kind(syntax.argument(call, "num_replicas", 1)) == Kind.GPU_COUNT:
             # A sampler with one replica for each local GPU divides a host's own data, so the local rank is right.

@@ -10,11 +10,10 @@ import libcst as cst
 
 from commlayer.port import names, placements, syntax
 from commlayer.port.kinds import Kind
-from commlayer.port.rules.survey import Target
+from commlayer.port.placements import DEVICE, ON_GPU
+from commlayer.port.survey import Target
 from commlayer.port.syntax import Node
 
-DEVICE = "commlayer.get_device()"
-ON_GPU = f'{DEVICE}.type == "cuda"'
 #: Calls that put nothing on a GPU, and so may come before the set-up.
 _BEFORE_SET_UP = re.compile(
     r"print|format|info|int|str|os\..*|datetime\..*|torch\.(device|cuda\.(is_available|device_count))"
@@ -35,14 +34,6 @@ def port(target: Target) -> None:
     _Placements(target).port()
 
 
-def runs_on_gpu_only(target: Target, node: Node) -> bool:
-    """Whether a test for a GPU guards this node, either in the script or added by the port."""
-    return any(target.edits.changes.get(outer) is _only_on_gpu for outer in target.source.ancestors(node)) or any(
-        target.kind(test) & Kind.HAS_GPU or re.search("cuda|gpu", syntax.code(test), re.IGNORECASE)
-        for test, _ in target.source.conditions(node)
-    )
-
-
 class _Placements:
     def __init__(self, target: Target) -> None:
         self._target, self._source, self._edits = target, target.source, target.edits
@@ -51,43 +42,42 @@ class _Placements:
         self._arguments = [
             arm for node in placements.device_arguments(target.project, self._source) for arm in self._arms(node)
         ]
-        self._reported: set[str] = set()
-        self._ported: set[Node] = set()
 
     def port(self) -> None:
         target, source = self._target, self._source
-        for call in target.live(target.calls(*names.SET_DEVICE)):
+        for call in target.calls(*names.SET_DEVICE):
             self._port_set_device(call)
-        for node in self._arguments:
-            if isinstance(node, cst.Lambda) and isinstance(node.body, cst.Call) and syntax.method(node.body) == "cuda":
-                self._ported.add(node.body)  # This is a map_location, whose storages have no matching .to().
-                if target.is_own(syntax.argument(node.body, "device", 0)) or not (node.body.args or self._switches_gpu):
-                    self._edits.replace(node, DEVICE)
+        # In a lambda that is a map_location, .cuda() moves a storage, which has no matching .to().
+        of_storages = {node.body: node for node in self._arguments if isinstance(node, cst.Lambda)}
         for call in target.calls("torch.cuda.device"):
             if isinstance(source.parent[call], cst.WithItem) and call.args and self._form(call.args[0].value):
                 # On the CPU the index is None, and the context does nothing.
-                self._edits.replace(call, f"torch.cuda.device({DEVICE}.index)")
+                self._port(call.args[0].value, f"{DEVICE}.index")
         for call in source.all(cst.Call):
             is_move = syntax.method(call) == "cuda" and not target.name(call.func).startswith("torch.")
-            if is_move and call not in self._ported and not target.program.defines_cuda:
+            if is_move and call in of_storages:
+                if target.is_own(syntax.argument(call, "device", 0)) or not (call.args or self._switches_gpu):
+                    self._edits.replace(of_storages[call], DEVICE)
+            elif is_move and not target.program.defines_cuda:
                 self._port_cuda_call(call)
         for node in self._arguments:
             self._port(node, DEVICE)
-        for call in source.all(cst.Call):
-            given = syntax.argument(call, "device")
-            in_library = target.project.callee(source, call.func) is None
-            if given and in_library and self._form(given) is _Form.INDEX:
-                self._port(given, DEVICE)
+        flags = {flag.call for flag in target.flags}
         made: list[Node] = [node for node, _ in placements.device_constructions(target.project, source)]
         for node in sorted([*made, *source.all(cst.IfExp), *self._named_cuda()], key=source.order.__getitem__):
-            compared = any(isinstance(outer, cst.Comparison | cst.Dict) for outer in source.ancestors(node))
-            if (not compared or placements.device_name(node)) and self._form(node) is not _Form.INDEX:
+            outer = list(source.ancestors(node))
+            compared = any(isinstance(each, cst.Comparison | cst.Dict) for each in outer)
+            # A flag's default stays, since a host without GPUs may parse the flags and send them to the ranks.
+            in_flag = not flags.isdisjoint(outer)
+            if (not compared or placements.device_name(node)) and not in_flag and self._form(node) is not _Form.INDEX:
                 self._port(node)
-        for call in target.live(target.calls("torch.cuda.synchronize")):
+        for call in target.calls("torch.cuda.synchronize", "torch.accelerator.synchronize"):
             self._guard(call)
-        for call in target.calls("torch.cuda.current_device"):
-            if not runs_on_gpu_only(target, call) and not self._switches_gpu:
-                self._edits.replace(call, "commlayer.get_local_rank()")
+        for call in target.calls("torch.accelerator.current_accelerator"):
+            either = source.parent[call]
+            fallback = either.right if isinstance(either, cst.BooleanOperation) else None
+            if isinstance(fallback, cst.Call) and target.kind(fallback) == Kind.CPU:  # As in torch.device("cpu").
+                self._edits.replace(either, f"{syntax.code(fallback.func)}({_Form.TYPE.value})")
         if target.program.counts_gpus:
             for call in target.calls(*names.GPU_COUNT):
                 if not isinstance(source.parent[call], cst.Comparison | cst.ComparisonTarget):
@@ -120,22 +110,9 @@ class _Placements:
 
     def _port(self, node: Node, code: str | None = None) -> None:
         form = self._form(node)
-        if form is None or node in self._ported or self._edits.is_gone(self._source.parent[node]):
-            return
-        self._report_offset(node)
-        self._ported.add(node)
-        self._edits.undo(node)  # An earlier rule may have replaced the node with the local rank.
-        self._edits.replace(node, form.value if code is None or (form is _Form.TYPE and self._switches_gpu) else code)
-
-    def _report_offset(self, node: Node) -> None:
-        """Tell the user, once for each GPU offset that the script computes, that the devices setting replaces it."""
-        target, code = self._target, syntax.code(node)
-        is_offset = any(target.kind(part) & Kind.GPU for part in syntax.walk(node) if syntax.last_name(part) != "index")
-        if is_offset and code not in self._reported and not target.program.devices_is_flag:
-            self._reported.add(code)
-            line = next(each for each in self._source.ancestors(node) if isinstance(each, cst.BaseStatement))
-            advice = "the GPU index that the script works out is no longer used. Choose GPUs as in devices = [2, 3]."
-            self._edits.note(line, advice)
+        if form is not None:
+            is_current = form is _Form.TYPE and self._switches_gpu
+            self._edits.replace(node, form.value if code is None or is_current else code)
 
     def _port_set_device(self, call: cst.Call) -> None:
         """Remove a ``set_device`` next to the set-up, and guard any other: ``init()`` sets only its thread's GPU."""
@@ -143,19 +120,16 @@ class _Placements:
         if given is None or statement is None or not self._target.is_own(given):
             return
         if not self._switches_gpu and self._is_beside_set_up(call):
-            self._report_offset(given)
             self._edits.remove(statement)
         else:
             self._guard(call)
 
     def _is_beside_set_up(self, call: cst.Call) -> bool:
-        """Whether the set-up runs before this call in its function, or so soon after it that no tensor is placed
-        between.
-        """
-        source, may_place = self._source, False
+        """Whether the set-up runs before this call in its function, or after it with no tensor placed between."""
+        source, starts, may_place = self._source, set(self._target.survey.starts[self._source]), False
         for other in syntax.walk(source.scope[call]):
             if isinstance(other, cst.Call) and source.scope[other] is source.scope[call]:
-                if (source, other) in self._target.survey.starts:
+                if other in starts:
                     return not may_place and set(source.conditions(other)) <= set(source.conditions(call))
                 is_harmless = _BEFORE_SET_UP.fullmatch(self._target.name(other.func) or syntax.method(other))
                 may_place |= source.order[other] > source.order[call] and not is_harmless
@@ -167,8 +141,6 @@ class _Placements:
         stays = self._target.kind(given) == Kind.DEVICE and self._target.is_own(given)
         if any(arg.star for arg in call.args) or not (is_bare or stays or self._form(given)):
             return
-        if given is not None and not stays:
-            self._report_offset(given)
         is_current = self._switches_gpu and (is_bare or self._form(given) is _Form.TYPE)
         device = cst.parse_expression(_Form.TYPE.value if is_current else DEVICE)
         positions = [arg.value is given for arg in call.args]
@@ -183,19 +155,18 @@ class _Placements:
         self._edits.change(call, rebuild, [] if given is None or stays else [self._source.parent[given]])
 
     def _named_cuda(self) -> Iterator[Node]:
-        """Yield the strings given to ``torch.device``, or to a variable or flag that is named like a device."""
-        values: list[Node | None] = [flag.option("default") for flag in self._target.flags if flag.dest == "device"]
-        values += [call.args[0].value for call in self._target.calls("torch.device") if len(call.args) == 1]
+        """Yield the strings given to ``torch.device``, or to a variable that is named like a device."""
+        values = [call.args[0].value for call in self._target.calls("torch.device") if len(call.args) == 1]
         for assignment in self._source.all(cst.Assign):
             if _DEVICE_VARIABLE.fullmatch(syntax.last_name(assignment.targets[0].target)):
                 values.append(assignment.value)
-        yield from (arm for value in values if value for arm in syntax.arms(value) if syntax.text(arm))
+        yield from (arm for value in values for arm in syntax.arms(value) if syntax.text(arm))
 
     def _guard(self, call: cst.Call) -> None:
         """Wrap a call that has its own line in a test for a GPU, so that CPU ranks skip it."""
         line = self._source.parent[self._source.parent[call]]
         is_alone = isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1
-        if is_alone and self._target.statement(call) and not runs_on_gpu_only(self._target, call):
+        if is_alone and self._target.statement(call) and not self._target.runs_on_gpu_only(call):
             self._edits.change(line, _only_on_gpu)
 
 

@@ -7,16 +7,13 @@ import libcst as cst
 from commlayer.port import names, syntax
 from commlayer.port.environ import Read
 from commlayer.port.kinds import Kind
-from commlayer.port.rules.survey import Target
+from commlayer.port.survey import Target
 from commlayer.port.syntax import Node
 
 
 def port(target: Target) -> None:
     source = target.source
-    if target.program.lacks_torchrun:
-        _port_only_launcher(target)
-    tests: list[Node] = [*source.all(cst.BooleanOperation), *source.all(cst.Comparison), *target.environ.reads]
-    for test in sorted(tests, key=source.order.__getitem__):
+    for test in (*source.all_of(cst.BooleanOperation, cst.Comparison), *target.environ.reads):
         _port_presence(target, test)
     for node, read in target.environ.reads.items():
         if read.variable in names.GETTER_FOR and not target.edits.is_gone(node):
@@ -25,11 +22,6 @@ def port(target: Target) -> None:
         per_host = isinstance(node.operator, cst.Modulo) and target.kind(node.right) & Kind.GPU_COUNT
         if per_host and target.kind(node) & Kind.BY_RANK == Kind.LOCAL_RANK and not target.program.numbers_itself:
             target.edits.replace(node, "commlayer.get_local_rank()")
-    for attribute in source.all(cst.Attribute):
-        getter = names.MPI_GETTERS.get(attribute.attr.value)
-        if getter and target.kind(attribute.value) & Kind.MPI_COMMUNICATOR:
-            is_method = attribute.attr.value.startswith("Get_")
-            target.edits.replace(source.parent[attribute] if is_method else attribute, f"commlayer.{getter}()")
     for call in target.calls(f"{names.DIST}get_node_local_rank"):
         target.edits.replace(call, "commlayer.get_local_rank()")
 
@@ -45,28 +37,20 @@ def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -
     return f"{call} if commlayer.is_launched() else {fallback}"
 
 
-def _port_only_launcher(target: Target) -> None:
-    """In each function, make the first branch that reads one launcher's ranks serve all launchers."""
-    source, served = target.source, set()
-    reads = (node for node, read in target.environ.reads.items() if read.variable in names.GETTER_FOR)
-    for node in filter(target.edits.is_kept, reads):
-        for test, outcome in source.conditions(node):
-            if source.scope[node] not in served and target.environ.asks_for(test, present=outcome):
-                served.add(source.scope[node])
-                target.edits.replace(test, "commlayer.is_launched()" if outcome else "not commlayer.is_launched()")
-
-
 def _port_presence(target: Target, test: Node) -> None:
     parent = target.source.parent[test]
     is_tested = getattr(parent, "test", None) is test or syntax.negated(parent) is test
-    only_comparisons = isinstance(test, cst.Comparison) or not any(
-        isinstance(target.source.parent[node], cst.BooleanOperation) or node is test
-        for node in syntax.walk(test)
-        if node in target.environ.reads
-    )
     for present, code in ((True, "commlayer.is_launched()"), (False, "not commlayer.is_launched()")):
-        if target.environ.asks_for(test, present=present) & names.TORCHRUN and (is_tested or only_comparisons):
+        asks = target.environ.asks_for(test, present=present) & names.TORCHRUN
+        if asks and (is_tested or _only_compares(target, test)):
             target.edits.replace(test, code)
+
+
+def _only_compares(target: Target, test: Node) -> bool:
+    """Whether a test's value is a bool, and never a variable's text."""
+    if isinstance(test, cst.BooleanOperation):
+        return _only_compares(target, test.left) and _only_compares(target, test.right)
+    return test not in target.environ.reads
 
 
 def _port_read(target: Target, node: Node, read: Read) -> None:

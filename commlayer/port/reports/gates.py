@@ -10,35 +10,36 @@ from collections.abc import Hashable, Iterator
 import libcst as cst
 
 from commlayer.port import names, syntax
+from commlayer.port.finding import Finding, found
 from commlayer.port.kinds import Kind
-from commlayer.port.rules.survey import Survey, Target
 from commlayer.port.source import Source
+from commlayer.port.survey import Survey, Target
 from commlayer.port.syntax import Node
 
 #: The steps that every rank has to reach, each with the consequence of a test that skips it.
 _STEPS = {
-    (names.INIT, names.OUR_INIT): "whether the ranks connect, so CPU ranks may each train alone",
+    (names.OUR_INIT,): "whether the ranks connect, so CPU ranks may each train alone",
     (*names.SPAWN, names.RUN_RANKS): "whether ranks are started, so on the CPU one process may train alone",
     (names.DDP, names.OUR_DDP): "whether the model is wrapped, so CPU ranks would train apart",
     (names.SAMPLER,): "whether the data is divided, so CPU ranks may all take the same samples",
 }
+_BY_FLAG = "a flag decides whether the ranks connect. Pass it, or each will train alone."
 #: How many assignments back a test's value is followed.
 _DEPTH = 5
 
 
-def report(survey: Survey) -> None:
+def findings(survey: Survey) -> Iterator[Finding]:
     gates = _Gates(survey)
     for calls, consequence in _STEPS.items():
         sites = [(source, call) for source, call in survey.leading_to(*calls) if source in survey.ported]
-        found = {(source, *gate) for source, call in sites for gate in gates.of(source, call)}
-        for source, test, outcome in found:
-            target = survey.targets[source]
-            if (source, test, not outcome) in found or target.edits.is_gone(test):
+        tests = {(source, *gate) for source, call in sites for gate in gates.of(source, call)}
+        for source, test, outcome in tests:
+            if (source, test, not outcome) in tests:
                 continue
             if gates.counts_gpus(source, test, _DEPTH):
-                target.edits.note(test, f"the GPUs decide {consequence}. Test commlayer.is_launched() instead.")
-            elif names.INIT in calls:
-                _report_start(target, test, outcome)
+                yield found(source, test, "", f"the GPUs decide {consequence}. Test commlayer.is_launched() instead.")
+            elif names.OUR_INIT in calls and Kind.OWN in map(survey.targets[source].kind, syntax.walk(test)):
+                yield found(source, test, "", _BY_FLAG)
 
 
 def _is_failure(exit_call: cst.Call) -> bool:
@@ -48,14 +49,6 @@ def _is_failure(exit_call: cst.Call) -> bool:
 def _needs_no_launcher(target: Target, tests: dict[cst.BaseExpression, bool]) -> bool:
     """Whether only a process without a launcher passes these tests."""
     return any(target.environ.asks_for(test, present=not holds) & names.TORCHRUN for test, holds in tests.items())
-
-
-def _report_start(target: Target, test: Node, outcome: bool) -> None:
-    if outcome and (variables := target.environ.asks_for(test)):
-        advice = "Test commlayer.is_launched() instead, or under any other each rank trains alone."
-        target.edits.note(test, f"the ranks connect only under the launcher that sets {min(variables)}. {advice}")
-    elif any(target.kind(node) == Kind.OWN for node in syntax.walk(test)):
-        target.edits.note(test, "a flag decides whether the ranks connect. Pass it, or each will train alone.")
 
 
 class _Gates:
@@ -82,10 +75,8 @@ class _Gates:
                 yield from ((test, not outcome) for test, outcome in tests.items() if test not in around)
 
     def counts_gpus(self, source: Source, node: Node, depth: int) -> bool:
-        """Whether a value depends on the number of GPUs, even after the port."""
+        """Whether a value depends on the number of GPUs."""
         target = self._survey.targets[source]
-        if target.edits.is_gone(node):
-            return False
         if isinstance(node, cst.Call) and target.name(node.func) in names.GPU_COUNT | names.HAS_GPU:
             return True
         if re.fullmatch(rf"cuda|cpu|{names.VISIBLE}", syntax.text(node) or syntax.last_name(node)):

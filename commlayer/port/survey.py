@@ -1,11 +1,12 @@
-"""Facts about a whole program that the rules need before any of its files is changed."""
+"""Facts about a whole program that the rules and the reports need."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import re
-from collections.abc import Hashable
+from collections.abc import Iterator
 
 import libcst as cst
 
@@ -13,23 +14,22 @@ from commlayer.port import names, placements, syntax
 from commlayer.port.edits import Edits
 from commlayer.port.kinds import Kind
 from commlayer.port.origins import Origins
-from commlayer.port.project import reachable
+from commlayer.port.project import module_path, reachable
 from commlayer.port.script import Script
-from commlayer.port.source import Source
+from commlayer.port.source import Source, Variable
 from commlayer.port.syntax import Node
 from commlayer.port.values import Values
 
 _SHARED_WITH_CHILDREN = re.compile(r"multiprocessing\..*(Queue|Pipe|Manager|Lock|Event|Value|Array|Barrier|Semaphore)$")
+_NEW_TENSOR = re.compile(r"(zeros|ones|empty|full)(_like)?")
 _OUR_BACKENDS = ("nccl", "gloo", "mpi", "horovod", "bagua", "commlayer", "cpu", "cuda", "auto", "")
 _ACCELERATOR = "xpu|npu|hpu|mlu|musa|xla"
 #: Words and library names that show a path for hardware which commlayer does not drive.
-_OTHER_HARDWARE = re.compile(
-    rf"([xhm]?ccl|cncl|smddp|{_ACCELERATOR})(:.*)?|torch[._]({_ACCELERATOR}|accelerator)\b.*"
-    r"|.*\.get_default_backend_for_device"
-)
-_DISTRIBUTED = (names.DIST, names.DDP, names.OUR_INIT, names.OUR_DDP, names.RUN_RANKS, "mpi4py.", *names.SPAWN)
+_OTHER_HARDWARE = re.compile(rf"([xhm]?ccl|cncl|smddp|{_ACCELERATOR})(:.*)?|torch[._]({_ACCELERATOR})\b.*")
+_ASKS_FOR_GPU = re.compile("cuda|gpu", re.IGNORECASE)
+_DISTRIBUTED = (names.DIST, names.DDP, "commlayer.", "mpi4py.", *names.SPAWN)
 
-Site = tuple[Source, Node]
+Site = tuple[Source, cst.Call]
 
 
 class Target(Script):
@@ -47,12 +47,22 @@ class Target(Script):
         """Whether ``get_device()`` can replace an index. It cannot in a program that numbers its own ranks."""
         return not self.program.numbers_itself and self.survey.origins.is_own(self.source, node)
 
-    def live(self, calls: list[cst.Call]) -> list[cst.Call]:
-        return [call for call in calls if not self.edits.is_gone(call)]
+    def runs_on_gpu_only(self, node: Node) -> bool:
+        """Whether a test for a GPU guards this node."""
+        tests = (test for test, _ in self.source.conditions(node))
+        return any(self.kind(test) & Kind.HAS_GPU or _ASKS_FOR_GPU.search(syntax.code(test)) for test in tests)
 
-    def live_reads(self, key: Hashable) -> list[tuple[Target, Node]]:
-        reads = ((self.survey.targets[source], node) for source, node in self.values.reads(key))
-        return [(target, node) for target, node in reads if not target.edits.is_gone(node)]
+    def choices(self, node: Node) -> Iterator[tuple[Target, Node]]:
+        """Yield the expressions whose value a node may have. A variable is followed only if all its values show."""
+        seen, stack = set(), [(self, node)]
+        while stack:
+            target, node = stack.pop()
+            for arm in syntax.arms(node):
+                if not isinstance(key := target.key(arm), Variable) or not self.survey.shows_values(key):
+                    yield target, arm
+                elif key not in seen:
+                    seen.add(key)
+                    stack += [(self.survey.targets[source], value) for source, value in self.values.assigned(key)]
 
 
 @dataclasses.dataclass
@@ -62,29 +72,22 @@ class Program:
     targets: list[Target]
 
     def __post_init__(self) -> None:
-        self.inits = [(target, call) for target in self.targets for call in target.calls(names.INIT)]
+        self.inits = [(target, call) for target in self.targets for call in target.calls(names.INIT, names.OUR_INIT)]
+        spawns = [(target, call) for target in self.targets for call in target.calls(*names.SPAWN, names.RUN_RANKS)]
+        self.spawns = bool(spawns)
         #: The reason why the program's ``spawn`` calls have to stay, if they do.
         self.spawn_obstacle = next(filter(None, map(_spawn_obstacle, self.targets)), None)
         #: Whether the program starts or numbers its processes in a way that no launcher can take over.
         self.numbers_itself = bool(self.spawn_obstacle) or any(map(_numbers_itself, self.targets))
-        if self.numbers_itself and not self.spawn_obstacle:
-            self.spawn_obstacle = "its index is not seen to be the rank"
         sizes = [target.kind(syntax.argument(call, "world_size", 3)) for target, call in self.inits]
-        sizes += [
-            each.kind(syntax.argument(call, "nprocs", 2)) for each in self.targets for call in each.calls(*names.SPAWN)
-        ]
+        sizes += [target.kind(syntax.argument(call, "nprocs", 2)) for target, call in spawns]
         #: Whether the program uses the number of GPUs as the number of ranks.
         self.counts_gpus = not self.numbers_itself and any(size & Kind.GPU_COUNT for size in sizes)
-        self.backend_is_flag = any(
-            target.kind(syntax.argument(call, "backend", 0)) & Kind.BACKEND_FLAG for target, call in self.inits
-        )
-        masks = any(map(_masks_gpus, self.targets))
-        self.devices_is_flag = not masks and any(map(_takes_gpus_from_flag, self.targets))
-        variables = {read.variable for target in self.targets for read in target.environ.reads.values()}
-        passes_rank = all(syntax.argument(call, "rank", 4) for _, call in self.inits)
-        #: Whether the program was written only for a launcher other than torchrun.
-        self.lacks_torchrun = passes_rank and variables.isdisjoint(names.TORCHRUN)
-        self.needs_torchs_ddp = any(map(_uses_ddp_internals, self.targets))
+        backends = (target.kind(syntax.argument(call, "backend", 0)) for target, call in self.inits)
+        flags = (flag for target in self.targets for flag in target.flags if flag.may_name_backend)
+        is_ported = any(flag.option("action") for flag in flags)
+        self.backend_is_flag = is_ported or any(kind & Kind.BACKEND_FLAG for kind in backends)
+        self.hooks_ddp = any(map(_hooks_ddp, self.targets))
         #: Whether one of the program's classes has a ``cuda`` method that ``to`` would bypass.
         self.defines_cuda = any(
             name == "cuda" and isinstance(scope, cst.ClassDef) and (scope, "to") not in target.source.variables
@@ -111,31 +114,45 @@ class Survey:
             for call in project.calls(source, *names.SPAWN, names.RUN_RANKS):
                 for worker, _ in values.workers(source, call):
                     self.callers[worker].append((source, call))
-        #: The calls that start torch.distributed, directly or through a function.
-        self.starts = self.leading_to(names.INIT, names.OUR_INIT)
-        starters = {source for source, _ in self.starts}
+        #: Each file's calls that start torch.distributed, directly or through a function.
+        self.starts: dict[Source, list[cst.Call]] = {source: [] for source in project.sources}
+        for source, call in self.leading_to(names.INIT, names.OUR_INIT):
+            self.starts[source].append(call)
+        starters = {source for source in project.sources if self.starts[source]}
         running = reachable(starters, project.imports)
         other_hardware = {project.program[each][0] for each in running if _names_other_hardware(self.targets[each])}
         #: The calls of ``init_process_group`` that have to stay, each with the reason.
-        self.obstacles: dict[Site, str] = {
-            (target.source, call): obstacle
-            for first, program in self.programs.items()
-            for target, call in program.inits
-            if (obstacle := _init_obstacle(target, call, first in other_hardware))
+        self.obstacles: dict[Node, str] = {
+            call: obstacle
+            for source, target in self.targets.items()
+            for call in target.calls(names.INIT)
+            if (obstacle := _init_obstacle(target, call, project.program[source][0] in other_hardware))
         }
         #: The files that run under Horovod's set-up. Only their imports change.
         self.on_horovod = reachable((source for source, _ in self.leading_to(names.HOROVOD_INIT)), project.imports)
-        on_bagua = (source for source in project.sources if project.calls(source, names.BAGUA_INIT))
+        fixed = {source for source in project.sources if project.calls(source, names.BAGUA_INIT)}
+        fixed |= {source for source in starters if not self.obstacles.keys().isdisjoint(self.starts[source])}
         #: The files that run under a set-up that cannot be ported. They stay unchanged, since half a port would break
         #: them.
-        self.held = self._running_with({*(source for source, _ in self.obstacles), *on_bagua})
-        #: The files that run under a set-up that is ported.
-        self.started = self._running_with(starters) - self.held
-        users = {source for source in self.started if source in starters or _is_distributed(self.targets[source])}
+        self.held = self._running_with(fixed)
+        started = self._running_with(starters) - self.held
+        users = {source for source in started if source in starters or _is_distributed(self.targets[source])}
         #: The files in which "the GPU" means the rank's GPU.
         self.distributed = reachable(users, project.imports)
         #: The files that may change. The others have nothing distributed in them.
         self.ported = users | {each for each in self.distributed - self.held if _serves_ranks(self.targets[each])}
+        #: The files that are not seen to run under any set-up.
+        self.unconnected = set(project.sources) - self.distributed - self.held - self.on_horovod
+        #: Those of them that the ranks may run all the same, as when they are imported under another name.
+        self.suspected = reachable(self._suspects(), project.imports) & self.unconnected
+        #: For each of torch's wrappers that commlayer's cannot replace, a use that would notice the change. The whole
+        #: project counts, since models are often loaded by name.
+        self.class_users: dict[str, tuple[Source, Node]] = {
+            target.name(node): (source, node)
+            for source, target in self.targets.items()
+            for node in target.references(names.DDP, names.SYNC_BATCH_NORM)
+            if _depends_on_class(target, node)
+        }
 
     def leading_to(self, *wanted: str) -> set[Site]:
         """Return the calls of these library functions, and every call that runs one of them."""
@@ -149,6 +166,22 @@ class Survey:
                 scopes.add(scope)
                 stack += self.callers.get(scope, ())
         return found
+
+    def shows_values(self, variable: Variable) -> bool:
+        """Whether the code shows every value of a variable, so that no file or command line can give it another."""
+        if any(isinstance(binding, cst.Param) for binding in variable.bindings):
+            calls = [call for _, call in self.callers.get(variable.scope, ())]
+            return bool(calls) and not any(arg.star for call in calls for arg in call.args)
+        is_open = self.targets[variable.source].calls("globals", "exec")
+        return not is_open and len(self.values.assigned(variable)) >= max(len(variable.bindings), 1)
+
+    def _suspects(self) -> Iterator[Source]:
+        """Yield the unconnected files that are distributed, or whose folder and name are part of a rank's import."""
+        imported = (module.split(".") for source in self.distributed for _, module in self.targets[source].imports())
+        pairs = {pair for parts in imported for pair in itertools.pairwise(parts)}
+        for source in self.unconnected if self.distributed else ():
+            if module_path(source.path).parts[-2:] in pairs or _is_distributed(self.targets[source]):
+                yield source
 
     def _running_with(self, sources: set[Source]) -> set[Source]:
         return reachable(reachable(sources, self.values.project.importers), self.values.project.imports)
@@ -167,7 +200,6 @@ def _serves_ranks(target: Target) -> bool:
     devices += [index for _, index in placements.device_constructions(target.project, target.source)]
     return (
         any(flag.is_local_rank or (flag.may_name_backend and target.program.backend_is_flag) for flag in target.flags)
-        or any(flag.may_list_devices and target.program.devices_is_flag for flag in target.flags)
         or any(name.startswith(names.SYNC_BATCH_NORM) for name in target.project.library_calls(target.source))
         or any(target.kind(node) & Kind.BY_RANK and target.is_own(node) for node in devices)
     )
@@ -180,17 +212,16 @@ def _names_other_hardware(target: Target) -> bool:
 
 
 def _init_obstacle(target: Target, call: cst.Call, has_other_hardware: bool) -> str | None:
-    if syntax.argument(call, "store", 5):
-        return "it has store="
-    has_ranks = any(read.variable in names.GETTER_FOR for read in target.environ.reads.values())
-    if any(arg.star for arg in call.args) and not has_ranks:
+    for option in ("store", "pg_options"):
+        if syntax.argument(call, option, names.INIT_PARAMETERS.index(option)):
+            return f"it has {option}="
+    if any(arg.star == "*" for arg in call.args):
         return "its arguments do not show"
     backend = syntax.argument(call, "backend", 0)
-    if backend is not None:
-        values = [value for _, value in target.values.assigned(target.key(backend))] or [backend]
-        words = [syntax.text(arm) or "" for value in values for arm in syntax.arms(value)]
-        if other := [word for word in words if not set(re.split("[:,]", word.lower())) <= set(_OUR_BACKENDS)]:
-            return f"commlayer has no backend {other[0]!r}"
+    for _, choice in target.choices(backend) if backend else ():
+        word = syntax.text(choice) or ""
+        if not set(re.split("[:,]", word.lower())) <= set(_OUR_BACKENDS):
+            return f"commlayer has no backend {word!r}"
     may_use_it = has_other_hardware and syntax.text(backend) != "nccl"
     return "the program also runs on hardware that commlayer has no backend for" if may_use_it else None
 
@@ -203,12 +234,8 @@ def _spawn_obstacle(target: Target) -> str | None:
         if any(arg.star for arg in call.args) or syntax.text(syntax.argument(call, "start_method", 5)) == "fork":
             return "its arguments do not show, or it forks"
         for given in syntax.elements(syntax.argument(call, "args", 1)) or ():
-            made = (getattr(value, "func", value) for _, value in target.values.assigned(target.key(given)))
-            if any(
-                re.fullmatch(r"torch\.(zeros|ones|empty|full)(_like)?", target.name(each))
-                for each in made
-                if each in target.source.parent
-            ):
+            made = (value for _, value in target.values.assigned(target.key(given)) if isinstance(value, cst.Call))
+            if any(_NEW_TENSOR.fullmatch(syntax.last_name(value.func)) for value in made):
                 return "its processes may write to a tensor that they share with it"
         for other in target.source.all(cst.Call):
             shares = syntax.method(other) in ("share_memory", "share_memory_", "SimpleQueue")
@@ -223,23 +250,36 @@ def _numbers_itself(target: Target) -> bool:
         given.append(syntax.argument(call, "rank", 4))
         if syntax.literal(given[-1]) is not None and (syntax.literal(syntax.argument(call, "world_size", 3)) or 1) > 1:
             return True
-    return any(rank and syntax.literal(rank) is None and not target.kind(rank) & Kind.BY_RANK for rank in given)
+    return not all(_is_launchers(target, rank) for rank in given if rank and syntax.literal(rank) is None)
 
 
-def _masks_gpus(target: Target) -> bool:
-    visible = [written.get(names.VISIBLE) for written in target.environ.assignments.values()]
-    return any(target.kind(node) & Kind.DEVICES_FLAG for node in visible)
+def _is_launchers(target: Target, rank: Node) -> bool:
+    """Whether a rank always comes from the launcher or from ``spawn``, and never from a flag or a calculation."""
+    kind = target.kind(rank)
+    return bool(kind & Kind.ANY_RANK) and not kind & Kind.OWN and target.survey.origins.is_own(target.source, rank)
 
 
-def _takes_gpus_from_flag(target: Target) -> bool:
-    indexed = [node.value for node in target.source.all(cst.Subscript) if target.kind(node) & Kind.GPU]
-    return any(target.kind(node) & Kind.DEVICES_FLAG for node in indexed)
-
-
-def _uses_ddp_internals(target: Target) -> bool:
+def _hooks_ddp(target: Target) -> bool:
     """Whether the file uses comm hooks or join(), which a backend's own engine does not have."""
     for call in target.source.all(cst.Call):
         joins = syntax.method(call) == "join" and isinstance(target.source.parent[call], cst.WithItem)
         if joins or syntax.method(call).endswith("comm_hook") or target.name(call.func).endswith(".Join"):
             return True
     return False
+
+
+def _depends_on_class(target: Target, node: Node) -> bool:
+    """Whether a use of a wrapper's class may be a type test that commlayer's class would fail.
+
+    commlayer's DDP is a subclass of torch's, so it passes ``isinstance``. Its SyncBatchNorm is not.
+    """
+    parent = target.source.parent[node]
+    is_alias = isinstance(parent, cst.Assign) and target.name(parent.targets[0].target)
+    is_base = isinstance(target.source.parent[parent], cst.ClassDef) and target.name(node) == names.DDP
+    if is_alias or is_base or isinstance(parent, cst.Call | cst.Attribute | cst.Annotation):
+        return False
+    return target.name(node) != names.DDP or not any(
+        isinstance(outer, cst.Annotation | cst.Subscript)
+        or (isinstance(outer, cst.Call) and target.name(outer.func) in ("isinstance", "issubclass"))
+        for outer in target.source.ancestors(node)
+    )

@@ -1,0 +1,19 @@
+"""Finds what is left for the user to do.
+
+The reports read the ported code and know nothing of the edits, so a second run reports the same lines as the first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from commlayer.port.finding import Finding, found
+from commlayer.port.reports import gates, gpus, horovod, libraries, startup, wrappers
+from commlayer.port.survey import Survey
+
+
+def findings(survey: Survey) -> Iterator[Finding]:
+    for source, target in survey.targets.items():
+        for report in (startup.report, libraries.report, horovod.report, wrappers.report, gpus.report):
+            yield from (found(source, node, "", advice) for node, advice in report(target))
+    yield from gates.findings(survey)
