@@ -8,7 +8,7 @@ import itertools
 import os
 from pathlib import Path
 
-from rapidfuzz.distance import Indel, Levenshtein
+from rapidfuzz.distance import Indel
 
 #: How many lines away from its expected place a changed line's original is sought.
 _NEAR = 20
@@ -20,7 +20,7 @@ class Diff(difflib.SequenceMatcher):  # type: ignore[type-arg]
     def __init__(self, old: bytes, new: bytes) -> None:
         super().__init__(None, (), ())
         self._old, self._new = old.splitlines(keepends=True), new.splitlines(keepends=True)
-        blocks = Levenshtein.editops(self._old, self._new).as_matching_blocks()
+        blocks = Indel.editops(self._old, self._new).as_matching_blocks()
         self._blocks = [difflib.Match(*block) for block in blocks]
 
     def get_matching_blocks(self) -> list[difflib.Match]:

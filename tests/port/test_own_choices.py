@@ -38,7 +38,7 @@ def test_the_local_rank_flag_is_the_launchers_whatever_its_default(tmp_path, def
 )
 def test_ranks_from_flags_still_count(tmp_path, monkeypatch, choice):
     start = 'dist.init_process_group("nccl", "tcp://head:1", rank=me, world_size=args.all)\n'
-    script = f"""{with_flags('"--me", type=int', '"--all", type=int')}{choice}\n{start}"""
+    script = with_flags('"--me", type=int', '"--all", type=int') + f"{choice}\n{start}"
     assert "numbers its own ranks" in after(tmp_path, script)[1]
     assert run_ported(tmp_path, monkeypatch, "--me=2", "--all=3")["INIT_CALLS"] == [
         {"init_method": "tcp://head:1", "rank": 2, "world_size": 3}

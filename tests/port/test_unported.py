@@ -12,7 +12,7 @@ LEFT = {
     "dist.init_process_group('nccl', pg_options=o)": "has pg_options=",
     "dist.init_process_group(*given)": "do not show",
     f"{INIT}from mpi4py import MPI\nf(MPI.COMM_WORLD.rank)": "needs mpiexec",
-    "p.add_argument('--backend')\ndist.init_process_group(a.backend)\nf(a.backend == 'gloo')": "need not be the backend",
+    "p.add_argument('--backend')\ndist.init_process_group(a.backend)\na.backend == 'gloo'": "need not be the backend",
     f"{INIT}x.cuda(0)": "every rank takes this same GPU",
     f"{INIT}x.to('cuda:1')": "every rank takes this same GPU",
     f"{INIT}d = torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')": "every rank takes this same GPU",

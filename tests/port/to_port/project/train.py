@@ -6,6 +6,7 @@ from engine.metrics import averaged
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--backend", default="nccl", choices=("nccl", "gloo", "horovod"))
+parser.add_argument("--devices", default="", help="the GPUs, as in 2,3")
 
 
 def main(args):

@@ -33,8 +33,9 @@ def init_distributed(args):
         args.local_rank = int(os.environ.get("LOCAL_RANK", 0))
 
     if torch.cuda.is_available():
-        torch.cuda.set_device(args.local_rank)
-        args.device = torch.device("cuda:" + str(args.local_rank))
+        gpu = [int(index) for index in args.devices.split(",")][args.local_rank] if args.devices else args.local_rank
+        torch.cuda.set_device(gpu)
+        args.device = torch.device("cuda:" + str(gpu))
     else:
         args.device = torch.device("cpu")
     if args.backend != "horovod":
