@@ -48,9 +48,12 @@ class Target(Script):
         return not self.program.numbers_itself and self.survey.origins.is_own(self.source, node)
 
     def runs_on_gpu_only(self, node: Node) -> bool:
-        """Whether a test for a GPU guards this node."""
-        tests = (test for test, _ in self.source.conditions(node))
-        return any(self.kind(test) & Kind.HAS_GPU or _ASKS_FOR_GPU.search(syntax.code(test)) for test in tests)
+        """Whether a test for a GPU guards this node. A test of a GPU index does not: CPU ranks have one too."""
+        for test, _ in self.source.conditions(node):
+            asks = self.kind(test) & Kind.HAS_GPU or _ASKS_FOR_GPU.search(syntax.code(test))
+            if asks and not self.kind(getattr(test, "left", test)) & Kind.OWN_GPU:
+                return True
+        return False
 
     def choices(self, node: Node) -> Iterator[tuple[Target, Node]]:
         """Yield the expressions whose value a node may have. A variable is followed only if all its values show."""

@@ -147,8 +147,8 @@ class Values:
             return Kind.WRAPPED
         if method == "with_bagua":
             return Kind.WITH_BAGUA
-        if method == "Get_rank" and self.of(source, syntax.receiver(call, method)) & Kind.MPI_COMMUNICATOR:
-            return Kind.RANK
+        if self.of(source, syntax.receiver(call, "Get_rank", "Get_size")) & Kind.MPI_COMMUNICATOR:
+            return Kind.RANK if method == "Get_rank" else Kind.WORLD_SIZE
         callee = self.project.callee(source, call.func)
         return Kind.NONE if callee is None else self.of_key((callee[0], None))
 

@@ -67,11 +67,11 @@ def test_the_ranks_meet_where_the_script_says(tmp_path, monkeypatch, address, ex
 
 @pytest.mark.parametrize(
     ("value", "stays"),
-    [("args.head", True), ("f'{args.head}.lan'", True), ("'10.1.2.3'", True), ("'localhost'", False)],
+    [("args.head", True), ("options['head']", True), ("'10.1.2.3'", True), ("'localhost'", False)],
 )
 def test_an_address_that_no_launcher_knows_is_still_written(tmp_path, value, stays):
-    text, _ = after(tmp_path, with_flags('"--head"') + f"os.environ['MASTER_ADDR'] = {value}\n{INIT}")
-    assert ("MASTER_ADDR" in text) == stays
+    writes = f"os.environ['MASTER_ADDR'] = {value}\nos.environ['MASTER_PORT'] = '99'\n"
+    assert after(tmp_path, writes + INIT)[0] == f"{writes if stays else ''}commlayer.init()"
 
 
 @pytest.mark.parametrize(
@@ -215,6 +215,15 @@ def test_a_long_chain_is_ported_or_left_alone(tmp_path, joint, length):
     is_ported = ["commlayer.init()" in (tmp_path / name).read_text() for name in ("a.py", "b.py")]
     assert is_ported == [length < files.DEEPEST, True]
     assert ("CL001" in output) == (length > files.DEEPEST)
+
+
+def test_a_test_of_the_ranks_index_is_no_test_for_a_gpu(tmp_path):
+    script = f'{INIT}gpu = int(os.environ["LOCAL_RANK"])\nif gpu is not None:\n    torch.cuda.Stream()\n'
+    assert list(reported(tmp_path, {"a.py": HEAD + script})) == ["torch.cuda.Stream()"]
+
+
+def test_the_gpu_that_a_checkpoint_was_saved_on_is_not_reported(tmp_path):
+    assert after(tmp_path, f"{INIT}torch.load(p, {{'cuda:%d' % 0: 'cpu'}})\n")[1] == "Changed a.py.\n"
 
 
 def test_without_write_a_report_names_the_line_of_the_unchanged_file(tmp_path):

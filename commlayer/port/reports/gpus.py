@@ -53,7 +53,8 @@ def _indices(target: Target) -> Advice:
     possible += _passed_on(target)
     for node, index in placements.device_constructions(project, source):
         is_name = placements.device_name(node) or (isinstance(node, cst.Call) and len(node.args) > 1)
-        (certain if is_name else possible).append(index)
+        if getattr(source.parent[node], "key", None) is not node:  # A key of a map_location names a saved GPU.
+            (certain if is_name else possible).append(index)
     indices = set(certain)
     for given in (*filter(None, certain), *possible):
         kind, name = target.kind(given), syntax.last_name(given)

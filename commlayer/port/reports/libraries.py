@@ -16,7 +16,7 @@ _FRAMEWORK = re.compile(
     r"deepspeed\.(initialize|init_distributed)|accelerate\.(Accelerator|PartialState)|.*lightning.*\.(Trainer|Fabric)"
     r"|transformers\.\w*Trainer|ignite\.distributed\.(Parallel|initialize)"
 )
-_BY_HAND = "The porting guide's table gives commlayer's call for each of that library's."
+_BY_HAND = "The porting guide's table gives the matching calls."
 #: The packages that a finished port does not import, each with its cure.
 _PACKAGES = {
     "bagua": f"Replace its uses by hand. {_BY_HAND}",

@@ -9,10 +9,11 @@ import libcst as cst
 from commlayer.port import names, syntax
 from commlayer.port.kinds import Kind
 from commlayer.port.survey import Target
-from commlayer.port.syntax import Expression
+from commlayer.port.syntax import Expression, Node
 
 _OF_A_LAUNCHER = frozenset({*names.TORCHRUN, *names.ADDRESS, "GROUP_RANK", "NODE_RANK"})
-_THIS_HOST = re.compile(r"localhost|127\..*|0\.0\.0\.0|::1")
+#: This host, or a port.
+_LOCAL = re.compile(r"localhost|127\..*|0\.0\.0\.0|::1|\d+")
 
 
 def port(target: Target) -> None:
@@ -34,16 +35,18 @@ def port(target: Target) -> None:
         edits.replace(call.func, names.RUN_RANKS)
         options = (("join", 3), ("daemon", 4), ("start_method", 5))
         edits.drop_arguments(call, [syntax.argument(call, *option) for option in options])
-    for statement, written in target.environ.assignments.items():
-        if written.keys() <= _OF_A_LAUNCHER and (program.spawns or not _chooses_address(target, written)):
+    writes = target.environ.assignments
+    keeps_address = not program.spawns and any(_chooses_address(target, *write) for write in writes.items())
+    for statement, written in writes.items():
+        if written.keys() <= _OF_A_LAUNCHER and not (keeps_address and written.keys() & names.ADDRESS):
             edits.remove(statement)
 
 
-def _chooses_address(target: Target, written: dict[str, Expression]) -> bool:
-    """Whether a write takes the meeting place from a flag or names another host, which no launcher would know."""
-    host = syntax.text(written.get("MASTER_ADDR"))
-    parts = (part for name in names.ADDRESS & written.keys() for part in syntax.walk(written[name]))
-    return bool(host and not _THIS_HOST.fullmatch(host)) or any(target.kind(part) & Kind.OWN for part in parts)
+def _chooses_address(target: Target, statement: Node, written: dict[str, Expression]) -> bool:
+    """Whether a write names a meeting place that no launcher knows: another host, or one that is not a constant."""
+    if any(target.environ.asks_for(test, present=holds) for test, holds in target.source.conditions(statement)):
+        return False
+    return not all(_LOCAL.fullmatch(syntax.text(written[name]) or "") for name in names.ADDRESS & written.keys())
 
 
 def _port_init(target: Target, call: cst.Call) -> None:
@@ -69,7 +72,7 @@ def _is_needed(target: Target, name: str, value: Expression) -> bool:
     return not program.spawns and not kind & (Kind.ANY_RANK | Kind.WORLD_SIZE | Kind.GPU_COUNT)
 
 
-def _is_fixed_backend(target: Target, node: syntax.Node) -> bool:
+def _is_fixed_backend(target: Target, node: Node) -> bool:
     name = target.name(node.func if isinstance(node, cst.Call) else node)
     is_torchs = name.startswith((f"{names.DIST}Backend.", f"{names.DIST}get_default_backend_for_device"))
     return is_torchs or name == "None" or syntax.text(node) is not None
