@@ -20,7 +20,7 @@ from commlayer.port.values import Values
 #: The origin of every value that is not known to be a rank.
 _UNKNOWN = object()
 #: Defaults for a run without a launcher. They mean the first GPU or the CPU, as the rank's device then does.
-_NEUTRAL = re.compile(r"""["']?(0|-1|cpu|cuda(:0)?)["']?""")
+_NEUTRAL = (0, -1, "0", "-1", "cpu", "cuda", "cuda:0")
 #: The usual names of argparse's result. Any other object, except ``self``, may get its attributes from a file.
 _PARSED = re.compile(r"_?(args?|opts?|options|flags)", re.IGNORECASE)
 
@@ -103,9 +103,9 @@ class Origins:
         elif (key := values.key(source, node)) is not None:
             is_seen = (is_ranked or values.assigned(key)) and not self._may_be_loaded(source, node, key)
             yield key if is_seen else _UNKNOWN
-        elif is_ranked & Kind.GPU:
+        elif values.of(source, node) & (Kind.GPU | Kind.OWN):
             yield _UNKNOWN  # The script chooses its GPUs, as by an offset or from a list.
-        elif not is_ranked and not (_is_literal(node) and _NEUTRAL.fullmatch(syntax.code(node))):
+        elif not is_ranked and (syntax.text(node) or syntax.number(node)) not in _NEUTRAL:
             yield _UNKNOWN
 
     def _parts(self, source: Source, node: Node) -> list[Node] | None:
@@ -133,7 +133,3 @@ class Origins:
         is_parsed = _PARSED.fullmatch(owner) and key[0] in self._with_flags
         is_in_sight = owner == "self" or is_parsed or "rank" in syntax.last_name(node).lower()
         return not is_in_sight and not self._values.of(source, node.value) & Kind.COMMUNICATOR
-
-
-def _is_literal(node: Node) -> bool:
-    return isinstance(node, cst.SimpleString) or syntax.number(node) is not None

@@ -12,6 +12,8 @@ from commlayer.port import syntax
 from commlayer.port.edits import Edits
 from commlayer.port.syntax import Node
 
+_BLOCKS = (cst.IndentedBlock, cst.Module)
+
 
 def rewritten(edits: Edits) -> cst.Module:
     return edits.source.module.visit(_Rewriter(edits)) if edits.changes else edits.source.module
@@ -27,13 +29,9 @@ class _Rewriter(cst.CSTTransformer):
         for node in edits.changes:
             path = [node, *self._source.ancestors(node)]
             self._above.update(path)
-            self._edited.add(next(each for each in path if self._is_block(self._source.parent[each])))
+            self._edited.add(next(each for each in path if isinstance(self._source.parent[each], _BLOCKS)))
         #: The new form of each statement that has changed. It is empty for a removed one.
         self._results: dict[Node, list[Any]] = {}
-
-    @staticmethod
-    def _is_block(node: Node) -> bool:
-        return isinstance(node, cst.IndentedBlock | cst.Module)
 
     def on_visit(self, node: Node) -> bool:
         return node in self._above
@@ -41,7 +39,7 @@ class _Rewriter(cst.CSTTransformer):
     def on_leave(self, original: Any, updated: Any) -> Any:
         if original not in self._above:
             return updated
-        if self._is_block(original):
+        if isinstance(original, _BLOCKS):
             return self._block(original, updated)
         if isinstance(original, cst.If):
             updated = _without_empty_branches(updated)
@@ -49,7 +47,7 @@ class _Rewriter(cst.CSTTransformer):
             updated = self._edits.changes[original](updated)
         if isinstance(updated, cst.SimpleStatementLine | cst.SimpleStatementSuite):
             updated = self._line(original, updated)
-        if not self._is_block(self._source.parent[original]):
+        if not isinstance(self._source.parent[original], _BLOCKS):
             return updated
         self._results[original] = [] if isinstance(updated, cst.RemovalSentinel) else [updated]
         return original  # `_block` substitutes the results, because it has to move comments between statements.

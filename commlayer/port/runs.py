@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import gc
@@ -19,7 +18,6 @@ from commlayer.port.project import Project
 from commlayer.port.rewriting import rewritten
 from commlayer.port.source import Source
 from commlayer.port.survey import Site, Survey, Target
-from commlayer.port.syntax import Node
 from commlayer.port.tidy import tidied
 from commlayer.port.values import Values
 
@@ -78,14 +76,10 @@ def port(paths: Sequence[Path]) -> Outcome:
                 break
             contents, survey = results, Survey(Values(Project(list(results))))
         starts = [site for site in survey.leading_to(names.OUR_INIT, names.HOROVOD_INIT) if site[0] not in survey.held]
-        return Outcome(
-            changed={
-                each.path: (originals[each.path], new) for each, new in contents.items() if new != originals[each.path]
-            },
-            findings=_in_order([*findings, *reports.findings(survey), *checks.findings(survey.values)]),
-            starts=bool(starts),
-            entry_points=_entry_points(survey, starts),
-        )
+        findings += [*reports.findings(survey), *checks.findings(survey.values)]
+        changed = {each.path: (originals[each.path], new) for each, new in contents.items()}
+        changed = {path: (old, new) for path, (old, new) in changed.items() if new != old}
+        return Outcome(changed, _in_order(findings), bool(starts), _entry_points(survey, starts))
 
 
 @contextlib.contextmanager
@@ -140,19 +134,16 @@ def _with_same_ending(old: bytes, printed: bytes, new: bytes) -> bytes:
 
 def _entry_points(survey: Survey, starts: list[Site]) -> dict[Path, bool]:
     """Return the scripts that reach the set-up when they are run, each with whether it starts its own ranks."""
-    scopes: dict[Source, set[Node]] = collections.defaultdict(set)
-    for source, call in starts:
-        scopes[source].add(source.scope[call])
-    found = {}
-    for source, target in survey.targets.items():
-        is_imported = bool(target.project.importers[source])
-        has_main = any(syntax.text(node) == "__main__" for node in source.all(cst.SimpleString))
-        # A function counts too, since the script may give it to a library that calls it, as in app.run(main).
-        reaches = any(source.scope[scope] is source.module for scope in scopes[source])
-        runs = reaches and (has_main or not is_imported)
-        if runs and not any(module.partition(".")[0] in _SCHEDULERS for _, module in target.imports()):
-            found[source.path] = bool(target.calls(*names.SPAWN, names.RUN_RANKS))
-    return found
+    # A call in a function counts too, since the script may give that to a library, as in app.run(main).
+    reach = {source for source, call in starts if source.scope[source.scope[call]] is source.module}
+    scripts = (target for source, target in survey.targets.items() if source in reach and _is_started(target))
+    return {script.source.path: bool(script.calls(*names.SPAWN, names.RUN_RANKS)) for script in scripts}
+
+
+def _is_started(target: Target) -> bool:
+    has_main = any(syntax.text(node) == "__main__" for node in target.source.all(cst.SimpleString))
+    submits = any(module.partition(".")[0] in _SCHEDULERS for _, module in target.imports())
+    return not submits and (has_main or not target.project.importers[target.source])
 
 
 def _in_order(findings: list[Finding]) -> list[Finding]:

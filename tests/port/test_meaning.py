@@ -87,6 +87,7 @@ CHOICES = {
     "card = A().pick()",
     "options that argparse did not make": f"if many: args.card = {LOCAL}\ncard = args.card",
     "an offset": f"card = {LOCAL} + 2",
+    "a computed offset": f"card = 2 * first + {LOCAL}",
     "a multiple": f"card = {LOCAL} * 2",
     "a list from a flag": f'parser.add_argument("--devices", nargs="+")\ncard = args.devices[{LOCAL}]',
     "a loop": f"card = {LOCAL}\nfor card in range(4): f()",

@@ -32,7 +32,7 @@ def losses(done):
 def losses_on_gloo(name):
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(ORIGINALS, folder, dirs_exist_ok=True)
-        start, flags = launcher("torchrun"), ["--backend", "gloo"] * (name in ("spawned.py", "project"))
+        start, flags = launcher("torchrun"), ["--backend", "gloo"] if name in ("spawned.py", "project") else []
         if name == "spawned.py":
             start, flags = [sys.executable], [*flags, "--port", free_port()]
         if name == "partial_fc.py":

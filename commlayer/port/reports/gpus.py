@@ -16,9 +16,7 @@ from commlayer.port.placements import DEVICE, ON_GPU
 from commlayer.port.survey import Target
 from commlayer.port.syntax import Node
 
-_FINE_WITHOUT_GPU = re.compile(
-    r"is_(available|initialized)|device_count|manual_seed(_all)?|empty_cache|(max_)?memory_(allocated|reserved)|amp"
-)
+_FINE_WITHOUT_GPU = re.compile(r"is_init.*|device_count|manual_seed.*|empty_cache|.*memory_(allocated|reserved)|amp")
 #: The keys of a GradScaler's state, which is empty on the CPU.
 _SCALER_STATE = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
 #: Calls in which "cuda" places no tensor.
@@ -46,14 +44,13 @@ def _indices(target: Target) -> Advice:
     project, source = target.project, target.source
     certain = [syntax.argument(call, "device", 0) for call in target.calls(*names.SET_DEVICE, "torch.cuda.device")]
     certain += [syntax.argument(call, "device", 0) for call in source.all(cst.Call) if syntax.method(call) == "cuda"]
-    certain += [
-        device for call in target.calls(names.DDP, names.OUR_DDP) for device in placements.wrapped_devices(call)
-    ]
+    for call in target.calls(names.DDP, names.OUR_DDP):
+        certain += placements.wrapped_devices(call)
     possible = [arm for node in placements.device_arguments(project, source) for arm in syntax.arms(node)]
     possible += _passed_on(target)
     for node, index in placements.device_constructions(project, source):
         is_name = placements.device_name(node) or (isinstance(node, cst.Call) and len(node.args) > 1)
-        if getattr(source.parent[node], "key", None) is not node:  # A key of a map_location names a saved GPU.
+        if not _is_key(target, node):
             (certain if is_name else possible).append(index)
     indices = set(certain)
     for given in (*filter(None, certain), *possible):
@@ -99,9 +96,14 @@ def _bare_uses(target: Target) -> Advice:
             yield node, _FIXED if re.fullmatch(r"cuda:\d+", word) else advice
 
 
+def _is_key(target: Target, node: Node) -> bool:
+    """Whether a node is a dict's key. In a map_location, that names the GPU on which a tensor was saved."""
+    return getattr(target.source.parent.get(node), "key", None) is node
+
+
 def _may_place(target: Target, node: Node) -> bool:
-    for outer in target.source.ancestors(node):
-        if isinstance(outer, cst.Comparison | cst.Index) or getattr(outer, "key", None) is node:
+    for outer in (node, *target.source.ancestors(node)):
+        if isinstance(outer, cst.Comparison | cst.Index) or _is_key(target, outer):
             return False
         if isinstance(outer, cst.Arg) and syntax.is_name(outer.keyword, "choices", "help", "device_type"):
             return False
@@ -112,20 +114,21 @@ def _may_place(target: Target, node: Node) -> bool:
 
 
 def _cuda_calls(target: Target) -> Advice:
-    """Yield advice for each use of one of torch's functions that needs a GPU."""
-    source = target.source
-    for node in source.all_of(cst.Attribute, cst.Name):
-        owner, _, name = target.name(node).rpartition(".")
-        is_asserted = name == "is_available" and any(isinstance(n, cst.Assert) for n in source.ancestors(node))
-        needs_gpu = owner in ("torch.cuda", "torch.accelerator") and (
-            is_asserted or not _FINE_WITHOUT_GPU.fullmatch(name)
-        )
-        pins = syntax.receiver(source.parent[node], "pin_memory") is not None
-        if name == "device" and isinstance(call := source.parent[node], cst.Call):
-            needs_gpu &= syntax.last_name(syntax.argument(call, "device", 0)) != "index"  # None does nothing.
-        if (needs_gpu or pins) and not target.runs_on_gpu_only(node):
-            what = "pin_memory" if pins else f"{owner}.{name}"
-            yield node, f"{what} needs a GPU here. To run on the CPU too, test {ON_GPU}."
+    for node in target.source.all_of(cst.Attribute, cst.Name):
+        if _needs_gpu(target, node) and not target.runs_on_gpu_only(node):
+            name = target.name(node) or syntax.last_name(node)
+            yield node, f"{name} needs a GPU here. To run on the CPU too, test {ON_GPU}."
+
+
+def _needs_gpu(target: Target, node: Node) -> bool:
+    (owner, _, name), parent = target.name(node).rpartition("."), target.source.parent[node]
+    if owner not in ("torch.cuda", "torch.accelerator"):
+        return syntax.receiver(parent, "pin_memory") is not None
+    if name == "device" and isinstance(parent, cst.Call):  # The CPU's index is None, and the context then does nothing.
+        return syntax.last_name(syntax.argument(parent, "device", 0)) != "index"
+    if name == "is_available":
+        return any(isinstance(outer, cst.Assert) for outer in target.source.ancestors(node))
+    return not _FINE_WITHOUT_GPU.fullmatch(name)
 
 
 def _scaler_state(target: Target) -> Advice:
