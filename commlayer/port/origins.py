@@ -20,7 +20,7 @@ from commlayer.port.values import Values
 #: The origin of every value that is not known to be a rank.
 _UNKNOWN = object()
 #: Defaults for a run without a launcher. They mean the first GPU or the CPU, as the rank's device then does.
-_NEUTRAL = re.compile(r"""["']?(0|-1|cpu|cuda(:0)?)["']?""")
+_NEUTRAL = (0, -1, "0", "-1", "cpu", "cuda", "cuda:0")
 #: The usual names of argparse's result. Any other object, except ``self``, may get its attributes from a file.
 _PARSED = re.compile(r"_?(args?|opts?|options|flags)", re.IGNORECASE)
 
@@ -49,7 +49,7 @@ class Origins:
     def is_own(self, source: Source, node: Node | None) -> bool:
         """Whether an index or a device is the rank's own, whatever the command line says."""
         kind = self._values.of(source, node)
-        if node is None or not kind & (Kind.OWN_GPU | Kind.DEVICE) or kind & Kind.MULTIPLE:
+        if node is None or not kind & (Kind.OWN_GPU | Kind.DEVICE):
             return False
         return self._chosen.isdisjoint(self._of(source, node))
 
@@ -74,8 +74,8 @@ class Origins:
         """Yield the values that reach variables in ways that `values` does not follow. None stands for any value."""
         values = self._values
         for flag in values.flags[source]:
-            if not flag.is_local_rank or flag.option("default") is not None:
-                yield values.attribute(source, flag.dest), flag.option("default") if flag.is_local_rank else None
+            if not flag.is_local_rank:  # --local_rank is the launcher's, whatever its default.
+                yield values.attribute(source, flag.dest), None
         for variable in source.variables.values():
             given = [
                 value for home, value in values.assigned(variable) if not isinstance(home.parent.get(value), cst.Param)
@@ -96,14 +96,16 @@ class Origins:
             name, callee = values.project.name(source, node.func), values.project.callee(source, node.func)
             if name == "torch.cuda.current_device":
                 yield self._current_gpu(source)
-            elif callee and not values.environ[source].passes_variable(node) and values.assigned((callee[0], None)):
+            elif callee and values.assigned((callee[0], None)):
                 yield callee[0], None
             elif not is_ranked or name == "getattr":
                 yield _UNKNOWN
         elif (key := values.key(source, node)) is not None:
             is_seen = (is_ranked or values.assigned(key)) and not self._may_be_loaded(source, node, key)
             yield key if is_seen else _UNKNOWN
-        elif not is_ranked and not (_is_literal(node) and _NEUTRAL.fullmatch(syntax.code(node))):
+        elif values.of(source, node) & (Kind.GPU | Kind.OWN):
+            yield _UNKNOWN  # The script chooses its GPUs, as by an offset or from a list.
+        elif not is_ranked and (syntax.text(node) or syntax.number(node)) not in _NEUTRAL:
             yield _UNKNOWN
 
     def _parts(self, source: Source, node: Node) -> list[Node] | None:
@@ -119,10 +121,8 @@ class Origins:
             return list(filled)
         if isinstance(node, cst.Call) and values.project.name(source, node.func) in ("int", "str", "torch.device"):
             return [arg.value for arg in node.args]
-        if isinstance(node, cst.Attribute) and node.attr.value == "index":
+        if isinstance(node, cst.Attribute) and node.attr.value in ("index", "type"):
             return [node.value]
-        if isinstance(node, cst.BinaryOperation) and values.of(source, node) & Kind.GPU:
-            return [side for side in (node.left, node.right) if values.of(source, side) & Kind.BY_RANK]
         return None
 
     def _may_be_loaded(self, source: Source, node: Node, key: Hashable) -> bool:
@@ -133,7 +133,3 @@ class Origins:
         is_parsed = _PARSED.fullmatch(owner) and key[0] in self._with_flags
         is_in_sight = owner == "self" or is_parsed or "rank" in syntax.last_name(node).lower()
         return not is_in_sight and not self._values.of(source, node.value) & Kind.COMMUNICATOR
-
-
-def _is_literal(node: Node) -> bool:
-    return isinstance(node, cst.SimpleString) or syntax.number(node) is not None

@@ -12,9 +12,11 @@ from commlayer.port import syntax
 from commlayer.port.edits import Edits
 from commlayer.port.syntax import Node
 
+_BLOCKS = (cst.IndentedBlock, cst.Module)
+
 
 def rewritten(edits: Edits) -> cst.Module:
-    return edits.source.module.visit(_Rewriter(edits)) if edits else edits.source.module
+    return edits.source.module.visit(_Rewriter(edits)) if edits.changes else edits.source.module
 
 
 class _Rewriter(cst.CSTTransformer):
@@ -24,15 +26,12 @@ class _Rewriter(cst.CSTTransformer):
         self._above: set[Node] = set()
         #: The statements that contain an edit directly, and not only in a nested block.
         self._edited: set[Node] = set()
-        for node in (*edits.changes, *edits.additions):
+        for node in edits.changes:
             path = [node, *self._source.ancestors(node)]
             self._above.update(path)
-            self._edited.add(next(each for each in path if self._is_block(self._source.parent[each])))
+            self._edited.add(next(each for each in path if isinstance(self._source.parent[each], _BLOCKS)))
+        #: The new form of each statement that has changed. It is empty for a removed one.
         self._results: dict[Node, list[Any]] = {}
-
-    @staticmethod
-    def _is_block(node: Node) -> bool:
-        return isinstance(node, cst.IndentedBlock | cst.Module)
 
     def on_visit(self, node: Node) -> bool:
         return node in self._above
@@ -40,30 +39,22 @@ class _Rewriter(cst.CSTTransformer):
     def on_leave(self, original: Any, updated: Any) -> Any:
         if original not in self._above:
             return updated
-        if self._is_block(original):
+        if isinstance(original, _BLOCKS):
             return self._block(original, updated)
         if isinstance(original, cst.If):
             updated = _without_empty_branches(updated)
         if original in self._edits.changes:
             updated = self._edits.changes[original](updated)
-        if original in self._edits.additions:
-            added = (syntax.statements(cst.parse_module(code))[0] for code in self._edits.additions[original])
-            self._results[self._source.parent[original]] = [cst.SimpleStatementLine([each]) for each in added]  # type: ignore[list-item]
-        if isinstance(original, cst.SimpleStatementLine | cst.SimpleStatementSuite):
+        if isinstance(updated, cst.SimpleStatementLine | cst.SimpleStatementSuite):
             updated = self._line(original, updated)
-        if not self._is_block(self._source.parent[original]):
+        if not isinstance(self._source.parent[original], _BLOCKS):
             return updated
-        new = [] if isinstance(updated, cst.RemovalSentinel) else [updated]
-        self._results[original] = [*new, *self._results.get(original, ())]
+        self._results[original] = [] if isinstance(updated, cst.RemovalSentinel) else [updated]
         return original  # `_block` substitutes the results, because it has to move comments between statements.
 
     def _line(self, original: Any, updated: Any) -> Any:
-        if not isinstance(updated, cst.SimpleStatementLine | cst.SimpleStatementSuite):
-            return updated
         body = list(updated.body)
-        if isinstance(original, cst.SimpleStatementSuite):
-            body += [line.body[0] for line in self._results.pop(original, ())]
-        elif not body:
+        if not body and isinstance(original, cst.SimpleStatementLine):
             return cst.RemoveFromParent()
         if body and len(body) != len(original.body):
             body[-1] = body[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)
