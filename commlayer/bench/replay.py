@@ -34,6 +34,8 @@ from commlayer.tables import aligned, printable, size_text
 
 _LEAST_ROUNDS, _ROUNDS_AIMED_AT, _MOST_CALLS_IN_A_ROUND = 3, 10, 500
 _MOST_ROWS = 12
+#: A rank that has waited for this long is asleep, so a longer wait would change nothing.
+_LONGEST_LEAD_SECONDS = 0.002
 
 
 def _all_to_all(comm: Communicator, t: Tensor, _op: str, uneven: bool) -> object:
@@ -87,19 +89,18 @@ def measure_all(comm: Communicator, profile: Profile, seconds: float) -> list[Re
     groups = {size: comm.split(0 if comm.rank < size else None) for size in sorted(set(sizes))}
     comm.context.executor.timings = None
     timings.take(sys.maxsize)
-    steps = [_step(groups[size], calls) for size, calls in zip(sizes, kinds, strict=True)]
     compute = _computation()
+    steps = [_step(groups[size], calls, compute) for size, calls in zip(sizes, kinds, strict=True)]
 
     def transfers(order: list[int]) -> npt.NDArray[np.float64]:
         """Make these kinds of call, and return the shortest time among the ranks for each."""
         own = [(place, step) for place, index in enumerate(order) if (step := steps[index]) is not None]
         for place, step in own:
-            compute(kinds[order[place]].gap_seconds / kinds[order[place]].count)
-            step()
+            step(is_last=place % sizes[order[place]] == comm.rank)
         timing.synchronise(comm.device)
         records = sorted((each for records in timings.take(sys.maxsize).values() for each in records), key=_start)
         times = np.full(len(order), math.inf)
-        times[[place for place, _ in own]] = [seconds for _, _, _, seconds, _ in records]
+        times[[place for place, _ in own]] = [seconds for _, _, _, seconds, *_ in records]
         return -timing.slowest(comm, -times)
 
     # The first call of a kind connects and allocates, in the program too.
@@ -124,8 +125,8 @@ def _start(record: tuple[Any, ...]) -> Any:
     return record[2]
 
 
-def _step(comm: Communicator | None, calls: Calls) -> Callable[[], object] | None:
-    """Return a call of this kind's mean size, or None on a rank that takes no part."""
+def _step(comm: Communicator | None, calls: Calls, compute: Callable[..., None]) -> Callable[..., None] | None:
+    """Return a mean call of this kind, with the computation around it. None is for a rank that takes no part."""
     if comm is None:
         return None
     length = max(calls.bytes // calls.count // _dtype(calls).itemsize, 1)
@@ -135,7 +136,21 @@ def _step(comm: Communicator | None, calls: Calls) -> Callable[[], object] | Non
     if calls.name.endswith("_many"):
         t = [part.clone() for part in t.tensor_split(min(max(calls.tensors // calls.count, 1), length))]
     op = calls.op if calls.op in list(ReduceOp) and calls.dtype else "sum"
-    return functools.partial(_CALLS[calls.name], comm, t, op, calls.uneven)
+    call = functools.partial(_CALLS[calls.name], comm, t, op, calls.uneven)
+    gap, overlap = calls.gap_seconds / calls.count, calls.overlap_seconds / calls.count
+    # The other ranks come early by their mean wait. A wait below the transfer's time is the profiled library's jitter.
+    lead = min(max(calls.wait_seconds - calls.transfer_seconds, 0) / calls.count, gap, _LONGEST_LEAD_SECONDS)
+
+    def step(*, is_last: bool) -> None:
+        compute(gap if is_last else gap - lead)
+        if overlap:
+            work = comm.context.executor.submit(calls.name, call, ())
+            compute(overlap, work.is_completed)
+            work.wait()
+        else:
+            call()
+
+    return step
 
 
 def _mixed(kinds: Sequence[Calls], seconds: float) -> list[int]:
@@ -147,13 +162,13 @@ def _mixed(kinds: Sequence[Calls], seconds: float) -> list[int]:
     return [index for _, index in places]
 
 
-def _computation() -> Callable[[float], None]:
+def _computation() -> Callable[..., None]:
     """Return a function that keeps the processor and its caches busy for some seconds."""
     pieces = collections.deque(torch.ones(128, 2**15, device="cpu"))
 
-    def compute(seconds: float) -> None:
+    def compute(seconds: float, is_done: Callable[[], bool] = lambda: False) -> None:
         end = time.perf_counter() + seconds
-        while time.perf_counter() < end - 1e-5:
+        while time.perf_counter() < end - 1e-5 and not is_done():
             pieces[0].neg_()
             pieces.rotate()
 

@@ -66,7 +66,13 @@ def watch_mpi4py() -> None:
 def _guard_world(mpi: Any) -> None:
     """Make ``COMM_WORLD`` refuse to stand for the job if no mpiexec has started it, and so holds this rank alone."""
     real = mpi.COMM_WORLD
-    if mpi.Is_initialized() and not mpi.Is_finalized() and real.Get_size() > 1:
+    if not mpi.Is_initialized():  # mpi4py cannot copy a communicator yet, and MPI would end the process.
+        for name in ("Init", "Init_thread"):
+            setattr(mpi, name, functools.partial(_start_and_guard, mpi, getattr(mpi, name)))
+        return
+    if mpi.Is_finalized():
+        return
+    if real.Get_size() > 1:
         note_world(real.Get_size())
     if mpi_launcher() == "direct":
         return
@@ -77,7 +83,7 @@ def _guard_world(mpi: Any) -> None:
 
     def guarded(name: str) -> Callable[..., Any]:
         def method(comm: Any, *args: Any, **kwargs: Any) -> Any:
-            if not mpi.Is_initialized() or real.Get_size() == 1:
+            if real.Get_size() == 1:
                 raise LaunchError(
                     f"The job has {size} ranks, but mpi4py's COMM_WORLD holds this one alone, so its {name} would be "
                     "wrong. Start the job with commlayer run --backend mpi, or with mpiexec. If this process alone is "
@@ -90,3 +96,9 @@ def _guard_world(mpi: Any) -> None:
     if size > 1:
         methods: dict[str, Any] = {name: guarded(name) for name in filter(_NEEDS_PEERS.fullmatch, dir(real))}
         mpi.COMM_WORLD = type("Intracomm", (mpi.Intracomm,), methods | {"rank": property(methods["Get_rank"])})(real)
+
+
+def _start_and_guard(mpi: Any, start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    provided = start(*args, **kwargs)
+    _guard_world(mpi)
+    return provided

@@ -34,6 +34,8 @@ class Calls:
     wait_seconds: float = 0.0
     #: The last rank's time since its previous call, up to `LONGEST_GAP_SECONDS` for each call.
     gap_seconds: float = 0.0
+    #: What the last rank's training thread computed during calls that ran in the background.
+    overlap_seconds: float = 0.0
 
 
 LONGEST_GAP_SECONDS = 0.01

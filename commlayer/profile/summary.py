@@ -17,7 +17,7 @@ from commlayer.profile.timings import Channel, Kind, Record
 #: A record as numbers. ``kind`` and ``line`` are indices of a table.
 ROW = np.dtype(
     [("kind", "<i4"), ("line", "<i4"), ("tensors", "<i8"), ("bytes", "<i8")]
-    + [(name, "<f8") for name in ("start", "seconds", "gap")]
+    + [(name, "<f8") for name in ("start", "seconds", "gap", "overlap")]
 )
 Rows = npt.NDArray[np.void]
 
@@ -44,9 +44,9 @@ def encode(rank: int, taken: Mapping[Channel, Sequence[Record]], *, is_last: boo
     """Return a batch: a line of JSON with the tables, and then each channel's rows."""
     kinds, lines = _Indices(), _Indices()
     rows = [
-        (kinds[kind], lines[line], tensors, nbytes, start, seconds, gap)
+        (kinds[kind], lines[line], tensors, nbytes, *times)
         for records in taken.values()
-        for (kind, tensors, nbytes), line, start, seconds, gap in records
+        for (kind, tensors, nbytes), line, *times in records
     ]
     channels = [(*key, len(records)) for key, records in taken.items()]
     return json.dumps([rank, is_last, channels, list(kinds), list(lines)]).encode() + b"\n" + np.array(rows, ROW).data
@@ -103,13 +103,14 @@ class Summary:
         last, transfer = rows["seconds"].argmin(0), rows["seconds"].min(0)
         waits, nbytes = rows["seconds"] - transfer, rows["bytes"].max(0)
         others_wait = waits.sum(0) / max(len(ranks) - 1, 1)
-        gaps = rows["gap"][last, np.arange(len(last))].clip(0, LONGEST_GAP_SECONDS)
+        lasts = rows[last, np.arange(len(last))]
         self._waits[ranks] += waits.sum(1)
         self._squared_waits += float(others_wait @ others_wait)
 
         kinds: list[Kind] = list(self.kinds)
         size_classes = np.frexp(nbytes)[1]
-        columns = np.ones(len(last)), rows["tensors"][0], nbytes, transfer, others_wait, gaps
+        columns: tuple[Any, ...] = np.ones(len(last)), rows["tensors"][0], nbytes, transfer, others_wait
+        columns += lasts["gap"].clip(0, LONGEST_GAP_SECONDS), lasts["overlap"].clip(0)
         for (kind, size_class), sums in _grouped(rows["kind"][0], size_classes, columns):
             calls = self._calls.setdefault((kind, size_class, len(ranks)), Calls(*kinds[kind], len(ranks)))
             calls.count += int(sums[0])
@@ -118,6 +119,7 @@ class Summary:
             calls.transfer_seconds += sums[3]
             calls.wait_seconds += sums[4]
             calls.gap_seconds += sums[5]
+            calls.overlap_seconds += sums[6]
         for place, sums in _grouped(np.broadcast_to(ranks[last], waits.shape), rows["line"], [waits]):
             self._waits_by_place[place] += sums[0]
 

@@ -41,7 +41,7 @@ class Timeline:
             for rank, own in zip(ranks, rows, strict=True):
                 track = {"pid": rank + 1, "tid": tracks.setdefault((rank, name), self._world_size + 1 + len(tracks))}
                 for row, transfer, last in zip(own.tolist(), transfers, lasts, strict=True):
-                    kind, line, _, nbytes, start, seconds, _ = row
+                    kind, line, _, nbytes, start, seconds, *_ = row
                     start, wait = start - offsets[rank] - origin, seconds - transfer
                     details = {"dtype": kinds[kind].dtype, "bytes": nbytes, "line": lines[line]}
                     if wait > 0:

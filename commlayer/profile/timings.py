@@ -11,6 +11,7 @@ import site
 import sys
 import sysconfig
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
@@ -55,16 +56,16 @@ class Call(NamedTuple):
 
 #: A name and some ranks of the job, which all make the same calls in the same order.
 Channel = tuple[str, tuple[int, ...]]
-#: A call, the program's line, its start and its seconds, and the host's seconds since the rank's previous call. A call
-#: that is captured in a CUDA graph takes NaN seconds.
-Record = tuple[Call, str, float, float, float]
+#: A call, the program's line, its start and its seconds, the host's seconds since the rank's previous call, and those
+#: that the training thread computed beside it. A call that is captured in a CUDA graph takes NaN seconds.
+Record = tuple[Call, str, float, float, float, float]
 
 
 class Timings:
     def __init__(self, device: torch.device) -> None:
         self._device, self._thread = device, threading.get_ident()
         self._spans: dict[Channel, collections.deque[Span]] = collections.defaultdict(collections.deque)
-        self.last_end = perf_counter()
+        self._clock, self.last_end = time.pthread_getcpuclockid(self._thread), perf_counter()
         if device.type == "cuda":
             self._origin = self.event()
             self._origin.synchronize()
@@ -77,6 +78,13 @@ class Timings:
         event = torch.cuda.Event(enable_timing=True)
         event.record(compat.current_stream(self._device.index))
         return event
+
+    def computed(self) -> float:
+        """Return the training thread's processor time if another thread asks, and else 0."""
+        try:
+            return 0.0 if threading.get_ident() == self._thread else time.clock_gettime(self._clock)
+        except OSError:  # The thread has ended.
+            return 0.0
 
     def line(self) -> str:
         """Return the line that the training thread is at: in the user's own code, or else in a framework."""
@@ -120,13 +128,13 @@ class Timings:
                 self._origin_time += self._origin.elapsed_time(start) / 1e3
                 self._origin, span.start, span.seconds = start, self._origin_time, start.elapsed_time(end) / 1e3
             spans.popleft()
-            yield span.call, span.line, span.start, span.seconds, span.gap
+            yield span.call, span.line, span.start, span.seconds, span.gap, span.overlap
 
 
 class Span:
     """Times one call, as a context manager. A call that fails counts too, since the ranks' calls match by order."""
 
-    __slots__ = ("_on_gpu", "_spans", "_timings", "call", "events", "gap", "line", "seconds", "start")
+    __slots__ = ("_on_gpu", "_spans", "_timings", "call", "events", "gap", "line", "overlap", "seconds", "start")
 
     def __init__(self, timings: Timings, spans: collections.deque[Span], call: Call, on_gpu: bool) -> None:
         self._timings, self._spans, self.call, self._on_gpu = timings, spans, call, on_gpu
@@ -135,7 +143,7 @@ class Span:
     def __enter__(self) -> Span:
         if self._on_gpu and not torch.cuda.is_current_stream_capturing():
             self.events = (self._timings.event(),)
-        self.start = perf_counter()
+        self.overlap, self.start = self._timings.computed(), perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -144,6 +152,7 @@ class Span:
             self.events += (timings.event(),)
         self.seconds = math.nan if self._on_gpu else now - self.start
         self.gap, timings.last_end = self.start - timings.last_end, now
+        self.overlap = timings.computed() - self.overlap
         self.line = timings.line() if self.events or self.seconds > _LINE_FROM_SECONDS else ""
         self._spans.append(self)
 

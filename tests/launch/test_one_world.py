@@ -24,6 +24,8 @@ def test_torchrun_under_an_mpi_launcher_is_a_job_of_its_own():
         ("torch.distributed.init_process_group('gloo', rank=0, world_size=1)", SMALLER),
         ("from mpi4py import MPI; MPI.COMM_WORLD.rank", ALONE),
         ("from mpi4py.MPI import COMM_WORLD as world; commlayer.init(); world.Dup().bcast(1)", ALONE),
+        ("import mpi4py; mpi4py.rc(initialize=False); from mpi4py import MPI; MPI.Init(); MPI.COMM_WORLD.rank", ALONE),
+        ("commlayer.init('mpi')", "commlayer run -n 2 --backend mpi"),
     ],
 )
 def test_a_world_of_its_own_is_refused(script, text, message):

@@ -19,7 +19,7 @@ SUM = Call(Kind("all_reduce", "float32", "sum"), 1, 4096)
 
 def batch(rank, seconds, ranks=(0, 1, 2, 3), call=SUM, line="train.py:8", clock=0.0):
     """All ranks end call number n at n seconds, each by its own clock."""
-    records = [(call, line, clock + number - each, each, 0.0) for number, each in enumerate(seconds, 1)]
+    records = [(call, line, clock + number - each, each, 0.0, 0.0) for number, each in enumerate(seconds, 1)]
     return encode(rank, {("world", tuple(ranks)): records}, is_last=False)
 
 
