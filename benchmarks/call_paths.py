@@ -69,7 +69,7 @@ def main():
             for index, (name, (_, target)) in enumerate(table.items()):
                 ratio = np.median(times[index] / times[0])
                 verdict = "" if target is None else f"  at most {target}: {'met' if ratio <= target else 'MISSED'}"
-                say(f"{'  ' * bool(index) + name:34}{np.median(times[index]) * 1e6:10.1f} us{ratio:7.2f}{verdict}")
+                say(f"{'  ' + name if index else name:34}{np.median(times[index]) * 1e6:10.1f} us{ratio:7.2f}{verdict}")
 
 
 if __name__ == "__main__":

@@ -193,7 +193,7 @@ def main():
     )
     print(columns + (f"{'peer, ms':>10}{'speed-up':>10}{'peer, MiB':>11}{'memory':>8}" if args.peer else ""))
     has_half = device.type == "cuda" or compat.cpu_multiplies(HALF.dtype)
-    for case in (*(*COMPARED, LARGEST)[: args.cases], *[HALF] * has_half):
+    for case in (*(*COMPARED, LARGEST)[: args.cases], *([HALF] if has_half else [])):
         own = commlayer.spawn(measure, args.ranks, (case, None, args.rounds))[0]
         line = f"{case.classes:11,}{case.size:6}{case.batch:7}{case.rate:6}{own.seconds * 1e3:10.1f}"
         line += f"{own.seconds / own.floor_seconds:12.2f}"

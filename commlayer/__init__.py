@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from commlayer.core.registry import available_backends
     from commlayer.core.work import Work
     from commlayer.core.world import current
+    from commlayer.jobs.spawning import run_ranks, spawn
     from commlayer.launch.flags import setting_flag
     from commlayer.launch.place import (
         device_count,
@@ -72,7 +73,6 @@ if TYPE_CHECKING:
         get_world_size,
         is_launched,
     )
-    from commlayer.launch.spawning import run_ranks, spawn
     from commlayer.launch.startup import init
 else:
     _HOMES = {
@@ -89,9 +89,9 @@ else:
         "get_world_size": "launch.place",
         "init": "launch.startup",
         "is_launched": "launch.place",
-        "run_ranks": "launch.spawning",
+        "run_ranks": "jobs.spawning",
         "setting_flag": "launch.flags",
-        "spawn": "launch.spawning",
+        "spawn": "jobs.spawning",
     }
 
     def __getattr__(name):

@@ -32,8 +32,8 @@ from commlayer.errors import (
     PeerLostError,
     UnsupportedError,
 )
-from commlayer.imports import unaliased
 from commlayer.options import Option, boolean, one_of, whole_number, word
+from commlayer.patches.imports import unaliased
 
 __all__ = [
     "DTYPES",

@@ -18,10 +18,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import _weights_only_unpickler
 from torch.autograd import profiler as _profiler
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed.utils import _to_kwargs
 from torch.utils.data import dataloader
 
 if sys.version_info >= (3, 11):
@@ -35,6 +33,8 @@ T = TypeVar("T")
 
 #: torch's profiler module. Reading its ``_is_profiler_enabled`` is far quicker than entering ``record_function``.
 profiler: Any = _profiler
+if not hasattr(profiler, "_is_profiler_enabled"):  # A later torch may lack it. Calls then do not show in its profiler.
+    profiler = types.SimpleNamespace(_is_profiler_enabled=False)
 _UNPROFILED = contextlib.nullcontext()
 _RELAXED_CAPTURE_MODE = 2
 
@@ -139,21 +139,6 @@ def premultiplier(op: Any) -> Any:
     return op.__getstate__()[1]
 
 
-@functools.cache
-def allow_monitored_barrier(kind: type[Any]) -> None:
-    """Patch ``dist.monitored_barrier``, which refuses every backend but gloo, to accept groups of this class."""
-    original = dist.monitored_barrier
-
-    @functools.wraps(original)
-    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> Any:
-        chosen: Any = dist.group.WORLD if group is None else group
-        if not isinstance(chosen, kind):
-            return original(group, timeout, wait_all_ranks)
-        return chosen.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
-
-    dist.monitored_barrier = c10d.monitored_barrier = monitored_barrier
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """Run a function when the backward pass that is under way ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -196,7 +181,7 @@ def is_in_join(ddp: Any) -> bool:
 
 def moved_like_ddp(inputs: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
     """Move the tensors in a call's arguments, however nested, as DDP does when it has ``device_ids``."""
-    moved, moved_kwargs = _to_kwargs(inputs, kwargs, device, False)
+    moved, moved_kwargs = torch.distributed.utils._to_kwargs(inputs, kwargs, device, False)
     return (moved[0], moved_kwargs[0]) if moved else (inputs, kwargs)
 
 
@@ -228,12 +213,6 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def has_state_dict_hook(optimizer: torch.optim.Optimizer, hook: object) -> bool:
     return hook in optimizer._optimizer_state_dict_post_hooks.values()
-
-
-def wrap_gradient_norm(wrapper: Callable[..., torch.Tensor]) -> None:
-    """Make torch's ``clip_grad_norm_`` get its norm from ``wrapper(original, ...)``."""
-    module: Any = torch.nn.utils.clip_grad
-    module._get_total_norm = functools.partial(wrapper, module._get_total_norm)
 
 
 def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -344,7 +323,7 @@ class GradScaler(torch.amp.GradScaler):
 
 def weights_only_globals() -> dict[str, Any]:
     """Return by name what ``torch.load(weights_only=True)`` may unpickle."""
-    return cast("dict[str, Any]", _weights_only_unpickler._get_allowed_globals())
+    return cast("dict[str, Any]", torch._weights_only_unpickler._get_allowed_globals())
 
 
 def load_data(path: Path) -> Any:

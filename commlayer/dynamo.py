@@ -6,24 +6,39 @@ compiler. So this module sets the private marks that those functions rely on.
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
+from commlayer import patches
+
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: Whether torch keeps a custom op's calls in order. Otherwise every collective runs between two graphs.
-HAS_OPS = torch.__version__ >= "2.13"
+# A later torch may lack the private names. Eager calls must then still work, and collectives run between graphs.
+try:
+    _frames: Any = torch._C._dynamo.eval_frame
+    _set_strategy = _frames.set_code_exec_strategy
+    _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+except (AttributeError, TypeError):
+    _SKIP = None
+try:
+    from torch._library.effects import EffectType
 
-_frames: Any = torch._C._dynamo.eval_frame
+    _register_effect, _ORDERED = torch.library.Library._register_effectful_op, EffectType.ORDERED
+    #: Whether torch keeps a custom op's calls in order. Otherwise every collective runs between two graphs.
+    HAS_OPS = _SKIP is not None and torch.__version__ >= "2.13"
+except (ImportError, AttributeError):
+    HAS_OPS = False
+
 _library = torch.library.Library("commlayer", "DEF")
 
 
 def untraced(function: F) -> F:
     """Mark ``function`` as a graph break, and keep everything that it calls from being compiled."""
+    if _SKIP is None:
+        return cast(F, torch.compiler.disable(function))
     vars(_skipped(function))["_torchdynamo_disable"] = True
     return function
 
@@ -64,16 +79,15 @@ def ordered_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[.
     """
     if not HAS_OPS:
         return None
-    from torch._library.effects import EffectType
 
     def traced(*arguments: Any) -> Any:
-        _patch_ddp_subgraphs()
+        patches.apply(patches.Trigger.COMPILE)
         return fake(*arguments)
 
     _library.define(f"{name}{schema}", tags=(torch.Tag.cudagraph_unsafe,))
     _library.impl(name, untraced(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"commlayer::{name}", traced, lib=_library)
-    _library._register_effectful_op(f"commlayer::{name}", EffectType.ORDERED)
+    _register_effect(_library, f"commlayer::{name}", _ORDERED)
     return getattr(torch.ops.commlayer, name).default
 
 
@@ -94,28 +108,8 @@ def _is_tracing_a_checkpoint() -> bool:
 vars(_is_tracing_a_checkpoint)["_dynamo_marked_constant"] = True
 
 
-@functools.cache
-def _patch_ddp_subgraphs() -> None:
-    """Patch a bug in the graphs that torch splits for DDP.
-
-    torch mistakes the token that orders our ops for a subgraph's first result, unless Inductor has removed the token.
-    """
-    if torch.__version__ >= "2.15":
-        return
-    from torch._functorch._aot_autograd.runtime_wrappers import FakifiedOutWrapper
-
-    original = FakifiedOutWrapper.pre_compile
-
-    def pre_compile(self: Any, *arguments: Any, fw_metadata: Any) -> None:
-        original(self, *arguments, fw_metadata=fw_metadata)
-        del self.out_metas[: len(fw_metadata.tokens)]
-
-    FakifiedOutWrapper.pre_compile = pre_compile  # type: ignore[method-assign, assignment]
-
-
 def _skipped(function: F) -> F:
-    skip = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    _set_strategy(function.__code__, _SKIP)
     return function
 
 

@@ -7,7 +7,6 @@ the last three methods below for its place in the whole, and can then load it on
 from __future__ import annotations
 
 import copy
-import sys
 from typing import Any
 
 import torch
@@ -42,10 +41,6 @@ class ShardTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         is_copy = name in _COPIES and isinstance(args[0], cls)
-        # torch 2.8's async_save copies each tensor into a plain one, which would then pass for a replica.
-        if name == "copy_" and type(args[0]) is Tensor and sys._getframe(1).f_code.co_name == "_iterate_state_dict":
-            args[0].__class__ = cls
-            vars(args[0]).update(place=args[1].place)
         with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             if not is_copy:
                 return function(*args, **kwargs or {})
@@ -58,13 +53,7 @@ class ShardTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
-    def size(self, *dim: Any, **named: Any) -> Any:
-        """Report the whole matrix's size to the load planner, which compares ``size()`` with the stored size."""
-        if sys._getframe(1).f_globals.get("__name__") == "torch.distributed.checkpoint.default_planner":
-            return self._whole_shape()
-        return super().size(*dim, **named)
-
-    def _whole_shape(self) -> torch.Size:
+    def whole_shape(self) -> torch.Size:
         return self.shape if self.place is None else torch.Size([self.place[1], *self.shape[1:]])
 
     def _chunk(self) -> Any:
@@ -78,8 +67,9 @@ class ShardTensor(Tensor):
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
         chunk = self._chunk()
-        data = TensorWriteData(chunk, TensorProperties.create_from_tensor(self), self._whole_shape())
-        return [WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)] * bool(len(self))
+        data = TensorWriteData(chunk, TensorProperties.create_from_tensor(self), self.whole_shape())
+        item = WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+        return [item] if len(self) else []
 
     def __create_chunk_list__(self) -> list[Any]:
         return [] if self.place is None or not len(self) else [self._chunk()]

@@ -22,7 +22,8 @@ from commlayer.core import registry
 from commlayer.core.communicator import Communicator
 from commlayer.environment import usable_cores
 from commlayer.errors import CommError, ConfigError, first_line
-from commlayer.launch import spawning, startup
+from commlayer.jobs import spawning
+from commlayer.launch import startup
 
 #: If the ranks send no heartbeat for this long beyond the timeout, they have hung and cannot report it themselves.
 _SILENCE_SECONDS = 20.0

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer import compat, dynamo
+from commlayer import dynamo, patches
 from commlayer.bridge import collectives
 from commlayer.bridge.barrier import monitored_barrier
 from commlayer.bridge.collectives import our_op
@@ -55,7 +55,7 @@ class BridgeGroup(dist.ProcessGroup):
         #: All blocking calls return this one handle, since creating a handle costs as much as a small call.
         self._finished = BridgeWork((), (), self._wake)
         comm.context.before_close.append(self._messages.close)
-        compat.allow_monitored_barrier(BridgeGroup)
+        patches.apply(patches.Trigger.BRIDGE)
 
     # Code that holds a group may call these four with a bare tensor, a root and an op, in place of lists and options.
 

@@ -12,8 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from commlayer import compat
-from commlayer.bridge import layouts
+from commlayer import compat, patches
 from commlayer.bridge.group import NAME, BridgeGroup
 from commlayer.core import world
 from commlayer.core.communicator import Communicator
@@ -63,7 +62,7 @@ def _attach_group(comm: Communicator, group: dist.ProcessGroup) -> dist.ProcessG
     context = comm.context
     context.process_group = group
     if not isinstance(group, BridgeGroup) and group.name() == "gloo":
-        layouts.mend_gloo()
+        patches.apply(patches.Trigger.GLOO)
     context.after_close.callback(setattr, context, "process_group", None)
     if context.transport.enqueues and not isinstance(group, BridgeGroup):
         context.monitor.torch_count = functools.partial(compat.collectives_enqueued, group)

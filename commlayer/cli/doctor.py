@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from commlayer import __version__
+from commlayer import __version__, patches
 from commlayer.cli.flags import Config
 from commlayer.errors import BackendUnavailableError, CommError, LaunchError
 
@@ -16,7 +16,7 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     config: Config = None,
 ) -> None:
-    """Show which backends can start here, and the settings in force.
+    """Show which backends can start here, what commlayer patches, and the settings in force.
 
     The exit status is 2 if init() would refuse these settings.
     """
@@ -41,6 +41,15 @@ def _examine(config: Path | None) -> dict[str, Any]:
         "settings": {},
         "chosen": None,
         "problem": None,
+        "patches": [
+            {
+                "name": p.name,
+                "trigger": ", or ".join(t.value for t in p.triggers),
+                "versions": p.versions,
+                "reason": p.reason,
+            }
+            for p in patches.PATCHES
+        ],
     }
     try:
         settings = load_settings({}, config)
@@ -55,7 +64,7 @@ def _examine(config: Path | None) -> dict[str, Any]:
 
 def _examine_backend(name: str) -> dict[str, Any]:
     from commlayer.core import registry
-    from commlayer.launch.mpiexec import find_mpiexec
+    from commlayer.jobs.mpiexec import find_mpiexec
 
     try:
         adapter = registry.load(name)
@@ -78,8 +87,10 @@ def _as_text(report: dict[str, Any]) -> str:
         if backend["fix"]:
             backends.append(("", "", f"To fix it: {backend['fix']}"))
     settings = [(key, _shown(entry["value"]), entry["source"]) for key, entry in report["settings"].items()]
+    changes = [(patch["name"], patch["versions"], f"when {patch['trigger']}") for patch in report["patches"]]
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     lines = [f"{versions}, GPUs: {report['gpus']}", "", "Backends", *_columns(backends), ""]
+    lines += ["Patches (--json has their reasons)", *_columns(changes), ""]
     if settings:
         lines += [f"Settings (file: {report['settings_file'] or 'none'})", *_columns(settings), ""]
     outcome = report["problem"] or "init() would run {backend} on {device}.".format(**report["chosen"])

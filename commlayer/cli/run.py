@@ -60,11 +60,11 @@ def run(
     import torch
 
     from commlayer.core.settings import load_settings
-    from commlayer.launch.agent import Agent
-    from commlayer.launch.hostfile import HostfileJob
-    from commlayer.launch.job import Job, Nodes
-    from commlayer.launch.redirect import variables as redirect_variables
+    from commlayer.jobs.agent import Agent
+    from commlayer.jobs.hostfile import HostfileJob
+    from commlayer.jobs.job import Job, Nodes
     from commlayer.launch.startup import choose_backend
+    from commlayer.patches.redirect import variables as redirect_variables
 
     gc.freeze()
     gc.enable()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from commlayer import compat, imports
+from commlayer import compat, patches
 from commlayer.core.arguments import even_splits
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
@@ -27,7 +26,7 @@ class _Divided(DistributedSampler[int]):
             raise TypeError(
                 f"{type(self).__name__}: a {type(dataset).__name__} has no length. Pass a map-style dataset."
             )
-        _guard_accelerate()
+        patches.apply(patches.Trigger.SAMPLER)
         comm = comm or current()
         super().__init__(dataset, comm.world_size, comm.rank, shuffle, seed, drop_last)  # type: ignore[arg-type]
         self.world_size = comm.world_size
@@ -189,25 +188,3 @@ class TrainSampler(_Divided):
             is_a_look = last.steps <= 1 and self._gets_epochs and self._may_look
             self._start_at(self._start if is_a_look else 0)
             self._may_look = False
-
-
-@functools.cache
-def _guard_accelerate() -> None:
-    """accelerate divides a loader's batches among the ranks whatever its sampler is."""
-
-    def patch(module: Any) -> None:
-        original = module.BatchSamplerShard.__init__
-
-        @functools.wraps(original)
-        def init(self: Any, batch_sampler: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, batch_sampler, *args, **kwargs)
-            sampler = getattr(batch_sampler, "sampler", batch_sampler)
-            if isinstance(sampler, _Divided) and min(sampler.world_size, self.num_processes) > 1:
-                raise UnsupportedError(
-                    f"accelerate would divide {type(sampler).__name__}'s share again, and skip samples. "
-                    "Leave this loader out of prepare(), or give it a plain sampler."
-                )
-
-        module.BatchSamplerShard.__init__ = init
-
-    imports.when_imported("accelerate.data_loader", patch)

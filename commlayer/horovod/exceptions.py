@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-from commlayer import imports
 from commlayer.errors import CommError as HorovodInternalError
+from commlayer.patches import imports
 
 __all__ = ["HorovodInternalError", "HostsUpdatedInterrupt"]
 

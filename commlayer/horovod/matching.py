@@ -82,7 +82,8 @@ class Matcher:
         self._executor.require_open(request.kind)
         request.ready = self.comm.context.executor.mark(request.kind, request.tensors)
         with self._changed:
-            self._unnamed[request.kind] += name is None
+            if name is None:
+                self._unnamed[request.kind] += 1
             key = f"{request.kind} " + (f"number {self._unnamed[request.kind]}" if name is None else repr(name))
             if key in self._pending:
                 raise ValueError(f"{key} is still under way. Synchronize it first, or give this call another name.")
@@ -173,7 +174,8 @@ class Matcher:
                     "before it shut down" if gone else f"within {self.comm.context.group.timeout.total_seconds():g} s"
                 )
                 problem = f"{name} on rank {self.comm.rank}: rank {absent} did not make that call {when}."
-                problem += f" It waits in {', '.join(theirs)}. Give a call the same name on every rank." * bool(theirs)
+                if theirs:
+                    problem += f" It waits in {', '.join(theirs)}. Give a call the same name on every rank."
                 self._finish(name, error=(PeerLostError if gone else CommTimeoutError)(problem))
 
     def _finish(self, name: str, result: Any = None, error: BaseException | None = None) -> None:

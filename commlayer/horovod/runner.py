@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 
 from commlayer.errors import UnsupportedError
-from commlayer.launch.spawning import spawn
+from commlayer.jobs.spawning import spawn
 
 #: The options that only choose or tune Horovod's own launcher.
 _IGNORED = frozenset({"use_gloo", "use_mpi", "mpi_args", "verbose", "disable_cache", "start_timeout"})

@@ -12,6 +12,7 @@ import sys
 import time
 from typing import Any
 
+from commlayer import patches
 from commlayer.core import world
 from commlayer.errors import CommError, CommTimeoutError, PeerLostError
 from commlayer.launch import keepalive
@@ -21,7 +22,7 @@ from commlayer.watch import exits
 @functools.cache
 def handle_exit() -> None:
     atexit.register(_at_exit, os.getpid())
-    os.register_at_fork(after_in_child=exits.track_sys_exit)
+    os.register_at_fork(after_in_child=functools.partial(patches.apply, patches.Trigger.RANKS))
 
 
 def _at_exit(pid: int) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import json
 import os
-import sys
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -14,19 +13,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commlayer import bridge
+from commlayer import bridge, patches
 from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
 from commlayer.environment import loopback_interface, register_torch_backend, unlink_mpich_segments
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
-from commlayer.launch import frameworks, one_world, rendezvous, script_gpu, shutdown
+from commlayer.launch import one_world, rendezvous, script_gpu, shutdown
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.devices import device_index
 from commlayer.launch.launchers import Launch
 from commlayer.profile.collector import Collector
-from commlayer.watch import exits
 from commlayer.watch.monitor import Monitor
 from commlayer.watch.watchdog import Watchdog
 
@@ -169,8 +167,7 @@ def _open(
     timeout = timedelta(seconds=settings["timeout"])
     register_torch_backend(create_torch_group)
     shutdown.handle_exit()
-    frameworks.install()
-    one_world.watch_mpi4py()
+    patches.apply(patches.Trigger.INIT)
     if device_type == "cuda" and launch.local_rank is not None:
         # Set the device first: the rendezvous may start MPI, and a CUDA-aware MPI binds to the current GPU.
         torch.cuda.set_device(choose_gpu(launch.local_rank, settings, gpu))
@@ -184,8 +181,7 @@ def _open(
     meeting = meet(settings, ", ".join(f"{key} = {json.dumps(value)}" for key, value in shared.items()))
     one_world.note_world(meeting.world_size)
     if meeting.world_size > 1:
-        exits.track_sys_exit()
-        _write_whole_lines()
+        patches.apply(patches.Trigger.RANKS)
     with contextlib.ExitStack() as undo:
         undo.callback(meeting.release_host)
         members, watchdog = meeting.members, None
@@ -262,13 +258,6 @@ def _are_all_on_gpus(device_type: str, meeting: rendezvous.Meeting) -> bool:
     meeting.store.set(f"device/{meeting.rank}", device_type)
     keys = [f"device/{rank}" for rank in range(meeting.world_size)]
     return device_type == "cuda" and set(meeting.store.multi_get(keys)) == {b"cuda"}
-
-
-def _write_whole_lines() -> None:
-    """Make output line-buffered. Launchers run Python unbuffered, which mixes pieces of the ranks' lines."""
-    for stream in (sys.__stdout__, sys.__stderr__):
-        if stream is not None and not stream.closed and stream.write_through:
-            stream.reconfigure(line_buffering=True, write_through=False)
 
 
 def _take_device(device_type: str, meeting: rendezvous.Meeting, settings: Settings, gpu: int | None) -> torch.device:

@@ -28,7 +28,7 @@ from commlayer.nn.partial_fc import PartialFC
 _PLAIN = ALGORITHMS[0]
 #: torch's comm hooks that leave each rank its own gradients.
 _HOOKS_WITHOUT_AVERAGE = ("post_localSGD_hook", "noop_hook")
-#: torch's own methods. `extend_torchs_class` replaces them, so ``super()`` would lead back to the replacements.
+#: torch's own methods. `patches.ddp` may replace them with this module's, so ``super()`` could lead back here.
 _TORCH: Any = types.SimpleNamespace(**vars(TorchDDP))
 
 
@@ -193,17 +193,6 @@ class DistributedDataParallel(TorchDDP):
                     "process_group=torch.distributed.group.WORLD."
                 ) from None
             return getattr(self._runner.engine, name)
-
-
-@functools.cache
-def extend_torchs_class() -> None:
-    """Give torch's class this one's methods. They act as torch's own on an instance that `set_up` has not seen.
-
-    A subclass would not do for a program that was written for torch's, since it may test ``type(model) is DDP``.
-    """
-    for name, value in vars(DistributedDataParallel).items():
-        if not name.startswith("__") or name in ("__getstate__", "__getattr__"):
-            setattr(TorchDDP, name, value)
 
 
 @dynamo.untraced

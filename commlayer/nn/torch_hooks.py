@@ -1,31 +1,21 @@
 """Hooks that keep torch's own tools from treating a shard as a replica. Frameworks use those tools unasked.
 
-The hooks are process-wide, so they are installed only once a head exists, and they leave other models alone.
+The hooks are process-wide, so `patches.heads` installs them only once a head exists. They leave other models alone.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from commlayer import compat, shards
 from commlayer.errors import UnsupportedError
 from commlayer.nn import clipping
 from commlayer.shard_tensor import ShardTensor
-
-
-@functools.cache
-def install() -> None:
-    register_module_module_registration_hook(_on_wrapping)
-    register_optimizer_step_pre_hook(_before_step)
-    compat.wrap_gradient_norm(_gradient_norm)
 
 
 def fsdp_refusal(cure: str) -> UnsupportedError:
@@ -35,7 +25,7 @@ def fsdp_refusal(cure: str) -> UnsupportedError:
     )
 
 
-def _on_wrapping(wrapper: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+def on_wrapping(wrapper: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
     """Catch DDP or FSDP as it stores its module, which is before it broadcasts parameters or builds buckets."""
     if module is None:
         return
@@ -58,7 +48,7 @@ def _exclude_shards(ddp: DistributedDataParallel, module: torch.nn.Module) -> No
         )
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if compat.is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         if not shards.divided().keys().isdisjoint(_parameters(optimizer)):
             raise UnsupportedError(
@@ -88,7 +78,7 @@ def _mark_rows(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
             state[key] = {name: ShardTensor.mark(value, owners[parameter]) for name, value in state[key].items()}
 
 
-def _gradient_norm(
+def gradient_norm(
     original: Callable[..., Tensor],
     gradients: Iterable[Tensor],
     norm_type: float = 2.0,

@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 from commlayer.core.communicator import Communicator
-from commlayer.launch import spawning
-from commlayer.launch.job import Job
+from commlayer.jobs import spawning
+from commlayer.jobs.job import Job
 
 T = TypeVar("T")
 

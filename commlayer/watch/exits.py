@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import NoReturn
 
 _status = 0
 
@@ -31,22 +31,6 @@ def track(request: SystemExit) -> SystemExit:
     """Make `failure_status` report this exit if it ends the process."""
     vars(request)["_exit_tracker"] = _ExitTracker(request.code)
     return request
-
-
-def track_sys_exit() -> None:
-    """Wrap ``sys.exit`` to track every later exit, since ``sys.excepthook`` never sees one."""
-    if sys.exit.__module__ == __name__:
-        return
-    previous = sys.exit
-
-    def exit(status: Any = None, /) -> NoReturn:
-        try:
-            previous(status)
-        except SystemExit as request:
-            track(request)
-            raise
-
-    sys.exit = exit
 
 
 def failure_status() -> int:

@@ -46,7 +46,7 @@ def named(ranks: Iterable[int], noun: str = "rank") -> str:
     ordered = sorted(ranks)
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(parts)}"
+    return f"{noun}s {', '.join(parts)}" if len(ordered) > 1 else f"{noun} {', '.join(parts)}"
 
 
 def lost(wait: Wait, answers: Answers) -> CommError | None:

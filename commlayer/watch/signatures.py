@@ -55,13 +55,11 @@ def compare(number: int, calls: Sequence[Sequence[str]]) -> None:
     ranks_by_call: dict[tuple[str, ...], list[str]] = {}
     for rank, call in enumerate(calls):
         ranks_by_call.setdefault(tuple(call), []).append(str(rank))
-    lines = [
-        f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {description[:300]}{line and f' at {line}'}"
-        for (description, line), ranks in ranks_by_call.items()
-    ]
-    all_gather = all(description.startswith("all_gather(") for description, _ in calls)
-    raise MismatchError(
-        "\n".join([f"Call #{number} differs between ranks:", *lines])
-        + f"\n{SAME_CALLS}"
-        + " To gather different numbers of rows, pass uneven=True." * all_gather
-    )
+    lines = [f"Call #{number} differs between ranks:"]
+    for (description, line), ranks in ranks_by_call.items():
+        who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(ranks)}"
+        lines.append(f"  {who}: {description[:300]} at {line}" if line else f"  {who}: {description[:300]}")
+    lines.append(SAME_CALLS)
+    if all(description.startswith("all_gather(") for description, _ in calls):
+        lines[-1] += " To gather different numbers of rows, pass uneven=True."
+    raise MismatchError("\n".join(lines))

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 
 from commlayer.backend import variables
-from commlayer.launch import mpiexec
+from commlayer.jobs import mpiexec
 from commlayer.testing import Conformance, RankPool
 from tests.support import clusters
 

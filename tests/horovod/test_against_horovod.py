@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import commlayer.horovod as hvd
-from commlayer.launch import mpiexec
+from commlayer.jobs import mpiexec
 from tests.horovod import workloads
 from tests.support.backends import close_busy_pools, pool
 from tests.support.programs import succeeds

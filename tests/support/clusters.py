@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import commlayer
-from commlayer.launch.mpiexec import DEFAULT_VARIABLES
+from commlayer.jobs.mpiexec import DEFAULT_VARIABLES
 from commlayer.testing import RankPool
 from commlayer.testing.pool import _serve
 from tests.support.programs import COMMLAYER, ROOT, eventually, finished, free_port, is_running, run, started

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from commlayer.launch.mpiexec import DEFAULT_VARIABLES, find_mpiexec
+from commlayer.jobs.mpiexec import DEFAULT_VARIABLES, find_mpiexec
 
 ROOT = Path(__file__).parents[2]
 COMMLAYER = [sys.executable, "-m", "commlayer"]

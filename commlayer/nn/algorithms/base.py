@@ -31,8 +31,9 @@ class Algorithm(ABC):
         # Use a duplicate communicator. DDP hands over a bucket as soon as this rank has it, so the algorithm's calls
         # and the program's interleave differently on each rank.
         if comm not in _duplicates:
-            crosses_hosts = not comm.context.group.all_on_gpus and not comm.context.group.one_host
-            names = ["algorithms", *["algorithms-upward", "algorithms-downward"] * crosses_hosts]
+            names = ["algorithms"]
+            if not comm.context.group.all_on_gpus and not comm.context.group.one_host:
+                names += ["algorithms-upward", "algorithms-downward"]
             _duplicates[comm] = [Communicator.over(comm.context.duplicate(name)) for name in names]
         self.comm, *self._directions = _duplicates[comm]
         self.module = module
@@ -74,7 +75,7 @@ class Algorithm(ABC):
         rank, size, out = self.comm.rank, self.comm.world_size, torch.empty_like(t)
 
         def start(comm: Communicator, to: range, coming: range) -> Work[Tensor]:
-            sent, arriving = ([splits[peer] * (peer in peers) for peer in range(size)] for peers in (to, coming))
+            sent, arriving = ([splits[peer] if peer in peers else 0 for peer in range(size)] for peers in (to, coming))
             source, target = t[sum(splits[: to.start]) :][: sum(sent)], out[sum(splits[: coming.start]) :]
             return comm.all_to_all(source, sent, recv_splits=arriving, out=target[: sum(arriving)], async_op=True)
 
@@ -95,7 +96,7 @@ class Algorithm(ABC):
     def future(self, t: Tensor, work: Work[Any] | None = None) -> Any:
         """Return a future that yields ``t`` once ``work`` has ended."""
         works = [] if work is None else [work]
-        return bridge.future_of(works, t, [t.device] * t.is_cuda, self.comm.context.executor.queue.wake)
+        return bridge.future_of(works, t, [t.device] if t.is_cuda else [], self.comm.context.executor.queue.wake)
 
     def count(self, nbytes: float, passes: int = 2) -> None:
         """Add to `bytes_sent` for ``passes`` passes round a ring. An all-reduce makes two."""

@@ -94,8 +94,9 @@ class Decentralized(_OnWeights):
         if self._steps % self._interval == 0:
             parameters, peer = bucket.parameters(), self._peer(self._steps // self._interval)
             flat = torch.cat([p.detach().flatten() for p in parameters])
-            splits = [len(flat) * (rank == peer) for rank in range(self.comm.world_size)]
-            self.bytes_sent += flat.nbytes * (peer != self.comm.rank)
+            splits = [len(flat) if rank == peer else 0 for rank in range(self.comm.world_size)]
+            if peer != self.comm.rank:
+                self.bytes_sent += flat.nbytes
             swap = self.start(lambda t: self.start_exchange(t, splits)(), flat)
             self._swaps.append((parameters, swap))
         return super().on_bucket(bucket)

@@ -5,7 +5,6 @@ Each rank holds other classes. So two equal shards or gradients show that someth
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from commlayer import agreement, dynamo
 from commlayer.core import streams
@@ -41,7 +39,6 @@ class ShardCheck:
         #: The first gradient and factor since the last comparison, and `_is_labelled` at that gradient.
         self._recorded: dict[str, Tensor] = {}
         self._was_labelled = self._wants_factor = False
-        _watch_optimizers()
 
     def start_from(self, head: Sharded) -> None:
         if head.comm.world_size > 1 and not head.weight.is_meta:
@@ -113,13 +110,8 @@ def _equal_pair(fingerprints: Sequence[list[float]], counts: list[bool]) -> str 
     return None
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_record_gradients)
-
-
 @dynamo.untraced
-def _record_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def record_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Look at a gradient as the optimizer gets it, which is after any averaging."""
     if not _recording or streams.is_capturing():
         return

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from commlayer import compat, dynamo
+from commlayer import compat, dynamo, patches
 from commlayer.checkpoint import head as checkpoint
 from commlayer.core import streams
 from commlayer.core.arguments import ArgumentChecker, even_splits
@@ -69,7 +69,7 @@ class PartialFC(Sharded):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        torch_hooks.install()
+        patches.apply(patches.Trigger.HEAD)
         self.comm = comm or current()
         self._check = ArgumentChecker("PartialFC", self.comm.rank, self.comm.world_size)
         embedding_size = self._check.integer(embedding_size, "embedding_size")

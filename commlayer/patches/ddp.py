@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from commlayer import shards
+from commlayer import patches, shards
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import ALGORITHMS, load_settings
@@ -39,9 +39,16 @@ def initialise(torchs_init: Callable[..., None], ddp: Any, module: torch.nn.Modu
             raise ConfigError(f"algorithm is {algorithm!r}, but the program's DDP runs on {obstacle}. Remove one.")
         if options.get("process_group") is dist.group.WORLD:
             del options["process_group"]
-        parallel.extend_torchs_class()
+        patches.apply(patches.Trigger.ALGORITHM)
         ddp.set_up(functools.partial(torchs_init, ddp), module, options, _over(comm, options.get("process_group")))
         _announce(comm, f"the {comm.backend} engine" if ddp.runs_an_engine else "torch's DDP", algorithm)
+
+
+def extend(module: Any) -> None:
+    """Give torch's class the methods of commlayer's. They act as torch's on an instance that was not set up here."""
+    for name, value in vars(parallel.DistributedDataParallel).items():
+        if not name.startswith("__") or name in ("__getstate__", "__getattr__"):
+            setattr(module.DistributedDataParallel, name, value)
 
 
 def require_a_wrapper(comm: Communicator) -> None:

@@ -1,4 +1,4 @@
-"""Makes torch's own gloo group right on any layout. It takes a view's memory for dense, and corrupts its neighbours."""
+"""Patches of torch's process groups."""
 
 from __future__ import annotations
 
@@ -7,12 +7,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from commlayer.bridge import BridgeGroup
 
-@functools.cache
-def mend_gloo() -> None:
+
+def allow_monitored_barrier(dist: Any) -> None:
+    original = dist.monitored_barrier
+
+    @functools.wraps(original)
+    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> Any:
+        chosen = dist.group.WORLD if group is None else group
+        if not isinstance(chosen, BridgeGroup):
+            return original(group, timeout, wait_all_ranks)
+        return chosen.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+
+    dist.monitored_barrier = dist.distributed_c10d.monitored_barrier = monitored_barrier
+
+
+def copy_views_for_gloo(dist: Any) -> None:
     names = {"allreduce", "broadcast", "reduce", "scatter", "reduce_scatter", "alltoall_base", "all_to_all_single"}
     for name in names & vars(dist.ProcessGroup).keys():  # gloo's other calls copy a view, or refuse it.
         setattr(dist.ProcessGroup, name, _through_copies(getattr(dist.ProcessGroup, name)))
@@ -21,7 +34,7 @@ def mend_gloo() -> None:
 def _through_copies(original: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a method whose first argument is what it writes. A call that needs copies blocks."""
 
-    def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    def method(group: torch.distributed.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         if not (_has_views(list(args)) and group.name() == "gloo"):
             return original(group, *args, **kwargs)
         copies = _contiguous(list(args))

@@ -11,17 +11,17 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from commlayer.core import registry
 from commlayer.core.settings import Settings
 from commlayer.environment import RUN_ID_UNDER_MPIEXEC, usable_cores
-from commlayer.launch import guard, mpiexec, one_world, rendezvous, stores
+from commlayer.jobs import guard, mpiexec
+from commlayer.launch import one_world, rendezvous, stores
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.launchers import LAUNCHERS
 from commlayer.launch.startup import choose_backend
@@ -35,6 +35,13 @@ _WHY_ABORTED = (
     ". A library may abort after a timeout, which is then reported above, or when the ranks' tensors differ in size: "
     "COMMLAYER_CHECK=true shows where"
 )
+
+
+Condition = Callable[[], object]
+
+
+def never() -> bool:
+    return False
 
 
 class Failure(NamedTuple):
@@ -51,7 +58,7 @@ class Failure(NamedTuple):
             how = f"exited with status {self.returncode}"
         else:
             how = f"was killed by signal {-self.returncode} ({signal.strsignal(-self.returncode)})"
-        return f"{who} {how}{_WHY_ABORTED * self.aborted}"
+        return f"{who} {how}{_WHY_ABORTED}" if self.aborted else f"{who} {how}"
 
 
 class Nodes(NamedTuple):
@@ -67,7 +74,7 @@ class Job:
     """Runs one Python command as ``nprocs`` ranks. Leaving its ``with`` block ends any that still run.
 
     On one host, this process serves the store on a free loopback port, so no rank has to outlive the others. With
-    ``nodes``, rank 0 serves it.
+    ``nodes``, host 0's launcher serves it.
     """
 
     def __init__(self, nprocs: int, settings: Settings, nodes: Nodes | None = None) -> None:
@@ -99,7 +106,7 @@ class Job:
         }
         if self._nodes is not None:
             env |= {"MASTER_ADDR": self._nodes.master_addr, "MASTER_PORT": str(self._nodes.master_port)}
-            env |= {"GROUP_RANK": str(self._nodes.node_rank), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+            env |= {"GROUP_RANK": str(self._nodes.node_rank), stores.LAUNCHERS_PORT: str(self._nodes.master_port)}
         # Run under ``python -m mpi4py``, which aborts MPI on a failing exit that would hang in MPI_Finalize.
         runner = [sys.executable] if self._mpiexec is None else [sys.executable, "-m", "mpi4py"]
         guarded = self._guarded([*runner, *arguments])
@@ -112,7 +119,9 @@ class Job:
         settings, nodes = self._settings, self._nodes
         name, adapter, device_type = choose_backend(settings)
         # Remember a non-default backend, to warn if the program never starts commlayer and so ignores it.
-        self._named = None if name == registry.DEFAULTS[device_type] or settings["redirect"] else name
+        self._named = (
+            None if name == registry.DEFAULTS[device_type] or settings["redirect"] or settings["profile"] else name
+        )
         if nodes is None and adapter.needs_mpiexec(settings.options_of(name)):
             self._mpiexec = mpiexec.find_mpiexec()
 
@@ -124,21 +133,11 @@ class Job:
 
     def _start_directly(self, command: list[str], env: dict[str, str]) -> None:
         nnodes, node_rank = self._nodes[:2] if self._nodes else (1, 0)
-        # This import is slow.
-        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
-
-        envs = {}
         for local_rank in range(self.nprocs):
             place = (node_rank * self.nprocs + local_rank, nnodes * self.nprocs, local_rank, self.nprocs)
-            envs[local_rank] = env | dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
-            # This tells the ranks that an outer mpiexec did not start them.
-            envs[local_rank]["TORCHELASTIC_RUN_ID"] = "commlayer"
-        logs = self.folder / "logs"
-        logs.mkdir()
-        arguments = dict.fromkeys(envs, tuple(command[1:]))
-        with signal_handlers_restored():  # torch installs signal handlers, and never removes them.
-            context: Any = start_processes("commlayer", command[0], arguments, envs, DefaultLogsSpecs(str(logs)))
-        self._processes = [handler.proc for handler in context.subprocess_handlers.values()]
+            own = dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
+            own["TORCHELASTIC_RUN_ID"] = "commlayer"  # This tells the ranks that an outer mpiexec did not start them.
+            self._processes.append(subprocess.Popen(command, env=os.environ | env | own, start_new_session=True))
 
     def _start_through_mpiexec(self, command: list[str], env: dict[str, str]) -> None:
         env = mpiexec.on_loopback() | mpiexec.environment() | env | {"TORCHELASTIC_RUN_ID": RUN_ID_UNDER_MPIEXEC}
@@ -167,12 +166,13 @@ class Job:
     def failed(self) -> bool:
         return any(process.poll() for process in self._processes) or any(self._recorded("status").values())
 
-    def wait(self, interrupted: Callable[[], object] = lambda: False) -> Failure | None:
-        """Wait until all ranks have ended, one has failed, or ``interrupted()`` is true. Return the first failure."""
-        self._wait_until(lambda: self.failed() or interrupted())
+    def wait(self, interrupted: Condition = never, failed_elsewhere: Condition = never) -> Failure | None:
+        """Wait until all ranks have ended, one has failed, or a condition is true. Return this host's first failure."""
+        self._wait_until(lambda: self.failed() or failed_elsewhere() or interrupted())
+        if self.failed() or failed_elsewhere():
+            self._wait_until(interrupted, _SETTLE_SECONDS)
         if not self.failed():
             return None
-        self._wait_until(interrupted, _SETTLE_SECONDS)
         failures = [Failure(rank, status) for rank, status in self._recorded("status").items() if status]
         if failures:
             first = min(failures, key=self._failed_at)
@@ -191,7 +191,7 @@ class Job:
         closed = self._store.add(rendezvous.closing_key(failure.rank or 0), 0)
         return closed, (self.folder / f"{failure.rank}.status").stat().st_mtime_ns
 
-    def stop(self, signum: signal.Signals = signal.SIGTERM, give_up: Callable[[], object] = lambda: False) -> None:
+    def stop(self, signum: signal.Signals = signal.SIGTERM, give_up: Condition = never) -> None:
         """Signal the ranks that still run, and wait for them to end, or for ``give_up()`` to be true."""
         signalled: set[int] = set()
 
@@ -220,7 +220,7 @@ class Job:
     def close(self) -> None:
         """Kill what still runs, and remove the job's folder."""
         self._lock_file.close()
-        self._wait_until(lambda: False, 2.0)
+        self._wait_until(never, 2.0)
         for process in self._processes:
             process.kill()
             process.wait()
@@ -239,18 +239,7 @@ class Job:
     def _recorded(self, suffix: str) -> dict[int, int]:
         return {int(path.stem): int(path.read_text()) for path in sorted(self.folder.glob(f"*.{suffix}"))}
 
-    def _wait_until(self, done: Callable[[], object], seconds: float = math.inf) -> None:
+    def _wait_until(self, done: Condition, seconds: float = math.inf) -> None:
         deadline = time.monotonic() + seconds
         while self.running() and not done() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-
-
-@contextlib.contextmanager
-def signal_handlers_restored() -> Iterator[None]:
-    handlers: dict[signal.Signals, Any] = {signum: signal.getsignal(signum) for signum in guard.FORWARDED}
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            for signum, handler in handlers.items():
-                signal.signal(signum, signal.SIG_DFL if handler is None else handler)

@@ -1,4 +1,4 @@
-"""Patches ignite and Lightning, if they are imported, so that neither trains unsynchronised on commlayer's group."""
+"""Patches of ignite, Lightning and accelerate."""
 
 from __future__ import annotations
 
@@ -7,26 +7,19 @@ from typing import Any
 
 import torch.distributed as dist
 
-from commlayer import bridge, imports
-from commlayer.errors import LaunchError
+from commlayer import bridge
+from commlayer.data.sampler import EvalSampler, TrainSampler
+from commlayer.errors import LaunchError, UnsupportedError
+from commlayer.patches import imports
 
 
-@functools.cache
-def install() -> None:
-    imports.when_imported("ignite.distributed.comp_models.native", _name_a_backend_that_ignite_knows)
-    for package in ("lightning.fabric", "lightning_fabric"):
-        imports.when_imported(f"{package}.utilities.distributed", _compare_lightnings_ranks)
-
-
-def _name_a_backend_that_ignite_knows(native: Any) -> None:
-    """Report the bridge as gloo. ignite's ``auto_model`` silently skips DDP on a backend that it does not know."""
+def name_a_backend_that_ignite_knows(native: Any) -> None:
     if (model := getattr(native, "_NativeDistModel", None)) is not None:
         original = model.backend
         model.backend = lambda self: "gloo" if original(self) == bridge.NAME else original(self)
 
 
-def _compare_lightnings_ranks(module: Any) -> None:
-    """Raise if Lightning counts other processes than the default group, which it would use all the same."""
+def compare_lightnings_ranks(module: Any) -> None:
     if (original := getattr(module, "_init_dist_connection", None)) is None:
         return
 
@@ -51,3 +44,19 @@ def _compare_lightnings_ranks(module: Any) -> None:
         return original(cluster_environment, *args, **kwargs)
 
     imports.replace(original, connect, within=("lightning", "pytorch_lightning"))
+
+
+def refuse_to_divide_again(module: Any) -> None:
+    original = module.BatchSamplerShard.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, batch_sampler: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, batch_sampler, *args, **kwargs)
+        sampler = getattr(batch_sampler, "sampler", batch_sampler)
+        if isinstance(sampler, TrainSampler | EvalSampler) and min(sampler.world_size, self.num_processes) > 1:
+            raise UnsupportedError(
+                f"accelerate would divide {type(sampler).__name__}'s share again, and skip samples. "
+                "Leave this loader out of prepare(), or give it a plain sampler."
+            )
+
+    module.BatchSamplerShard.__init__ = init

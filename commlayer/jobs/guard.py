@@ -1,4 +1,4 @@
-"""The guard, a process between the launcher and one rank: ``python -m commlayer.launch.guard FOLDER``.
+"""The guard, a process between the launcher and one rank: ``python -m commlayer.jobs.guard FOLDER``.
 
 It does what launchers do not: mpiexec reports neither which rank failed first nor its status, and no launcher ends a
 rank's child processes, or cleans up after being killed itself.

@@ -17,8 +17,8 @@ from commlayer import errors
 from commlayer.core import pickles
 from commlayer.core.settings import load_settings
 from commlayer.errors import CommError, LaunchError
+from commlayer.jobs.job import Failure, Job
 from commlayer.launch import place, rendezvous
-from commlayer.launch.job import Failure, Job
 from commlayer.launch.launchers import detect
 from commlayer.launch.startup import init
 

@@ -9,15 +9,15 @@ import shlex
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
 from commlayer.core.settings import Settings
 from commlayer.errors import LaunchError
-from commlayer.launch import guard, mpiexec
-from commlayer.launch.job import Failure, Job
+from commlayer.jobs import guard, mpiexec
+from commlayer.jobs.job import Condition, Failure, Job, never
 from commlayer.launch.launchers import LAUNCHERS, SIZE_AT_LAUNCH
 
 #: After a rank has failed, mpiexec gets this long to end the job. It would wait for ever for a host that is cut off.
@@ -64,7 +64,7 @@ class HostfileJob(Job):
     def remark(self) -> None:
         """Say nothing, since other hosts' ranks leave no marks here."""
 
-    def wait(self, interrupted: Callable[[], object] = lambda: False) -> Failure | None:
+    def wait(self, interrupted: Condition = never, failed_elsewhere: Condition = never) -> Failure | None:
         self._wait_until(lambda: interrupted() or self._a_local_rank_has_failed())
         self._wait_until(interrupted, _CLEAN_UP_SECONDS)
         if not self.running():

@@ -6,9 +6,9 @@ import sys
 
 sys.path.remove(os.path.dirname(__file__))  # noqa: PTH120
 if importlib.util.find_spec("commlayer") is not None:  # A rank may start another environment's Python.
-    from commlayer.launch import redirect
+    from commlayer import patches
 
-    redirect.install()
+    patches.apply(patches.Trigger.START)
 _this = sys.modules.pop("sitecustomize")
 try:
     if importlib.util.find_spec("sitecustomize") is not None:
