@@ -150,7 +150,8 @@ def timings(backends, gpus, files):
         devices = ",".join(str(rank % gpus) for rank in range(ranks))
         launch = ["-m", "commlayer", "run", "-n", str(ranks), "--backend", backend, "--devices", devices]
         return Step(
-            f"Calls on {backend}", [*launch, "benchmarks/gpu_calls.py", *(["--scale", "0.0005"] * IS_REHEARSAL)]
+            f"Calls on {backend}",
+            [*launch, "benchmarks/gpu_calls.py", *(["--scale", "0.0005"] if IS_REHEARSAL else [])],
         )
 
     steps = [calls(name, 1 if name == "nccl" else 2) for name in ("nccl", "gloo", "shm", "mpi") if name in backends]

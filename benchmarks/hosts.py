@@ -108,7 +108,7 @@ def main():
         command = (Path(__file__).resolve(), *sys.argv[1:], "--as-rank")
         with hosts.launchers(args.backend, *command, ranks_on_each=args.ranks) as launchers:
             results = [finished(process, 1200) for process in launchers]
-    print(*(done.stdout + done.stderr * bool(done.returncode) for done in results), sep="", end="")
+    print(*(done.stdout + done.stderr if done.returncode else done.stdout for done in results), sep="", end="")
     return any(done.returncode for done in results)
 
 

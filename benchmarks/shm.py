@@ -99,7 +99,7 @@ def main():
             for name, theirs in zip(bare, others, strict=True):
                 ratio = np.median(theirs / own)
                 misses += (missed := ratio < target(name, case, world.world_size))
-                line += f"{np.median(theirs) * 1e6:14.1f}{ratio:10.2f}{' MISSED' * int(missed):7}"
+                line += f"{np.median(theirs) * 1e6:14.1f}{ratio:10.2f}{' MISSED' if missed else '':7}"
             say(line.rstrip())
         say(f"{misses} missed")
 

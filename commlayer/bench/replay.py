@@ -28,9 +28,9 @@ from commlayer.bench.results import Replayed, Run
 from commlayer.core.communicator import Communicator
 from commlayer.errors import ConfigError
 from commlayer.profile.report import label
-from commlayer.profile.results import Calls, Profile
+from commlayer.profile.results import LONGEST_GAP_SECONDS, Calls, Profile
 from commlayer.profile.timings import Timings
-from commlayer.tables import aligned, printable, size_text
+from commlayer.tables import aligned, counted, printable, size_text
 
 _LEAST_ROUNDS, _ROUNDS_AIMED_AT, _MOST_CALLS_IN_A_ROUND = 3, 10, 500
 _MOST_ROWS = 12
@@ -71,7 +71,8 @@ def read(path: Path) -> Profile:
     if not profile.calls or profile.world_size < 2:
         raise ConfigError(f"{path} holds no call between ranks. Profile the program on two ranks or more.")
     for calls in profile.calls:
-        if calls.name not in _CALLS or not isinstance(_dtype(calls), torch.dtype):
+        is_message_between_two = calls.name != "send" or calls.ranks == 2
+        if calls.name not in _CALLS or not is_message_between_two or not isinstance(_dtype(calls), torch.dtype):
             raise ConfigError(printable(f"{path} has a call that cannot be replayed: {label(calls, calls.ranks)}."))
     return profile
 
@@ -137,7 +138,7 @@ def _step(comm: Communicator | None, calls: Calls, compute: Callable[..., None])
         t = [part.clone() for part in t.tensor_split(min(max(calls.tensors // calls.count, 1), length))]
     op = calls.op if calls.op in list(ReduceOp) and calls.dtype else "sum"
     call = functools.partial(_CALLS[calls.name], comm, t, op, calls.uneven)
-    gap, overlap = calls.gap_seconds / calls.count, calls.overlap_seconds / calls.count
+    gap, overlap = min(calls.gap_seconds / calls.count, LONGEST_GAP_SECONDS), calls.overlap_seconds / calls.count
     # The other ranks come early by their mean wait. A wait below the transfer's time is the profiled library's jitter.
     lead = min(max(calls.wait_seconds - calls.transfer_seconds, 0) / calls.count, gap, _LONGEST_LEAD_SECONDS)
 
@@ -193,7 +194,10 @@ def summary(runs: Sequence[Run[Replayed]]) -> Iterator[str]:
     for rows in list(zip(*series.values(), strict=True))[:_MOST_ROWS]:
         call = printable(rows[0].call), f"{rows[0].count:,}", size_text(rows[0].size_bytes)
         table.append([*call, *(f"{row.seconds:.3f}" for row in rows)])
-    table.append([f"all {len(kinds[0])} kinds", "", "", *(f"{total:.3f}" for total in totals.values())])
+    if (rest := len(kinds[0]) - _MOST_ROWS) > 0:
+        sums = (sum(row.seconds for row in rows[_MOST_ROWS:]) for rows in series.values())
+        table.append([counted(rest, "other kind"), "", "", *(f"{seconds:.3f}" for seconds in sums)])
+    table.append(["all", "", "", *(f"{total:.3f}" for total in totals.values())])
     yield from ("The seconds that the profile's calls would spend in transfer:", "", *aligned(table, left=1), "")
     best, *others = sorted(totals, key=totals.__getitem__)
     if others:

@@ -42,14 +42,31 @@ def measure_all(comm: Communicator, workload: Workload) -> list[Step]:
         group = dist.new_group(backend=own)
     wrappers: dict[str, Callable[[torch.nn.Module], Any]] = {BASELINE: lambda m: TorchDDP(m, process_group=group)}
     wrappers |= {name: _wrapper(comm, name) for name in workload.algorithms}
-    results: list[Step] = []
-    for name, wrap in wrappers.items():
-        # A round has whole intervals, or it could miss every average of the weights.
+    workloads = {}
+    for name in wrappers:  # A round has whole intervals, or it could miss every average of the weights.
         interval = interval_of(name, comm.context.settings)
-        rounded = workload._replace(steps=math.ceil(workload.steps / interval) * interval)
-        parameters, times, sent = _measure(comm, rounded, wrap, is_plain=name in (BASELINE, ALGORITHMS[0]))
+        workloads[name] = workload._replace(steps=math.ceil(workload.steps / interval) * interval)
+    # The contenders take turns, so that the machine's drift shows in their spreads. Only one model is alive at a time.
+    rounds = [
+        [
+            _measure(comm, workloads[name], wrap, is_plain=name in (BASELINE, ALGORITHMS[0]))
+            for name, wrap in wrappers.items()
+        ]
+        for _ in range(_ROUNDS)
+    ]
+    results: list[Step] = []
+    for name, measured in zip(wrappers, zip(*rounds, strict=True), strict=True):
+        (parameters, *_), times, (sent, *_) = zip(*measured, strict=True)
         low, median, high = np.quantile(times, [0.25, 0.5, 0.75]).tolist()
-        job = comm.backend, name, comm.world_size, comm.device.type, parameters, workload.batch_size, rounded.steps
+        job = (
+            comm.backend,
+            name,
+            comm.world_size,
+            comm.device.type,
+            parameters,
+            workload.batch_size,
+            workloads[name].steps,
+        )
         results.append(Step(*job, median, results[0].step_ms / median if results else 1.0, sent, low, high))
     return results
 
@@ -64,8 +81,8 @@ def _wrapper(comm: Communicator, name: str) -> Callable[[torch.nn.Module], Any]:
 
 def _measure(
     comm: Communicator, workload: Workload, wrap: Callable[[torch.nn.Module], Any], *, is_plain: bool
-) -> tuple[int, list[float], int | None]:
-    """Return the number of parameters, each round's milliseconds for a step, and the bytes sent in a step."""
+) -> tuple[int, float, int | None]:
+    """Return the number of parameters, and a step's milliseconds and bytes sent."""
     torch.manual_seed(comm.rank)
     layers = [torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(max(round(workload.nbytes / (4 * _WIDTH**2)), 1))]
     model = wrap(torch.nn.Sequential(*(part for each in layers for part in (each, torch.nn.Tanh()))).to(comm.device))
@@ -85,8 +102,8 @@ def _measure(
 
     # Warm up: DDP rebuilds its buckets after the first step, and PowerSGD starts compressing later still.
     run(1 + (comm.context.settings["powersgd_start"] if isinstance(algorithm, PowerSGD) else 1))
-    before, times = getattr(algorithm, "bytes_sent", 0), [run(workload.steps) for _ in range(_ROUNDS)]
+    before, milliseconds = getattr(algorithm, "bytes_sent", 0), run(workload.steps)
     parameters, size = sum(p.numel() for p in model.parameters()), comm.world_size
     if algorithm is not None:
-        return parameters, times, round((algorithm.bytes_sent - before) / workload.steps / _ROUNDS)
-    return parameters, times, 2 * 4 * parameters * (size - 1) // size if is_plain else None
+        return parameters, milliseconds, round((algorithm.bytes_sent - before) / workload.steps)
+    return parameters, milliseconds, 2 * 4 * parameters * (size - 1) // size if is_plain else None

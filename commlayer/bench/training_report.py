@@ -71,7 +71,7 @@ def _verdict(runs: Sequence[Run[Step]], jobs: Jobs) -> Iterator[str]:
     if chosen.algorithm != ALGORITHMS[0]:
         other = f"{exact} has {choices[exact].speed_up:.2f}" if exact else f"nothing beats {BASELINE}"
         yield f"That algorithm changes the training, so check your accuracy. With exact gradients, {other}."
-    yield "To use it, put this in commlayer.toml:"
+    yield "To use it, put this in commlayer.toml. A script that was written for torch's DDP also needs --redirect."
     yield from report.device_setting(runs, chosen.device)
     yield f"backend = {json.dumps(chosen.backend)}"
     if chosen.algorithm != ALGORITHMS[0]:

@@ -99,7 +99,7 @@ def restored_in_place(value: Any) -> set[int]:
 def algorithms_of(value: Any) -> dict[str, Any]:
     """Return the data-parallel algorithms that train a module or its parts, by the part's name."""
     parts = value.named_modules() if isinstance(value := compat.unwrapped(value), torch.nn.Module) else ()
-    found = {name: getattr(shards.wrappers.get(id(part)), "algorithm", None) for name, part in parts}
+    found = {name: getattr(shards.wrappers.get(id(part)), "commlayer_algorithm", None) for name, part in parts}
     return {f"{name} {type(each).__name__}": each for name, each in found.items() if each is not None}
 
 

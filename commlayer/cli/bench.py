@@ -86,7 +86,7 @@ def bench(
         topics = len({(case.collective, case.dtype, case.op) for case in task.cases})
     else:
         profile, topics = replaying.read(replay), 1
-        flags["device"] = device or profile.device
+        flags |= {"device": device or profile.device, "check": "off"}  # The profile holds any checks as calls.
         ranks = planning.choose_ranks(nprocs, backends, flags, config, gpus, profile.world_size)
         if ranks.world_size < 2:
             raise ConfigError("--replay needs two ranks or more.")

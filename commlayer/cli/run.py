@@ -111,7 +111,8 @@ def profile(
             raise ConfigError(f"{flag} is {path}. Name a file of its own, in a folder that exists.")
         taken.add((path or Path()).resolve())
     os.environ["COMMLAYER_PROFILE"] = str(json.absolute()) if json else os.devnull
-    os.environ["COMMLAYER_TIMELINE"] = str(timeline.absolute()) if timeline else "off"
+    if timeline is not None:
+        os.environ["COMMLAYER_TIMELINE"] = str(timeline.absolute())
     run(**flags)
 
 

@@ -249,7 +249,7 @@ class Hierarchy(Backend):
         """
         carried = [[sum(counts[rank] for rank in ranks) for ranks in rail] for rail in self._rail_ranks]
         carried += [[]] * (len(self._local_ranks) - self._rails)
-        mine = tuple(counts[rank] * (i % self._rails == self._index) for i, rank in enumerate(self._local_ranks))
+        mine = tuple(counts[rank] if i % self._rails == self._index else 0 for i, rank in enumerate(self._local_ranks))
         return [sum(rail) for rail in carried], carried[self._index], mine
 
     def _at_my_rail(self, count: int) -> tuple[int, ...]:

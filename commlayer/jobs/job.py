@@ -158,6 +158,8 @@ class Job:
                 f"the program never started commlayer, so it did not run on {self._named}. To have its own "
                 "init_process_group or hvd.init start that backend, pass --redirect."
             )
+        if self._settings["profile"] and not (self.folder / one_world.STARTED).exists():
+            remarks.append("there is no profile, since the program never started torch.distributed or commlayer.")
         return "\n".join(f"commlayer: {each}" for each in remarks)
 
     def running(self) -> bool:

@@ -64,6 +64,8 @@ def init(
 
 def _again(settings: Settings, rank: int | None, world_size: int | None) -> Communicator:
     comm = world.current()
+    if comm.context.monitor.failure is not None:
+        raise ConfigError(f"init() was called while {comm} is open, and that has failed. Call its close() first.")
     place = {"rank": comm.rank, "world_size": comm.world_size}
     before = comm.context.opened_with | place
     now = _effective(settings) | {

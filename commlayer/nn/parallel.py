@@ -51,8 +51,8 @@ class DistributedDataParallel(TorchDDP):
     _runner: EngineRunner | None = None
     _drift: DriftCheck | None = None
     _algorithm_name: str | None = None
-    #: The algorithm that replaces torch's averaging. It is None for plain averaging and for a backend's engine.
-    algorithm: algorithms.Algorithm | None = None
+    #: `algorithm`, under a name that a program's own subclass of torch's class does not use.
+    commlayer_algorithm: algorithms.Algorithm | None = None
     #: Whether the replicas may differ between two averages of their weights.
     averages_weights = False
 
@@ -69,13 +69,13 @@ class DistributedDataParallel(TorchDDP):
         if all(parameter.device.type == "cpu" for parameter in module.parameters()):
             options = {name: value for name, value in options.items() if name not in ("device_ids", "output_device")}
         if "process_group" not in options and "device_mesh" not in options:
-            self.set_up(super().__init__, module, options, comm or current(), algorithm, optimizers)
+            self.set_up_replication(super().__init__, module, options, comm or current(), algorithm, optimizers)
         elif comm is None and algorithm is None:
-            self.set_up(super().__init__, module, options, None)
+            self.set_up_replication(super().__init__, module, options, None)
         else:
             raise TypeError("DistributedDataParallel: torch's process_group goes with neither comm nor algorithm.")
 
-    def set_up(
+    def set_up_replication(
         self,
         torchs_init: Callable[..., None],
         module: torch.nn.Module,
@@ -100,10 +100,12 @@ class DistributedDataParallel(TorchDDP):
             torchs_init(module, **options)
         else:
             settings, name = comm.context.settings, _chosen(comm, algorithm)
+            if "mixed_precision" in options:
+                _refuse_a_hook_beside(name)
             if (runner := _start_engine(module, comm, options, algorithm, optimizers, name or _PLAIN)) is None:
                 torchs_init(module, **options | {"process_group": options.get("process_group") or process_group(comm)})
                 if name not in (None, _PLAIN):
-                    self.algorithm = algorithms.attach(name, self, comm)
+                    self.commlayer_algorithm = algorithms.attach(name, self, comm)
             else:
                 torch.nn.Module.__init__(self)
                 self.module, self._runner = module, runner
@@ -115,6 +117,11 @@ class DistributedDataParallel(TorchDDP):
             self._drift = self._drift_check(comm, options)
             if self.averages_weights:
                 self._let_replicas_differ()
+
+    @property
+    def algorithm(self) -> algorithms.Algorithm | None:
+        """The algorithm that replaces torch's averaging. It is None for plain averaging and for a backend's engine."""
+        return self.commlayer_algorithm
 
     @property
     def runs_an_engine(self) -> bool:
@@ -139,22 +146,22 @@ class DistributedDataParallel(TorchDDP):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self._drift is not None and torch.is_grad_enabled():
             self._drift.before_forward(self.require_backward_grad_sync)
-        if self.algorithm is not None and self.training and torch.is_grad_enabled():
-            _before_forward(self.algorithm)
+        if self.commlayer_algorithm is not None and self.training and torch.is_grad_enabled():
+            _before_forward(self.commlayer_algorithm)
         if self._runner is None:
             return _TORCH.forward(self, *inputs, **kwargs)
         return self._runner.forward(inputs, kwargs, synchronise=self.require_backward_grad_sync)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        if self._algorithm_name not in (None, _PLAIN):
-            raise ConfigError(
-                f"DistributedDataParallel: the program registers a comm hook, but {self._algorithm_name} decides how "
-                "the gradients travel. Remove the hook, or the choice of that algorithm."
-            )
+        _refuse_a_hook_beside(self._algorithm_name)
         _TORCH.register_comm_hook(self, state, hook)
         if hook.__name__ in _HOOKS_WITHOUT_AVERAGE:
             self.averages_weights = True
             self._let_replicas_differ()
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        _refuse_a_hook_beside(self._algorithm_name)
+        _TORCH._register_builtin_comm_hook(self, comm_hook_type)  # noqa: SLF001
 
     def _get_ddp_logging_data(self) -> Any:
         """Lightning asks for this when training ends."""
@@ -165,7 +172,7 @@ class DistributedDataParallel(TorchDDP):
         """torch's ``Join`` reads this as it is made."""
         group = self.process_group
         if compat.is_in_join(self):
-            if self.algorithm is not None:
+            if self.commlayer_algorithm is not None:
                 raise UnsupportedError(
                     "DistributedDataParallel: join() works with gradient_allreduce only. Use that algorithm, or give "
                     "every rank the same number of steps, as commlayer.data.TrainSampler does."
@@ -174,7 +181,7 @@ class DistributedDataParallel(TorchDDP):
         return group
 
     def __getstate__(self) -> Any:
-        if self._runner is not None or self.algorithm is not None:
+        if self._runner is not None or self.commlayer_algorithm is not None:
             raise TypeError(
                 "This DistributedDataParallel cannot be copied. Deep-copy .module, or save the state_dict()."
             )
@@ -198,6 +205,14 @@ class DistributedDataParallel(TorchDDP):
 @dynamo.untraced
 def _before_forward(algorithm: algorithms.Algorithm) -> None:
     algorithm.before_forward()
+
+
+def _refuse_a_hook_beside(algorithm: str | None) -> None:
+    if algorithm not in (None, _PLAIN):
+        raise ConfigError(
+            f"DistributedDataParallel: the program asks for a comm hook, or for mixed_precision, which is one. But "
+            f"{algorithm} decides how the gradients travel. Remove the hook, or the choice of that algorithm."
+        )
 
 
 def _all_gather_in(group: dist.ProcessGroup, row: Tensor) -> Tensor:

@@ -39,15 +39,23 @@ def initialise(torchs_init: Callable[..., None], ddp: Any, module: torch.nn.Modu
             raise ConfigError(f"algorithm is {algorithm!r}, but the program's DDP runs on {obstacle}. Remove one.")
         if options.get("process_group") is dist.group.WORLD:
             del options["process_group"]
+        group = options.get("process_group")
+        among = comm if group is None else _subgroup(comm, *dist.get_process_group_ranks(group))
         patches.apply(patches.Trigger.ALGORITHM)
-        ddp.set_up(functools.partial(torchs_init, ddp), module, options, _over(comm, options.get("process_group")))
+        ddp.set_up_replication(functools.partial(torchs_init, ddp), module, options, among)
         _announce(comm, f"the {comm.backend} engine" if ddp.runs_an_engine else "torch's DDP", algorithm)
+
+
+def remark_on(ddp: Any, algorithm: str) -> None:
+    """Say that the setting does not reach torch's class without the redirect."""
+    if not isinstance(ddp, parallel.DistributedDataParallel) and dist.get_rank() == 0:
+        _print_once(f"commlayer: torch's DDP averages exact gradients. For it to run {algorithm}, pass --redirect.")
 
 
 def extend(module: Any) -> None:
     """Give torch's class the methods of commlayer's. They act as torch's on an instance that was not set up here."""
     for name, value in vars(parallel.DistributedDataParallel).items():
-        if not name.startswith("__") or name in ("__getstate__", "__getattr__"):
+        if name in ("__getstate__", "__getattr__") or not (name.startswith("__") or name == "algorithm"):
             setattr(module.DistributedDataParallel, name, value)
 
 
@@ -59,8 +67,8 @@ def require_a_wrapper(comm: Communicator) -> None:
         nonlocal is_checked
         if not is_checked and not shards.wrappers:
             raise ConfigError(
-                f"algorithm is {algorithm!r}, but the program trains without DistributedDataParallel, so the setting "
-                "can have no effect. Remove it."
+                f"algorithm is {algorithm!r}, but the program has no DistributedDataParallel at its first step, so the "
+                "setting can have no effect. Remove it."
             )
         is_checked = True
 
@@ -68,11 +76,9 @@ def require_a_wrapper(comm: Communicator) -> None:
         comm.context.after_close.callback(register_optimizer_step_pre_hook(check).remove)
 
 
-def _over(comm: Communicator, group: dist.ProcessGroup | None) -> Communicator:
-    """Return a communicator of a group's ranks."""
-    if group is None:
-        return comm
-    return Communicator.over(comm.context.subgroup(dist.get_process_group_ranks(group), "data-parallel"))
+@functools.cache
+def _subgroup(comm: Communicator, *ranks: int) -> Communicator:
+    return Communicator.over(comm.context.subgroup(ranks, "data-parallel"))
 
 
 def _announce(comm: Communicator, engine: str, algorithm: str) -> None:

@@ -45,11 +45,14 @@ def alias_horovod(_sys: object) -> None:
 
 
 @functools.cache
-def _is_on() -> bool:
+def _settings() -> Any:
     from commlayer.core.settings import load_settings
 
-    settings = load_settings({})
-    return bool(settings["redirect"] or settings["profile"])
+    return load_settings({})
+
+
+def _is_on() -> bool:
+    return bool(_settings()["redirect"] or _settings()["profile"])
 
 
 def _complete_horovod(package: Any) -> None:
@@ -79,6 +82,10 @@ def follow_the_algorithm(module: Any) -> None:
             ddp.initialise(original, *args, **kwargs)
         else:
             original(*args, **kwargs)
+            if (algorithm := _settings()["algorithm"]) != "gradient_allreduce":
+                from commlayer.patches import ddp
+
+                ddp.remark_on(args[0], algorithm)
 
     module.DistributedDataParallel.__init__ = constructor
 

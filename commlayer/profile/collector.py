@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import time
 from pathlib import Path
@@ -34,7 +35,9 @@ class Collector:
         self._timeline_path = None if timeline is None else Path(timeline).expanduser().absolute()
         if self._rank == 0:
             for path in filter(None, (self._profile_path, self._timeline_path)):
-                require_writable(path)
+                _require_writable(path)
+            if self._timeline_path and self._timeline_path.resolve() == self._profile_path.resolve():
+                raise ConfigError(f"profile and timeline are both {profile}. Give each a file of its own.")
             self._summary, self._timeline = _so_far(profile, backend, group.device.type, group.world_size)
         self.timings = Timings(group.device)
         self._read, self._counted_until = 0, time.monotonic()
@@ -59,7 +62,7 @@ class Collector:
             self._summary.end_world()
 
     def _collect(self) -> None:
-        written_at = time.monotonic()
+        written_at = -math.inf
         while not self._closing.wait(_POST_EVERY_SECONDS):
             self._post(is_last=False)
             if self._rank == 0 and time.monotonic() - written_at > _WRITE_EVERY_SECONDS:
@@ -101,12 +104,12 @@ class Collector:
             print_report(f"commlayer: the profile cannot be written: {error}.")
 
 
-def require_writable(path: Path) -> None:
+def _require_writable(path: Path) -> None:
     if not is_writable(path):
         raise ConfigError(f"The profile's file {path} cannot be written. Name a file in a folder that exists.")
 
 
 @functools.cache
 def _so_far(_file: str, backend: str, device: str, world_size: int) -> tuple[Summary, Timeline]:
-    """A program that closes its world and opens another adds to the same profile."""
+    """A program that closes its world and opens one like it adds to the same profile."""
     return Summary(backend, device, world_size), Timeline(world_size)

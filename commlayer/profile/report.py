@@ -30,7 +30,7 @@ def label(calls: Calls, world_size: int) -> str:
     if calls.uneven:
         details.append("uneven")
     if calls.ranks != world_size and calls.name != "send":
-        details.append(f"{calls.ranks} ranks")
+        details.append(counted(calls.ranks, "rank"))
     return f"{calls.name}({', '.join(filter(None, details))})"
 
 
@@ -49,8 +49,10 @@ def _verdict(profile: Profile) -> Iterator[str]:
     yield f"A rank spent {share(transfer)} of the run in transfer, some of which may overlap its computation."
     waits = [wait for rank, wait in enumerate(profile.wait_seconds) if rank not in profile.stragglers]
     waited, place = share(sum(waits) / len(waits)), f", most at {profile.line}" if profile.line else ""
+    if profile.world_size == 1:
+        return
     if not profile.stragglers:
-        yield f"No rank holds the others up: they waited {waited} of the run for each other."
+        yield f"No rank is late more than the others. A rank waited {waited} of the run, on average."
     elif len(profile.stragglers) == 1:
         yield f"{named(profile.stragglers)} is the straggler: the others waited {waited} of the run for it{place}"
     else:

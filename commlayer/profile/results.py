@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +80,6 @@ def _checked(part: Any) -> Any:
     for column in dataclasses.fields(part):
         value = getattr(part, column.name)
         kind: Any = {"str": str, "int": int, "float": (int, float)}.get(str(column.type), object)
-        if not isinstance(value, kind) or (isinstance(value, int | float) and not 0 <= value < math.inf):
+        if not isinstance(value, kind) or (isinstance(value, int | float) and not 0 <= value < 2**63):
             raise ValueError(f"{column.name} is {str(value)[:40]}")
     return part

@@ -25,6 +25,7 @@ Rows = npt.NDArray[np.void]
 _LEAST_SHARE = 0.05
 #: Ranks start up at different speeds. So a wait that does not recur must be this long to name a straggler.
 _LEAST_SINGLE_SECONDS = 1.0
+_PAUSES = 3
 
 
 class Matched(NamedTuple):
@@ -62,6 +63,8 @@ class Summary:
         self._calls: dict[tuple[int, int, int], Calls] = {}
         self._waits = np.zeros(world_size)
         self._squared_waits = 0.0
+        #: The calls with the longest waits: the others' mean wait, and each rank's.
+        self._longest: list[tuple[float, npt.NDArray[np.float64]]] = []
         #: The others' waits, by the rank that came last and their own line.
         self._waits_by_place: dict[tuple[int, int], float] = collections.defaultdict(float)
 
@@ -80,6 +83,8 @@ class Summary:
             if len(by_rank) == len(ranks) and (common := min(map(len, by_rank.values()))):
                 matched = np.stack([by_rank[member][:common] for member in ranks])
                 by_rank.update({member: own[common:].copy() for member, own in by_rank.items()})
+                if not any(map(len, by_rank.values())):
+                    del self._unmatched[name, tuple(ranks)]
                 if (matched := matched[:, np.isfinite(matched["seconds"]).all(0)]).size:
                     self._add_up(np.array(ranks), matched)
                     yield Matched(name, tuple(ranks), matched)
@@ -101,16 +106,19 @@ class Summary:
 
     def _add_up(self, ranks: npt.NDArray[np.int64], rows: Rows) -> None:
         last, transfer = rows["seconds"].argmin(0), rows["seconds"].min(0)
-        waits, nbytes = rows["seconds"] - transfer, rows["bytes"].max(0)
+        waits, nbytes = (rows["seconds"] - transfer - rows["overlap"]).clip(0), rows["bytes"].max(0)
         others_wait = waits.sum(0) / max(len(ranks) - 1, 1)
         lasts = rows[last, np.arange(len(last))]
         self._waits[ranks] += waits.sum(1)
         self._squared_waits += float(others_wait @ others_wait)
+        for index in np.argsort(others_wait)[-_PAUSES:]:
+            (own := np.zeros_like(self._waits))[ranks] = waits[:, index]
+            self._longest = sorted([*self._longest, (others_wait[index], own)], key=lambda call: call[0])[-_PAUSES:]
 
         kinds: list[Kind] = list(self.kinds)
         size_classes = np.frexp(nbytes)[1]
         columns: tuple[Any, ...] = np.ones(len(last)), rows["tensors"][0], nbytes, transfer, others_wait
-        columns += lasts["gap"].clip(0, LONGEST_GAP_SECONDS), lasts["overlap"].clip(0)
+        columns += lasts["gap"].clip(0, LONGEST_GAP_SECONDS), lasts["overlap"]
         for (kind, size_class), sums in _grouped(rows["kind"][0], size_classes, columns):
             calls = self._calls.setdefault((kind, size_class, len(ranks)), Calls(*kinds[kind], len(ranks)))
             calls.count += int(sums[0])
@@ -124,13 +132,18 @@ class Summary:
             self._waits_by_place[place] += sums[0]
 
     def _stragglers(self) -> list[int]:
+        """Look first without the longest waits, since one pause of another rank would hide a steady straggler."""
+        steady = self._waits - sum(waits for _, waits in self._longest)
+        squared = max(self._squared_waits - sum(wait**2 for wait, _ in self._longest), 0)
+        return self._late(steady, squared) or self._late(self._waits, self._squared_waits)
+
+    def _late(self, waits: npt.NDArray[np.float64], squared_waits: float) -> list[int]:
         """Return the ranks that wait far less than the others. Where ranks are late by chance, all wait alike."""
-        size = len(self._waits)
-        others = (self._waits.sum() - self._waits) / max(size - 1, 1)
-        # Equal waits pass the second bound from the fourth on.
-        least = max(_LEAST_SHARE * self.seconds, min(_LEAST_SINGLE_SECONDS, 2 * math.sqrt(self._squared_waits)))
-        late = np.flatnonzero((self._waits < others / 2) & (others - self._waits > least)).tolist()
-        return late if len(late) <= size / 2 else []
+        others = (waits.sum() - waits) / max(len(waits) - 1, 1)
+        # Equal waits pass the second bound from the fifth on.
+        least = max(_LEAST_SHARE * self.seconds, min(_LEAST_SINGLE_SECONDS, 2 * math.sqrt(squared_waits)))
+        late = np.flatnonzero((waits < others / 2) & (others - waits > least)).tolist()
+        return late if len(late) <= len(waits) / 2 else []
 
 
 def _grouped(first: Any, second: Any, columns: Sequence[Any]) -> Iterator[tuple[tuple[int, int], list[float]]]:

@@ -35,7 +35,7 @@ class Timeline:
     def _events(self, kinds: Sequence[Kind], lines: Sequence[str]) -> Iterator[dict[str, Any]]:
         """A rank is a process, and a channel is one of its threads. A call is a wait, and then a transfer."""
         offsets, tracks = self._offsets(), dict[tuple[int, str], int]()
-        origin = min((part.rows["start"][0, 0] - offsets[part.ranks[0]] for part in self._parts), default=0)
+        origin = min((min(p.rows["start"].min(1) - offsets[list(p.ranks)]) for p in self._parts), default=0)
         for name, ranks, rows in self._parts:
             transfers, lasts = rows["seconds"].min(0).tolist(), rows["seconds"].argmin(0).tolist()
             for rank, own in zip(ranks, rows, strict=True):
@@ -46,7 +46,8 @@ class Timeline:
                     details = {"dtype": kinds[kind].dtype, "bytes": nbytes, "line": lines[line]}
                     if wait > 0:
                         yield _slice(f"waits for rank {ranks[last]}", start, start + wait) | track | {"args": details}
-                    yield _slice(kinds[kind].name, start + wait, start + seconds) | track | {"args": details}
+                    call = "recv" if kinds[kind].name == "send" and rank != ranks[0] else kinds[kind].name
+                    yield _slice(call, start + wait, start + seconds) | track | {"args": details}
         for rank in range(self._world_size):
             yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"rank {rank}"}}
         for (rank, name), number in tracks.items():

@@ -57,7 +57,7 @@ class Call(NamedTuple):
 #: A name and some ranks of the job, which all make the same calls in the same order.
 Channel = tuple[str, tuple[int, ...]]
 #: A call, the program's line, its start and its seconds, the host's seconds since the rank's previous call, and those
-#: that the training thread computed beside it. A call that is captured in a CUDA graph takes NaN seconds.
+#: that the training thread worked beside it. A call that is captured in a CUDA graph takes NaN seconds.
 Record = tuple[Call, str, float, float, float, float]
 
 
@@ -85,6 +85,11 @@ class Timings:
             return 0.0 if threading.get_ident() == self._thread else time.clock_gettime(self._clock)
         except OSError:  # The thread has ended.
             return 0.0
+
+    def is_elsewhere(self) -> bool:
+        """Return whether the training thread runs the user's own code, and so is not waiting for a call."""
+        frame = sys._current_frames().get(self._thread)  # noqa: SLF001
+        return frame is not None and not frame.f_code.co_filename.startswith((*_OURS, *_INSTALLED))
 
     def line(self) -> str:
         """Return the line that the training thread is at: in the user's own code, or else in a framework."""
@@ -152,7 +157,9 @@ class Span:
             self.events += (timings.event(),)
         self.seconds = math.nan if self._on_gpu else now - self.start
         self.gap, timings.last_end = self.start - timings.last_end, now
-        self.overlap = timings.computed() - self.overlap
+        self.overlap = max(timings.computed() - self.overlap, 0)
+        if self.seconds > _LINE_FROM_SECONDS and timings.is_elsewhere():
+            self.overlap = self.seconds
         self.line = timings.line() if self.events or self.seconds > _LINE_FROM_SECONDS else ""
         self._spans.append(self)
 

@@ -42,6 +42,8 @@ def show(stacks: Mapping[int, Stack]) -> str:
         places.setdefault(stack["frames"] or "  No Python code is running: the process is exiting.", []).append(rank)
     text = ""
     for frames, ranks in list(places.items())[:_STACKS_SHOWN]:
-        process = f"rank {ranks[0]} is " * (len(ranks) > 1) + stacks[ranks[0]]["process"]
+        process = stacks[ranks[0]]["process"]
+        if len(ranks) > 1:
+            process = f"rank {ranks[0]} is {process}"
         text += f"{HEADING}{named(ranks)} ({process}), most recent call last:\n{frames}"
     return text

@@ -166,6 +166,7 @@ FOLLOWING = """
 
     class Subclass(DDP):
         def forward(self, x):
+            self.algorithm = "its own"
             return super().forward(x)
 
     def train(wrap):
@@ -192,6 +193,8 @@ FOLLOWING = """
         assert torch.equal(theirs.module.weight, reordered.module.weight)
     with pytest.raises(commlayer.ConfigError, match="comm hook"):
         theirs.register_comm_hook(None, fp16_compress_hook)
+    with pytest.raises(commlayer.ConfigError, match="comm hook"):
+        theirs._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
 """
 
 
@@ -231,3 +234,8 @@ def test_without_an_algorithm_ddp_stays_torchs_and_the_defaults_are_not_announce
 def test_an_algorithm_that_cannot_take_effect_is_refused(program, text, message):
     done = run(*launcher("run"), "--redirect", program(text), env={"COMMLAYER_ALGORITHM": "half"})
     assert (done.returncode, "ConfigError" in done.stderr, message in done.stderr) == (1, True, True)
+
+
+def test_without_the_redirect_an_algorithm_that_goes_unused_is_named(program):
+    done = succeeds(*launcher("run"), program(PROGRAMS["ddp"]), "gloo", env={"COMMLAYER_ALGORITHM": "half"})
+    assert done.stderr.count("For it to run half, pass --redirect") == 1

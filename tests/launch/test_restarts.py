@@ -3,6 +3,7 @@
 import contextlib
 import re
 import signal
+import socket
 import sys
 
 import pytest
@@ -150,6 +151,28 @@ def test_launchers_that_contradict_each_other_say_so(plain_script, first, second
         for done in (finished(one, 40), finished(other, 40)):
             assert done.returncode == 2
             assert re.search(message, done.stderr), done.stderr
+
+
+def test_a_second_job_at_the_port_leaves_the_first_alone(plain_script, tmp_path):
+    program, port = plain_script("print()\nwhile not os.path.exists('end'): time.sleep(0.05)"), free_port()
+    with (
+        on_two_launchers("--node-rank", 0, program, port=port, cwd=tmp_path) as first,
+        on_two_launchers("--node-rank", 1, program, port=port, cwd=tmp_path) as second,
+    ):
+        assert first.stdout.readline() == second.stdout.readline() == "\n"
+        with on_two_launchers("--node-rank", 0, program, port=port, cwd=tmp_path) as late:
+            assert "Use another --master-port" in finished(late, 40).stderr
+        (tmp_path / "end").touch()
+        assert [finished(each).returncode for each in (first, second)] == [0, 0]
+
+
+def test_a_port_that_another_program_has_is_named(plain_script):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        on_two_launchers("--node-rank", 0, plain_script(""), port=taken.getsockname()[1]) as process,
+    ):
+        done = finished(process, 40)
+    assert (done.returncode, "is taken" in done.stderr) == (2, True)
 
 
 @pytest.mark.root

@@ -70,6 +70,18 @@ def test_no_rank_is_named_where_none_is_slow(script):
     assert (profile["stragglers"], done.stdout.splitlines()[-1][:7]) == ([], "No rank")
 
 
+def test_an_async_call_beside_other_work_is_no_wait(script):
+    program = script("""
+        comm = commlayer.init()
+        for _ in range(10):
+            time.sleep(0.1 * comm.rank)
+            work = comm.all_reduce(torch.ones(1), async_op=True)
+            time.sleep(0.25 - 0.1 * comm.rank)
+            work.wait()
+    """)
+    assert profiled(program)[1]["stragglers"] == []
+
+
 @pytest.mark.root
 def test_between_two_hosts_by_the_setting_alone(script, tmp_path, monkeypatch):
     monkeypatch.setenv("COMMLAYER_PROFILE", str(tmp_path / "calls.json"))
@@ -105,7 +117,7 @@ def test_a_replay_names_the_fastest_and_leaves_the_profile_alone(script, tmp_pat
     assert "all_reduce(float32, sum)" in succeeds(*launcher("torchrun"), program, cwd=tmp_path).stdout
     before = (tmp_path / "calls.json").read_text()
     replay = ["bench", "--replay", "calls.json", "--backends", "gloo,shm", "--seconds", 0.3, "--json", "a.json"]
-    done = succeeds(*COMMLAYER, *replay, cwd=tmp_path)
+    done = succeeds(*COMMLAYER, *replay, cwd=tmp_path, env={"COMMLAYER_CHECK": "true"})
     assert "shm is fastest" in done.stdout
     assert (tmp_path / "calls.json").read_text() == before
     assert (

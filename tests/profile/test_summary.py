@@ -49,12 +49,22 @@ def test_calls_are_matched_however_the_ranks_cut_their_batches():
         ([[0.41] * 10] * 3 + [[0] * 10], "rank 3 is the straggler: the others waited 41% of the run for it, most at t"),
         ([[0] * 10, [0.2] * 10] * 2, "ranks 0, 2 are stragglers: the others waited 20% of the run for them"),
         ([[3], [0], [3], [3]], "rank 1 is the straggler"),
+        ([[0] + [0.05] * 50] + [[3] + [0] * 50] + [[3] + [0.05] * 50] * 2, "rank 1 is the straggler"),
         ([[0.9], [0], [0.9], [0.9]], "No rank"),
         ([[0.01] * 10] * 3 + [[0] * 10], "No rank"),
         ([[0.5 * (step % 4 != rank) for step in range(12)] for rank in range(4)], "No rank"),
         ([[0.5] * 10] + [[0] * 10] * 3, "No rank"),
     ],
-    ids=["one", "two", "one long wait", "a late start", "too little", "in turns", "only the root waits"],
+    ids=[
+        "one",
+        "two",
+        "one long wait",
+        "beside a pause",
+        "a late start",
+        "too little",
+        "in turns",
+        "only the root waits",
+    ],
 )
 def test_the_verdict(waits, verdict):
     profile = summarised(batch(rank, [0.001 + wait for wait in own]) for rank, own in enumerate(waits))
@@ -89,15 +99,15 @@ def test_memory_does_not_grow_with_the_run(monkeypatch):
 
 def test_the_timeline_aligns_clocks_that_differ(tmp_path):
     summary, kept = Summary("gloo", "cpu", 2), timeline.Timeline(2)
-    for each in (batch(0, [0.5, 0.5], (0, 1), clock=7), batch(1, [0.1, 0.1], (0, 1), clock=86_400)):
+    for each in (batch(0, [0.1, 0.1], (0, 1), clock=7), batch(1, [0.5, 0.5], (0, 1), clock=86_400)):
         for part in summary.add(each):
             kept.add(part)
     kept.write(tmp_path / "t.json", list(summary.kinds), list(summary.lines))
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
     assert [(names[e["pid"]], e["name"], e["ts"], e["dur"]) for e in events if e["ph"] == "X" and e["ts"] < 1e6] == [
-        ("rank 0", "waits for rank 1", 0, 400_000),
         ("rank 0", "all_reduce", 400_000, 100_000),
+        ("rank 1", "waits for rank 0", 0, 400_000),
         ("rank 1", "all_reduce", 400_000, 100_000),
     ]
 
@@ -117,6 +127,7 @@ def test_the_file_reads_back(tmp_path, encoding):
         ('"count": 1', '"count": 0', "no count"),
         ('"bytes": 4096', '"bytes": "many"', "bytes is many"),
         ('"seconds": 10.0', '"seconds": NaN', "seconds is nan"),
+        ('"count": 1', f'"count": {10**400}', "count is 1000"),
         ('"calls"', '"cals"', "cals"),
         ("{", "", "not what commlayer profile"),
     ],
