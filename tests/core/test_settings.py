@@ -38,6 +38,8 @@ def test_defaults():
         "timeout": 600,
         "check": False,
         "redirect": False,
+        "profile": None,
+        "timeline": None,
         "algorithm": "gradient_allreduce",
         "communication_interval": None,
         "powersgd_rank": 4,
