@@ -1,6 +1,6 @@
 """Keeps the launchers of several hosts in step: they compare their flags, start together and restart together.
 
-The launcher at the master address serves a store at the master port. A thread in each launcher keeps writing its own
+Host 0's launcher serves a store at the master port. A thread in each launcher keeps writing its own
 state there and reading the others', so the main thread never blocks on a store that is cut off. The first attempt's
 ranks meet at that store too. Each later attempt gets a new one, since torch would read an earlier attempt's keys.
 """
@@ -30,8 +30,8 @@ from commlayer.watch.reports import named
 _STORE_TIMEOUT = timedelta(days=400)
 #: How long the store outlives its launcher's job, so that the others can read how that has ended.
 _LEAVING_SECONDS = 5.0
-#: If the master port is taken and no launcher answers there within this time, another program has it.
-_ANSWER_SECONDS = 3.0
+#: A launcher on this machine that serves the store answers within this time.
+_ANSWER_SECONDS = 6.0
 
 
 @dataclasses.dataclass
@@ -62,7 +62,7 @@ class Hosts:
         self._is_connected = self._has_begun = False
         self._listens_on = to_listen_on(nodes.master_addr)
         self._store: dist.TCPStore | None = None
-        if nodes.node_rank == 0 or self._listens_on:  # If no host has rank 0, a store is still needed to find that out.
+        if nodes.node_rank == 0:
             self._serve()
         self._thread = threading.Thread(target=self._share_states, name="commlayer-hosts", daemon=True)
         self._thread.start()
@@ -140,9 +140,13 @@ class Hosts:
 
     def _share_states(self) -> None:
         pause = 0.1 * max(1, self._nodes.nnodes / 8)  # Poll less often in a large job, since each reads every state.
+        patience = time.monotonic() + _ANSWER_SECONDS
         while (store := self._connect()) is None:
             if self._mine.has_left:
                 return
+            # If no launcher has --node-rank 0, the one at the master address serves, so that they find that out.
+            if self._store is None and self._listens_on and time.monotonic() > patience:
+                self._serve()
             time.sleep(pause)
         server = 0
         try:

@@ -81,7 +81,9 @@ def meet(launch: Launch, init_method: str | None, settings: Settings, shared: st
         root.set_timeout(timeout)
         meeting = _join(launch, dist.PrefixStore(prefix, root), settings, shared, deadline, rank_0_hosts=rank_0_hosts)
         is_launchers = stores.launcher_hosts_store(init_method) and not dist.is_initialized()
-        return replace(meeting, launcher_store=root) if is_launchers else meeting
+        # Across hosts the store may be cut off, and writing to it would then keep a failed rank from ending.
+        is_local = meeting.local_world_size == meeting.world_size
+        return replace(meeting, launcher_store=root) if is_launchers and is_local else meeting
 
     return _with_deadline(join, deadline)
 

@@ -8,10 +8,14 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from commlayer.environment import register_torch_backend
+
+_KEY = re.compile(rb"""(redirect|profile)["']?\s*[=:]""")
+_TABLE = re.compile(rb"""tool["']?\s*(\.\s*["']?commlayer|])""")
 
 
 def register() -> None:
@@ -38,7 +42,7 @@ def _may_redirect() -> bool:
             continue
         with file.open("rb") as stream:
             text = stream.read(1 << 20).replace(b"\0", b"").lower()
-        if (b"redirect" in text or b"profile" in text) and (file.name != "pyproject.toml" or b"commlayer" in text):
+        if _KEY.search(text) and (file.name != "pyproject.toml" or _TABLE.search(text)):
             return True
     return False
 
