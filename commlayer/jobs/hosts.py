@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import socket
 import threading
@@ -61,6 +62,7 @@ class Hosts:
         self._problem = self._port_problem = ""
         self._is_connected = self._has_begun = False
         self._listens_on = to_listen_on(nodes.master_addr)
+        self._serves_until = math.inf
         self._store: dist.TCPStore | None = None
         if nodes.node_rank == 0:
             self._serve()
@@ -116,8 +118,9 @@ class Hosts:
         return self.failure()
 
     def close(self) -> None:
-        self._mine.has_left = True
-        self._thread.join(_LEAVING_SECONDS if self._is_connected else 0)
+        self._mine.has_left, self._serves_until = True, time.monotonic() + _LEAVING_SECONDS
+        # The thread must have ended or be stuck. One that returns from torch while Python exits aborts the process.
+        self._thread.join(_LEAVING_SECONDS + 1 if self._is_connected else 1)
         if self._problem and self._store is not None:
             time.sleep(_LEAVING_SECONDS / 3)  # Let the other launchers read the problem too.
 
@@ -195,4 +198,4 @@ class Hosts:
             self._has_begun = True
             store.set("launcher/begun", "")
         others_stay = any(state.heartbeat and not state.has_left for state in self._states)
-        return not mine.has_left or (is_server and others_stay)
+        return not mine.has_left or (is_server and others_stay and time.monotonic() < self._serves_until)
