@@ -58,16 +58,9 @@ def measure_all(comm: Communicator, workload: Workload) -> list[Step]:
     for name, measured in zip(wrappers, zip(*rounds, strict=True), strict=True):
         (parameters, *_), times, (sent, *_) = zip(*measured, strict=True)
         low, median, high = np.quantile(times, [0.25, 0.5, 0.75]).tolist()
-        job = (
-            comm.backend,
-            name,
-            comm.world_size,
-            comm.device.type,
-            parameters,
-            workload.batch_size,
-            workloads[name].steps,
-        )
-        results.append(Step(*job, median, results[0].step_ms / median if results else 1.0, sent, low, high))
+        job = comm.backend, name, comm.world_size, comm.device.type, parameters, workload.batch_size
+        speed_up = results[0].step_ms / median if results else 1.0
+        results.append(Step(*job, workloads[name].steps, median, speed_up, sent, low, high))
     return results
 
 

@@ -45,6 +45,7 @@ class Call(NamedTuple):
     nbytes: int
 
     @classmethod
+    @functools.lru_cache(maxsize=4096)  # Each message asks, with or without a profile.
     def of(cls, signature: Signature, nbytes: int, *, exchanges_counts: bool = False) -> Call:
         name, *details = signature
         is_many = bool(details) and isinstance(details[0], Listed)
