@@ -64,13 +64,16 @@ def point_to_point_overtakes_pending_calls(comm: Communicator) -> None:
     t, note = torch.ones(4, device=comm.device), torch.zeros(1, device=comm.device)
     if comm.world_size > 1 and comm.rank < 2:  # NCCL and gloo connect at their first call, which blocks.
         comm.recv(note, 0) if comm.rank else comm.send(note, 1)
+    # CUDA loads a kernel at its first launch, and that waits for a running collective. So launch each one before.
+    comm.all_reduce(t, "max")
+    five = note + 5
     comm.barrier()
     if comm.rank == 1:
         assert comm.recv(note, 0).item() == 5
     work = comm.all_reduce(t, "max", async_op=True)
     if comm.rank == 0 and comm.world_size > 1:
         assert not work.is_completed()
-        comm.send(note + 5, 1)
+        comm.send(five, 1)
     assert work.wait().eq(1).all()
 
 

@@ -96,7 +96,8 @@ def test_an_error_ends_pending_calls_on_every_nccl_communicator_without_the_peer
     """Rank 1 stays until rank 0 has left its block."""
     program = script(f"""{START}
 left, part = os.path.join(os.path.dirname(__file__), "left"), comm.split(0)
-part.all_reduce(t), torch.distributed.all_reduce(t), comm.barrier()
+# Launch each kernel once. CUDA loads it then, and that would wait for the pending calls.
+part.all_reduce(t * 1, "max"), torch.distributed.all_reduce(t), comm.barrier()
 try:
     with comm:
         if comm.rank == 0:

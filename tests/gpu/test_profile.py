@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from tests.gpu.jobs import GPU_BACKENDS, SETTINGS
 from tests.support.programs import launcher, succeeds
@@ -31,7 +32,8 @@ def test_the_late_rank_is_named_under_a_redirected_algorithm(script, library, mo
             model.zero_grad()
     """)
     done, found = profile(program, library)
-    engine = "the bagua engine" if library == "bagua" else "torch's DDP"
+    has_kernels = library == "bagua" and torch.cuda.get_device_capability() < (9, 0)
+    engine = "the bagua engine" if has_kernels else "torch's DDP"
     assert f"training on {library}, with {engine} and bytegrad" in done.stderr
     assert (found["stragglers"], found["line"]) == ([1], "program.py:10"), done.stdout
     assert found["wait_seconds"][0] > 4
