@@ -2,6 +2,6 @@
 
 import importlib
 
-from commlayer import imports
+from commlayer.patches import imports
 
 imports.when_imported("torch", lambda _: importlib.import_module("simulated_gpu.patches").install())

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer import imports
+from commlayer.patches import imports
 from simulated_gpu import memory, nccl, streams, tensors, triton_kernels
 
 FACTORIES = ("empty", "zeros", "ones", "full", "arange", "linspace", "eye", "rand", "randn", "randint", "randperm")
