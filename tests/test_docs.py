@@ -167,7 +167,7 @@ def test_no_page_has_code_that_nothing_runs():
 SHORTER = {
     "commlayer bench -n": "-b 1K -e 1K --seconds 0.001",
     "commlayer bench --replay": "--seconds 0.001",
-    "benchmarks/profiling.py": "--share 0.001 --backends shm",
+    "benchmarks/profiling.py": "--share 0.001 --backends shm --only cost",
     "commlayer bench ddp": "--size 4M --steps 1 --algorithms local_sgd",
     "benchmarks/slow_link.py": "--size 4M --steps 1 --algorithms half",
     "benchmarks/hosts.py": "--mebibytes 0.25 --seconds 0.001 --rounds 1",

@@ -237,5 +237,10 @@ def test_an_algorithm_that_cannot_take_effect_is_refused(program, text, message)
 
 
 def test_without_the_redirect_an_algorithm_that_goes_unused_is_named(program):
-    done = succeeds(*launcher("run"), program(PROGRAMS["ddp"]), "gloo", env={"COMMLAYER_ALGORITHM": "half"})
+    path = program("""
+        import torch
+        torch.distributed.init_process_group("gloo")
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    """)
+    done = succeeds(*launcher("run"), path, env={"COMMLAYER_ALGORITHM": "half"})
     assert done.stderr.count("For it to run half, pass --redirect") == 1

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import textwrap
+import threading
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def test_the_first_error_comes_back_with_its_rank_and_traceback(backend):
 
 def test_mistakes_are_refused_before_any_process_starts():
     with pytest.raises(TypeError, match="top level"):
-        commlayer.spawn(lambda comm: None, 2)
+        commlayer.spawn(gathered, 2, [threading.Lock()])
     with pytest.raises(ValueError, match="nprocs"):
         commlayer.spawn(gathered, 0)
     with pytest.raises(commlayer.ConfigError, match="'timeout'"):
