@@ -151,8 +151,9 @@ class Lane:
 
     def _stream(self, gpu: torch.device) -> torch.cuda.Stream:
         if gpu not in self._streams:
-            # With a high priority, a call's kernels do not queue behind a long computation.
-            self._streams[gpu] = torch.cuda.Stream(gpu, priority=-1)
+            # With a high priority, a call's kernels do not queue behind a long computation. torch hands out the same
+            # 32 streams of each priority in turn, and programs use 0 and -1. A shared stream can deadlock a ring.
+            self._streams[gpu] = torch.cuda.Stream(gpu, priority=-2)
         return self._streams[gpu]
 
     def _is_in_the_capture(self) -> bool:
