@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -69,6 +69,16 @@ def current_stream(index: int) -> torch.cuda.Stream:
     """Like ``torch.cuda.current_stream``, which takes a good part of a small call's time to build a new object."""
     key = torch._C._cuda_getCurrentStream(index)
     return _streams.get(key) or _streams.setdefault(key, torch.cuda.current_stream(index))
+
+
+TimingEvent: TypeAlias = torch.cuda.Event
+
+
+def timing_event(index: int) -> TimingEvent:
+    """Record an event that can be timed on a GPU's current stream. Nothing waits for it, so it orders no work."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(current_stream(index))
+    return event
 
 
 @contextlib.contextmanager

@@ -67,18 +67,15 @@ class Timings:
         self._device, self._thread = device, threading.get_ident()
         self._spans: dict[Channel, collections.deque[Span]] = collections.defaultdict(collections.deque)
         self._clock, self.last_end = time.pthread_getcpuclockid(self._thread), perf_counter()
-        if device.type == "cuda":
-            self._origin = self.event()
-            self._origin.synchronize()
-            self._origin_time = perf_counter()
+        #: The latest start on the GPU that has been read, and its time.
+        self._origin: compat.TimingEvent | None = None
+        self._origin_time = 0.0
 
     def span(self, channel: Channel, call: Call, on_gpu: bool) -> Span:
         return Span(self, self._spans[channel], call, on_gpu)
 
-    def event(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(compat.current_stream(self._device.index))
-        return event
+    def event(self) -> compat.TimingEvent:
+        return compat.timing_event(self._device.index)
 
     def computed(self) -> float:
         """Return the training thread's processor time if another thread asks, and else 0."""
@@ -131,7 +128,10 @@ class Timings:
                 if not end.query():
                     return
                 # An elapsed time is a float32, so measure each start from the one before.
-                self._origin_time += self._origin.elapsed_time(start) / 1e3
+                if self._origin is None:
+                    self._origin_time = span.start
+                else:
+                    self._origin_time += self._origin.elapsed_time(start) / 1e3
                 self._origin, span.start, span.seconds = start, self._origin_time, start.elapsed_time(end) / 1e3
             spans.popleft()
             yield span.call, span.line, span.start, span.seconds, span.gap, span.overlap
@@ -144,7 +144,7 @@ class Span:
 
     def __init__(self, timings: Timings, spans: collections.deque[Span], call: Call, on_gpu: bool) -> None:
         self._timings, self._spans, self.call, self._on_gpu = timings, spans, call, on_gpu
-        self.events: tuple[torch.cuda.Event, ...] = ()
+        self.events: tuple[compat.TimingEvent, ...] = ()
 
     def __enter__(self) -> Span:
         if self._on_gpu and not torch.cuda.is_current_stream_capturing():
