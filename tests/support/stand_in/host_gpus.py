@@ -60,6 +60,7 @@ def patch_torch():
         "is_available": lambda: True,
         "device_count": lambda: GPUS,
         "get_device_properties": lambda device: types.SimpleNamespace(major=MAJOR_CAPABILITY, uuid=device.index),
+        "get_device_name": lambda device=None: "host memory",
         "current_device": lambda: "cpu",
         "current_stream": lambda *args: Stream(),
         "stream": lambda stream: contextlib.nullcontext(),
