@@ -176,16 +176,8 @@ def _computation() -> Callable[..., None]:
     return compute
 
 
-def _series(runs: Sequence[Run[Replayed]]) -> dict[str, list[Replayed]]:
-    series = collections.defaultdict(list)
-    for run in runs:
-        for row in run.results:
-            series[printable(f"{row.backend} ({run.name})" if len(runs) > 1 else row.backend)].append(row)
-    return series
-
-
 def summary(runs: Sequence[Run[Replayed]]) -> Iterator[str]:
-    series = _series(runs)
+    series = report.by_job(runs)
     kinds = [[(row.call, row.count, row.size_bytes) for row in rows] for rows in series.values()]
     if kinds.count(kinds[0]) < len(kinds):
         raise ConfigError("These files replay different profiles, so their times cannot be compared.")
@@ -211,7 +203,7 @@ def summary(runs: Sequence[Run[Replayed]]) -> Iterator[str]:
 
 def write_plot(runs: Sequence[Run[Replayed]], path: Path) -> None:
     def draw(figure: Any) -> None:
-        axes, series = figure.subplots(), _series(runs)
+        axes, series = figure.subplots(), report.by_job(runs)
         axes.barh(list(series), [sum(row.seconds for row in rows) for rows in series.values()])
         axes.set(xlabel="the profile's calls in transfer, s", ylim=(len(series) - 0.5, -0.5))
 

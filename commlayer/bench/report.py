@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from commlayer.bench.comparison import LEAST_DIFFERENCE, Comparison, differ, topic_of
-from commlayer.bench.results import Result, Run
+from commlayer.bench.results import Result, Row, Run
 from commlayer.tables import aligned, printable, size_text
 
 # After the collective's name, the columns up to #wrong are those of nccl-tests.
@@ -49,6 +49,16 @@ def machine_of(run: Run[Any]) -> str:
 
 def failures_of(run: Run[Any]) -> list[str]:
     return [printable(f"{backend} failed{_where(run)}: {reason}") for backend, reason in run.failures.items()]
+
+
+def by_job(runs: Sequence[Run[Row]]) -> dict[str, list[Row]]:
+    """Return the rows of each backend's job, labelled with its file too if there are several."""
+    jobs: dict[str, list[Any]] = {}
+    for run in runs:
+        rows: list[Any] = run.results
+        for row in rows:
+            jobs.setdefault(printable(f"{row.backend} ({run.name})" if len(runs) > 1 else row.backend), []).append(row)
+    return jobs
 
 
 def tied_with(others: Sequence[str]) -> str:

@@ -21,19 +21,11 @@ Jobs = dict[str, list[Step]]
 
 def summary(runs: Sequence[Run[Step]]) -> Iterator[str]:
     by_workload: dict[object, Jobs] = collections.defaultdict(dict)
-    for name, steps in _jobs(runs).items():
+    for name, steps in report.by_job(runs).items():
         yield from ("", *_table(name, steps))
         by_workload[steps[0].world_size, steps[0].parameters, steps[0].batch_size][name] = steps
     for jobs in by_workload.values():
         yield from ("", *_verdict(runs, jobs))
-
-
-def _jobs(runs: Sequence[Run[Step]]) -> Jobs:
-    jobs = collections.defaultdict(list)
-    for run in runs:
-        for step in run.results:
-            jobs[printable(f"{step.backend} ({run.name})" if len(runs) > 1 else step.backend)].append(step)
-    return jobs
 
 
 def _table(name: str, steps: Sequence[Step]) -> Iterator[str]:
@@ -84,7 +76,7 @@ def _beats(one: Step, other: Step) -> bool:
 
 def write_plot(runs: Sequence[Run[Step]], path: Path) -> None:
     """Draw bars for the time and the bytes of each algorithm, with a colour for each backend."""
-    jobs = _jobs(runs)
+    jobs = report.by_job(runs)
     names = list(dict.fromkeys(step.algorithm for steps in jobs.values() for step in steps))
 
     def draw(figure: Any) -> None:

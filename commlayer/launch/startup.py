@@ -68,7 +68,8 @@ def _again(settings: Settings, rank: int | None, world_size: int | None) -> Comm
         raise ConfigError(f"init() was called while {comm} is open, and that has failed. Call its close() first.")
     place = {"rank": comm.rank, "world_size": comm.world_size}
     before = comm.context.opened_with | place
-    now = _effective(settings) | {
+    name, _, device = choose_backend(settings)
+    now = _effective(settings, name, device) | {
         key: place[key] if value is None else value for key, value in (("rank", rank), ("world_size", world_size))
     }
     if changed := [key for key in before if before[key] != now.get(key)]:
@@ -81,9 +82,8 @@ def _again(settings: Settings, rank: int | None, world_size: int | None) -> Comm
     return comm
 
 
-def _effective(settings: Settings) -> dict[str, Any]:
+def _effective(settings: Settings, name: str, device: str) -> dict[str, Any]:
     """Return the settings' values, with ``auto`` resolved, and those of the other backends left out."""
-    name, _, device = choose_backend(settings)
     values = {key: entry.value for key, entry in settings.entries.items() if "." not in key}
     return values | {"backend": name, "device": device, name: settings.options_of(name)}
 
@@ -213,7 +213,7 @@ def _open(
         comm.context.after_close.enter_context(undo.pop_all())
     unlink_mpich_segments()
     comm.context.settings |= training
-    comm.context.key, comm.context.opened_with = meeting.key, _effective(settings)
+    comm.context.key, comm.context.opened_with = meeting.key, _effective(settings, name, device_type)
     comm.context.before_close.append(lambda _: meeting.report_closing())
     comm.context.after_close.callback(world.set_current, None, for_torch=for_torch)
     world.set_current(comm, for_torch=for_torch)
