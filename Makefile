@@ -2,15 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-python3.10
+NEWEST := .venv-newest
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
-CONSTRAINTS ?= constraints.txt
 # Test files to run at once. With 0, the tests run in pytest's own process, where a debugger works.
 WORKERS ?= 2
 PYTEST := python -m pytest --numprocesses $(WORKERS) --dist loadfile
 SPECIAL := gpu or simulated or install or bagua or large
 SLOW := slow or matrix or root
-CORE := setup.py $(wildcard backends/commlayer_shm/native/*)
-PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+FAST := not ($(SPECIAL) or horovod or $(SLOW))
+INSTALLED := pyproject.toml setup.py $(wildcard backends/commlayer_shm/native/*) tests/support/quick_start.py
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 STAND_IN := $(CC) -shared -fPIC -Wl,-soname,libnccl.so.2 tests/support/stand_in/nccl.c
 over_stand_in = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	PYTHONPATH="$(CURDIR)/tests/support/stand_in" STAND_IN_FOLDER="$$folder" GLOO_SOCKET_IFNAME=lo \
@@ -18,7 +19,7 @@ over_stand_in = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 on_simulator = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && SIMULATOR_FOLDER="$$folder" TRITON_INTERPRET=1 \
 	PYTHONPATH="$(CURDIR)/tests/support/simulator:$(abspath $(VENV))/triton"
 
-.PHONY: demo docs test test-horovod test-slow test-newest test-oldest test-oldest-slow test-bagua test-simulated test-gpu gpu-report gpu-files gpu-rehearsal test-install test-large lint cupy horovod frameworks bagua oldest openmpi
+.PHONY: demo docs test test-horovod test-slow test-newest test-oldest test-oldest-slow test-bagua test-simulated test-gpu gpu-report gpu-files gpu-rehearsal test-install test-large lint cupy horovod frameworks bagua oldest newest openmpi
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
@@ -28,8 +29,8 @@ docs: $(VENV)/.ready
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 test: $(VENV)/.ready
-	$(BIN)/$(PYTEST) -m "not ($(SPECIAL) or horovod or $(SLOW))" $(ARGS)
-	@echo "Also: make test-slow (launchers, faults, examples), make test-horovod, make test-bagua, make test-oldest (Python 3.10, torch 2.8)"
+	$(BIN)/$(PYTEST) -m "$(FAST)" $(ARGS)
+	@echo "Also: make test-slow (launchers, faults, examples), make test-horovod, make test-bagua, make test-oldest, make test-newest"
 
 test-horovod: horovod
 	$(BIN)/$(PYTEST) -m "horovod and not ($(SPECIAL) or $(SLOW))" $(ARGS)
@@ -37,12 +38,11 @@ test-horovod: horovod
 test-slow: $(VENV)/.ready
 	$(BIN)/$(PYTEST) -m "not ($(SPECIAL)) and ($(SLOW))" $(ARGS)
 
-test-newest:
-	rm -rf .venv-newest
-	$(MAKE) test test-slow VENV=.venv-newest CONSTRAINTS=/dev/null
+test-newest: $(NEWEST)/.ready
+	$(NEWEST)/bin/$(PYTEST) -m "$(FAST)" $(ARGS)
 
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/$(PYTEST) -m "not ($(SPECIAL) or horovod or $(SLOW))" $(ARGS)
+	$(OLDEST)/bin/$(PYTEST) -m "$(FAST)" $(ARGS)
 
 test-oldest-slow: $(OLDEST)/.ready
 	$(OLDEST)/bin/$(PYTEST) -m "slow and not ($(SPECIAL) or horovod or root or matrix)" $(ARGS)
@@ -92,7 +92,7 @@ cupy: $(VENV)/.ready
 	$(PIP) "cupy-cuda$$($(BIN)/python -c 'import torch; print(torch.version.cuda.split(".")[0])')x"
 
 horovod: $(VENV)/.ready
-	PIP_CONSTRAINT="$(CONSTRAINTS)" $(BIN)/python -m commlayer_horovod.build
+	PIP_CONSTRAINT="constraints.txt" $(BIN)/python -m commlayer_horovod.build
 
 frameworks: $(VENV)/.ready
 	$(PIP) lightning accelerate transformers pytorch-ignite torchdata
@@ -114,24 +114,35 @@ bagua: $(VENV)/.bagua
 
 oldest: $(OLDEST)/.ready
 
+newest: $(NEWEST)/.ready
+
 .PRECIOUS: %/.bagua .venv-python%/.ready
 
 %/.bagua: %/.ready backends/commlayer_bagua/install.py tests/support/stand_in/nccl.c
-	PIP_CONSTRAINT="$(if $(filter $*,$(OLDEST)),constraints-oldest.txt,$(CONSTRAINTS))" $*/bin/python -m commlayer_bagua.install
+	PIP_CONSTRAINT="$(if $(filter $*,$(OLDEST)),constraints-conda.txt,constraints.txt)" $*/bin/python -m commlayer_bagua.install
 	$(STAND_IN) -o $*/lib/nccl_stand_in.so
 	touch $@
 
-# conda-forge has each Python, with a CPU build of the oldest torch that is supported.
-.venv-python%/.ready: pyproject.toml constraints-oldest.txt $(CORE)
+# conda-forge has each Python, with small CPU builds of torch. The arguments are the versions of both.
+define from_conda
 	@test -n "$(CONDA)" || { echo "This needs micromamba, mamba or conda on PATH."; exit 2; }
 	test -x $(@D)/bin/python || "$(CONDA)" create --quiet --yes --prefix "$(abspath $(@D))" \
-		--override-channels --channel conda-forge python=$* "pytorch=2.8.0=cpu*" pip
-	$(@D)/bin/python -m pip install --quiet --constraint constraints-oldest.txt \
+		--override-channels --channel conda-forge "python=$(1)" "pytorch=$(2)=cpu*" pip
+	$(@D)/bin/python -m pip install --quiet --constraint constraints-conda.txt \
 		--editable ".[mpi,plot,examples,testing]" mpich pytest-timeout pytest-xdist
+	$(@D)/bin/python tests/support/quick_start.py
 	touch $@
+endef
 
-$(VENV)/.ready: pyproject.toml $(CONSTRAINTS) $(CORE)
+.venv-python%/.ready: $(INSTALLED) constraints-conda.txt
+	$(call from_conda,$*,2.8.0)
+
+$(NEWEST)/.ready: $(INSTALLED) constraints-conda.txt
+	$(call from_conda,3.13,*)
+
+$(VENV)/.ready: $(INSTALLED) constraints.txt
 	@echo "Setting up $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable ".[mpi,plot,examples,testing]" mpich pytest-timeout pytest-xdist expecttest build ruff mypy types-PyYAML types-psutil import-linter
+	$(BIN)/python tests/support/quick_start.py
 	touch $@

@@ -9,15 +9,9 @@ import pytest
 
 from tests.support.backends import BACKENDS, close_busy_pools, device_of, pool
 
-pytest_plugins = ["tests.support.turns"]
-
 PLUGINS = Path(__file__).parent / "support" / "plugin"
 
-#: Freezing the objects of torch's import saves each program a second of garbage collection.
-IMPORTS = """import gc, os, signal, subprocess, sys, time; gc.disable()
-import torch; gc.freeze(); gc.enable()
-import commlayer
-"""
+IMPORTS = "import gc, os, signal, subprocess, sys, time\nimport torch\nimport commlayer\n"
 
 # Puts the test plug-ins' entry points in sight of this process and of the ranks that it spawns.
 sys.path.append(str(PLUGINS))
