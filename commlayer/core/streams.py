@@ -10,8 +10,9 @@ import collections
 import contextlib
 import gc
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ from commlayer.errors import UnsupportedError
 from commlayer.watch.flight_recorder import KEPT
 
 T = TypeVar("T")
+
+_POOL_SIZE = 32
 
 #: Events, each with its GPU.
 Mark = list[tuple[torch.device, torch.cuda.Event]]
@@ -83,6 +86,8 @@ class Flight(NamedTuple):
 
 class Lane:
     """A stream on each GPU, for calls that run in order beside the caller's work."""
+
+    _holders: ClassVar[weakref.WeakValueDictionary[torch.cuda.Stream, Lane]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.flights: collections.deque[Flight] = collections.deque()
@@ -151,9 +156,12 @@ class Lane:
 
     def _stream(self, gpu: torch.device) -> torch.cuda.Stream:
         if gpu not in self._streams:
-            # With a high priority, a call's kernels do not queue behind a long computation. torch hands out the same
-            # 32 streams of each priority in turn, and programs use 0 and -1. A shared stream can deadlock a ring.
-            self._streams[gpu] = torch.cuda.Stream(gpu, priority=-2)
+            # torch hands out the same 32 streams of each priority in turn, and a shared stream can deadlock a ring. So
+            # avoid other lanes' streams, and the priorities 0 and -1 that programs use. With a high priority, a call's
+            # kernels also do not queue behind a long computation.
+            offered = (torch.cuda.Stream(gpu, priority=priority) for priority in (-2, -3) for _ in range(_POOL_SIZE))
+            unused = (stream for stream in offered if self._holders.setdefault(stream, self) is self)
+            self._streams[gpu] = next(unused, None) or torch.cuda.Stream(gpu, priority=-2)
         return self._streams[gpu]
 
     def _is_in_the_capture(self) -> bool:

@@ -8,16 +8,35 @@ import torch
 import torch.distributed as dist
 
 import commlayer.horovod as hvd
+from commlayer.core.streams import Lane
 from tests.gpu import stream_programs
 from tests.gpu.jobs import HAS_CUPY, gpu_pool
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("program", stream_programs.ON_TORCH + stream_programs.ON_CUPY * HAS_CUPY)
+@pytest.mark.parametrize("program", stream_programs.ON_TORCH + (stream_programs.ON_CUPY if HAS_CUPY else ()))
 def test_a_program_gets_the_right_values(on_gpus, program):
     for _ in range(4):
         assert on_gpus.run(stream_programs.on_a_side_stream, program) == [True, True]
+
+
+def distinct_streams_of_lanes(comm):
+    def stream_of(lane):
+        return lane.enqueue(comm.device, torch.cuda.current_stream, ())[0]
+
+    stream_of(first := Lane())
+    lanes = [first]
+    for _ in range(33):
+        for _ in range(31):  # Short-lived lanes bring torch's pool round to the same stream.
+            stream_of(Lane())
+        stream_of(lane := Lane())
+        lanes.append(lane)
+    return len(set(map(stream_of, lanes)))
+
+
+def test_lanes_share_no_stream_however_many_came_before(nccl):
+    assert nccl.run(distinct_streams_of_lanes) == [34, 34]
 
 
 def test_closing_waits_for_the_enqueued_calls(nccl):

@@ -167,7 +167,7 @@ def properties(device=None):
 
 def patch_cuda():
     replacements = {
-        "Stream": streams.Stream,
+        "Stream": streams.from_the_pool,
         "Event": streams.Event,
         "CUDAGraph": streams.Graph,
         "graph": streams.capturing,

@@ -6,6 +6,7 @@ a while, since a peer may be waiting. Streams that no event orders run in a rand
 
 import collections
 import contextlib
+import itertools
 import os
 import random
 import threading
@@ -166,7 +167,16 @@ class Event:
         host_waits("event", [self.point] if self.point else [])
 
 
-default_streams = {}
+default_streams, pools = {}, {}
+
+
+def from_the_pool(device=None, priority=0):
+    """Like torch, hand out the same 32 streams of each GPU and priority in turn."""
+    key = index_of(device), max(priority, -3)
+    with lock:
+        if key not in pools:
+            pools[key] = itertools.cycle(Stream(key[0]) for _ in range(32))
+        return next(pools[key])
 
 
 def default_stream(device=None):
