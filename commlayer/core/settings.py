@@ -76,6 +76,11 @@ class Settings:
     def __getitem__(self, key: str) -> Any:
         return self.entries[key].value
 
+    @property
+    def redirects(self) -> bool:
+        """Whether the redirect is on. A profile implies it."""
+        return bool(self["redirect"] or self["profile"])
+
     def options_of(self, backend: str) -> dict[str, Any]:
         """Return the values of all the settings that an adapter declares. A composed one gets each part's, by name."""
         if len(parts := registry.parts(backend)) > 1:

@@ -119,9 +119,7 @@ class Job:
         settings, nodes = self._settings, self._nodes
         name, adapter, device_type = choose_backend(settings)
         # Remember a non-default backend, to warn if the program never starts commlayer and so ignores it.
-        self._named = (
-            None if name == registry.DEFAULTS[device_type] or settings["redirect"] or settings["profile"] else name
-        )
+        self._named = None if name == registry.DEFAULTS[device_type] or settings.redirects else name
         if nodes is None and adapter.needs_mpiexec(settings.options_of(name)):
             self._mpiexec = mpiexec.find_mpiexec()
 

@@ -44,6 +44,8 @@ def _may_redirect() -> bool:
             text = stream.read(1 << 20).replace(b"\0", b"").lower()
         if _KEY.search(text) and (file.name != "pyproject.toml" or _TABLE.search(text)):
             return True
+        if file.name == "commlayer.toml":  # It hides the files further up.
+            break
     return False
 
 

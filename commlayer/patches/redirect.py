@@ -1,6 +1,6 @@
 """The ``redirect`` setting: a program's own ``init_process_group`` and ``horovod.torch`` start the configured backend.
 
-torch's DDP then follows the ``algorithm`` setting. The ``profile`` setting implies ``redirect``.
+torch's DDP then follows the ``algorithm`` setting.
 
 These patches are made before the program runs, so this module imports nothing heavy until one of them is reached.
 They read the settings only then, and redirect nothing if ``redirect`` is off.
@@ -52,7 +52,7 @@ def _settings() -> Any:
 
 
 def _is_on() -> bool:
-    return bool(_settings()["redirect"] or _settings()["profile"])
+    return bool(_settings().redirects)
 
 
 def _complete_horovod(package: Any) -> None:
