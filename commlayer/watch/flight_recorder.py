@@ -6,7 +6,8 @@ import functools
 import hashlib
 import threading
 import zlib
-from typing import TypedDict
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
 from commlayer.watch.signatures import Signature, describe
 
@@ -30,8 +31,8 @@ class Snapshot(TypedDict):
     finished: bool
     #: Whether the rank has given up, with an exception or after a failed call.
     failed: bool
-    #: The class name and message of the error that the rank's watchdog has diagnosed, if any.
-    diagnosis: list[str] | None
+    #: The fields of the rank's `reports.Diagnosis`, if its watchdog has made one.
+    diagnosis: Sequence[Any] | None
     #: The number of collectives in torch's own NCCL group of the same ranks, if there is one.
     torch_count: int | None
 

@@ -9,10 +9,9 @@ from typing import Any
 
 from commlayer.backend import Backend, Group
 from commlayer.errors import CommError, ConfigError
-from commlayer.watch import stacks
 from commlayer.watch.flight_recorder import FlightRecorder, Snapshot
-from commlayer.watch.reports import Wait
-from commlayer.watch.signatures import Signature, describe
+from commlayer.watch.reports import Diagnosis, Wait
+from commlayer.watch.signatures import Signature
 
 _RECORDS = "last-states"
 _CLOSED = ConfigError, "the communicator is closed. Make the call before close(), or init() again."
@@ -31,8 +30,10 @@ class Monitor:
         self.state = OPEN
         #: The class of the error that failed the communicator.
         self.failure: type[CommError] | None = None
-        #: The error that the watchdog has diagnosed from the peers' states.
+        #: The error that the watchdog has diagnosed from the peers' states, with the suspects' stacks.
         self.diagnosis: CommError | None = None
+        #: The same without the stacks, as the peers get it.
+        self.shared_diagnosis: Diagnosis | None = None
         self._refusal: tuple[type[CommError], str] = _CLOSED
         self._finished = self._aborted = False
         self.peers = tuple(rank for rank in group.ranks if rank != self.rank)
@@ -56,6 +57,12 @@ class Monitor:
             self.state, self.failure = FAILED, kind
             self._refusal = kind, f"the communicator is unusable since {call} failed: {cause}"
 
+    def diagnose(self, diagnosis: Diagnosis, stacks: str) -> CommError:
+        """Record a diagnosis, unless there is one already, and return the recorded one's error."""
+        if self.diagnosis is None:
+            self.shared_diagnosis, self.diagnosis = diagnosis, diagnosis.error(stacks)
+        return self.diagnosis
+
     def close(self, *, finished: bool, aborted: bool) -> None:
         """Mark the communicator as closed. ``finished`` is whether all of this rank's calls have ended."""
         self._finished, self._aborted, self.state = finished and self.state is OPEN, aborted, CLOSED
@@ -78,34 +85,27 @@ class Monitor:
     def end(self, key: object) -> None:
         self._waits.pop(key, None)
 
-    def running_waits(self) -> list[object]:
-        """Return a key for each running wait, which the watchdog times. A collective's key is its number."""
-        return [*([self.log.count] if self.log.active else []), *list(self._waits), *self._running_on_gpu()]
-
-    def describe_wait(self, key: object) -> Wait | None:
-        """Describe the wait with this key, or return None if it has ended."""
-        if isinstance(key, int):
-            number, signature = self.log.latest()
-            return self.describe(signature, number, None) if number == key and self.log.active else None
-        if isinstance(key, tuple):
-            is_running = key in self._running_on_gpu()
-            return self.describe(*key[:3])._replace(may_trail=key[1] is None) if is_running else None
-        return None if (parts := self._waits.get(key)) is None else self.describe(*parts)
-
-    def _running_on_gpu(self) -> list[Any]:
-        return [] if self.state is CLOSED else [call for running in list(self.on_gpu) for call in running()]
+    def waits(self) -> dict[object, Wait]:
+        """Return the running waits, each under a key that stays the same while it runs."""
+        waits: dict[object, Wait] = {}
+        number, signature = self.log.latest()
+        if self.log.active:
+            waits[number] = self.describe(signature, number, None)
+        waits |= {key: self.describe(*parts) for key, parts in self._waits.copy().items()}
+        if self.state is not CLOSED:
+            on_gpu = [call for running in list(self.on_gpu) for call in running()]
+            waits |= {call: self.describe(*call[:3])._replace(may_trail=call[1] is None) for call in on_gpu}
+        return waits
 
     def describe(self, signature: Signature, number: int | None, ranks: Sequence[int] | None) -> Wait:
         peers = self.peers if ranks is None else (self.group.ranks[rank] for rank in ranks if rank != self.group.rank)
-        return Wait(describe(signature)[:300], number, tuple(peers), any_of=signature == ("recv",))
+        return Wait(signature, number, tuple(peers))
 
     def snapshot(self) -> Snapshot:
         state = self.log.snapshot()
-        state["waiting"] = [wait.call for wait in map(self.describe_wait, self.running_waits()) if wait is not None]
+        state["waiting"] = [wait.call for wait in self.waits().values()]
         state["closed"], state["finished"], state["failed"] = self.state is CLOSED, self._finished, self.gave_up
-        if self.diagnosis is not None:  # Reading a snapshot needs no secret, so leave out the stacks.
-            state["diagnosis"] = [type(self.diagnosis).__name__, str(self.diagnosis).partition(stacks.HEADING)[0]]
-        state["torch_count"] = self.torch_count()
+        state["diagnosis"], state["torch_count"] = self.shared_diagnosis, self.torch_count()
         return state
 
     def report(self, call: str, cause: object) -> str:
@@ -114,10 +114,7 @@ class Monitor:
     # The next two methods block if the store hangs, so they run on the `StoreThread`.
 
     def records(self, addition: str = "") -> dict[int, Snapshot]:
-        """Return the last state of each rank that has closed or failed.
-
-        The store keeps these after the process ends.
-        """
+        """Return the last state of each rank that has closed or failed. The store keeps it after the process ends."""
         # Appending creates the key, which get would otherwise wait for.
         self.group.store.append(_RECORDS, addition)  # type: ignore[attr-defined]
         return dict(map(json.loads, self.group.store.get(_RECORDS).splitlines()))

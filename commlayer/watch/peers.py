@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import json
 import os
 import socket
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,17 +24,6 @@ from commlayer.watch.stacks import Stack
 ANSWER_SECONDS = 1.5
 _AT_ONCE = 256
 _LONGEST_QUESTION, _LONGEST_ANSWER = 1 << 16, 1 << 20
-
-_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    """Close the port in a forked child. A loader's worker would keep it open, and a dead rank would seem stopped."""
-    for listener in _listeners:
-        listener.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Directory(NamedTuple):
@@ -53,10 +42,12 @@ class Peers:
     def __init__(
         self, directory: Directory, rank: int, state_of: Callable[[str], Snapshot], own_stack: Callable[[], Stack]
     ) -> None:
-        self._directory, self._rank, self._state_of, self._own_stack = directory, rank, state_of, own_stack
+        self._directory, self._rank, self._state_of = directory, rank, state_of
+        self._stack_for = functools.lru_cache(16)(lambda _diagnosis: own_stack())
         #: Hosts that have answered. A refusal from any other host may come from a firewall, not from a dead process.
         self._reachable = {directory.addresses[rank][0]}
-        _listeners.add(directory.listener)
+        # A loader's forked worker would keep the port open, and a dead rank would then seem stopped.
+        os.register_at_fork(after_in_child=directory.listener.close)
 
     async def serve(self) -> None:
         """Answer until cancelled. asyncio's own server logs thousands of errors a second once descriptors run out."""
@@ -81,9 +72,9 @@ class Peers:
         """Return each rank's state on the communicator of that name."""
         return await self._ask_all(dict.fromkeys(ranks, f"state {name}"))
 
-    async def stacks(self, ranks: Sequence[int]) -> dict[int, Stack]:
-        """Return the Python stacks of those of the ranks that answer."""
-        answers = await self._ask_all({rank: f"stack {self._proof(rank)}" for rank in ranks})
+    async def stacks(self, ranks: Sequence[int], diagnosis: str) -> dict[int, Stack]:
+        """Return the stacks of the ranks that answer, as they were when first asked for the diagnosis of that name."""
+        answers = await self._ask_all({rank: f"stack {self._proof(rank)} {diagnosis}" for rank in ranks})
         return {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
 
     def _proof(self, rank: int) -> str:
@@ -125,11 +116,12 @@ class Peers:
             token, _, question = line.partition(b" ")
             if hmac.compare_digest(token, self._directory.token.encode()):
                 subject, _, argument = question.rstrip(b"\n").partition(b" ")
+                proof, _, diagnosis = argument.partition(b" ")
                 answer: object
                 if subject != b"stack":
                     answer = self._state_of(argument.decode())
-                elif hmac.compare_digest(argument, self._proof(self._rank).encode()):
-                    answer = self._own_stack()
+                elif hmac.compare_digest(proof, self._proof(self._rank).encode()):
+                    answer = self._stack_for(diagnosis)
                 else:
                     answer = Stack(process="withheld", frames=f"  Its secret differs from this rank's. {SECRET_CURE}")
                 await loop.sock_sendall(connection, json.dumps(answer).encode() + b"\n")

@@ -14,7 +14,6 @@ from commlayer.watch.reports import named
 
 _FRAMES, _CHARACTERS_IN_A_LINE = 40, 300
 _STACKS_SHOWN = 3
-HEADING = "\nStack of "
 
 
 class Stack(TypedDict):
@@ -45,5 +44,5 @@ def show(stacks: Mapping[int, Stack]) -> str:
         process = stacks[ranks[0]]["process"]
         if len(ranks) > 1:
             process = f"rank {ranks[0]} is {process}"
-        text += f"{HEADING}{named(ranks)} ({process}), most recent call last:\n{frames}"
+        text += f"\nStack of {named(ranks)} ({process}), most recent call last:\n{frames}"
     return text

@@ -16,11 +16,11 @@ from collections.abc import Sequence
 from concurrent import futures
 
 from commlayer.errors import CommError, MismatchError
-from commlayer.watch import exits, reports, stacks, torch_group
+from commlayer.watch import exits, reports, stacks
 from commlayer.watch.flight_recorder import FlightRecorder, Snapshot
 from commlayer.watch.monitor import Monitor
 from commlayer.watch.peers import Directory, Peers
-from commlayer.watch.reports import Absence, Answers, Wait
+from commlayer.watch.reports import Absence, Answers, Diagnosis, Wait
 from commlayer.watch.store_thread import StoreThread
 
 _TICK_SECONDS = 0.2
@@ -62,18 +62,20 @@ class Watchdog:
     def explain(self, monitor: Monitor, wait: Wait, *, timed_out: bool) -> CommError | None:
         """After a library's error, ask the peers for the cause. Return an error that names a rank, if one is found."""
 
-        async def look() -> CommError | None:
+        async def look() -> None:
             for pause in (0.0, 0.3):  # A dying process closes its sockets one by one.
                 await asyncio.sleep(pause)
                 answers = await self._ask(monitor, wait.peers)
                 if timed_out:
-                    return await self._at_timeout(monitor, wait, answers)
-                found = self._difference(monitor, answers) or reports.lost(wait, answers)
-                if found := found or reports.silent(answers):
-                    return found
-            return None
+                    diagnosis: Diagnosis | None = _at_timeout(monitor, wait, answers)
+                else:
+                    diagnosis = reports.disconnected(wait, monitor.rank, monitor.snapshot(), answers)
+                if diagnosis is not None:
+                    monitor.diagnose(diagnosis, await self._stacks(diagnosis))
+                    return
 
-        monitor.diagnosis = monitor.diagnosis or asyncio.run_coroutine_threadsafe(look(), self._loop).result()
+        if monitor.diagnosis is None:
+            asyncio.run_coroutine_threadsafe(look(), self._loop).result()
         return monitor.diagnosis
 
     def leave(self, monitor: Monitor) -> MismatchError | None:
@@ -97,7 +99,7 @@ class Watchdog:
         state = FlightRecorder().snapshot() if monitor is None else monitor.snapshot()
         if not state["waiting"]:  # The rank may be stuck on another communicator, so report that call.
             others = (other for other in list(self._monitors.values()) if other is not monitor)
-            state["elsewhere"] = next((call for other in others for call in other.snapshot()["waiting"]), None)
+            state["elsewhere"] = next((wait.call for other in others for wait in other.waits().values()), None)
         return state
 
     def _run(self) -> None:
@@ -135,8 +137,8 @@ class Watchdog:
             if count := monitor.torch_count():
                 stall = advanced(monitor, f"torch's call {count}")
                 if stall.seconds >= monitor.group.timeout.total_seconds() and stall.task is None:
-                    stall.task = asyncio.create_task(torch_group.report_late_ranks(self._peers, monitor, count))
-            for key in monitor.running_waits():
+                    stall.task = asyncio.create_task(self._report_on_torchs_group(monitor, count))
+            for key in monitor.waits():
                 stall = advanced(monitor, key)
                 left = monitor.group.timeout.total_seconds() - stall.seconds
                 # Skip a round just before the timeout, which would delay the final one.
@@ -146,39 +148,41 @@ class Watchdog:
         return stalls
 
     async def _diagnose(self, monitor: Monitor, key: object, stall: _Stall, *, is_last: bool) -> None:
-        if (wait := monitor.describe_wait(key)) is None:
+        if (wait := monitor.waits().get(key)) is None:
             return
         asked = wait.peers if is_last else _peers_for_round(wait.peers, monitor.rank, stall.rounds)
         stall.rounds += 1
         answers = await self._ask(monitor, asked, wait.peers)
-        diagnosis = monitor.diagnosis or (
-            await self._at_timeout(monitor, wait, answers) if is_last else reports.lost(wait, answers)
+        diagnosis = monitor.shared_diagnosis or (
+            _at_timeout(monitor, wait, answers) if is_last else reports.lost(wait, answers)
         )
-        deadlock = self._difference(monitor, answers) if reports.all_are_in_a_call(wait, answers) else None
+        deadlock = reports.deadlock(wait, monitor.rank, monitor.snapshot(), answers)
         # Report a deadlock only when it is seen twice: the first time, a call may have been about to end.
-        if diagnosis is None and deadlock and stall.looked_deadlocked and len(wait.peers) <= _ASKED_IN_A_ROUND:
-            diagnosis = await self._with_stacks(deadlock, _one_for_each_call(monitor, answers))
+        if diagnosis is None and stall.looked_deadlocked and len(wait.peers) <= _ASKED_IN_A_ROUND:
+            diagnosis = deadlock
         stall.looked_deadlocked = deadlock is not None
-        if diagnosis is not None and monitor.describe_wait(key) is not None:
-            await self._interrupt_or_exit(monitor, key, wait, diagnosis)
+        if diagnosis is not None:
+            shown = await self._stacks(diagnosis)
+            if key in monitor.waits():
+                await self._interrupt_or_exit(monitor, key, wait, monitor.diagnose(diagnosis, shown))
 
-    async def _at_timeout(self, monitor: Monitor, wait: Wait, answers: Answers) -> CommError:
-        if (lost := reports.lost(wait, answers)) is not None:
-            return lost
-        if reports.all_are_in_a_call(wait, answers) and (deadlock := self._difference(monitor, answers)):
-            return await self._with_stacks(deadlock, _one_for_each_call(monitor, answers))
-        timeout = reports.late(wait, monitor.snapshot(), answers, monitor.group.timeout.total_seconds())
-        late = reports.late_ranks(wait, answers)
-        # Show the ranks that are not in any call first. A rank that waits in another call is held up by one of those.
-        by_blame = sorted(late, key=lambda rank: (bool(late[rank]["waiting"] or late[rank]["elsewhere"]), rank))
-        return await self._with_stacks(timeout, by_blame)
+    async def _report_on_torchs_group(self, monitor: Monitor, count: int) -> None:
+        """Name the late ranks, once this rank's count in torch's own NCCL group has stood for the whole timeout.
 
-    async def _with_stacks(self, error: CommError, ranks: Sequence[int]) -> CommError:
-        return type(error)(f"{error}{stacks.show(await self._peers.stacks(ranks[:_ASKED_IN_A_ROUND]))}")
+        Those calls do not pass through commlayer. torch's watchdog later ends the process, but names no rank.
+        """
+        answers = await self._peers.ask(monitor.peers, monitor.group.name)
+        # Ask a silent rank again, since one that is merely busy may hold the GIL for a while.
+        answers |= await self._peers.ask(reports.silent_ranks(answers), monitor.group.name)
+        diagnosis = reports.late_in_torchs_group(count, answers, monitor.group.timeout.total_seconds())
+        if diagnosis is not None and monitor.torch_count() == count:
+            error = diagnosis.error(await self._stacks(diagnosis))
+            call = f"call #{count} of torch's process group"
+            exits.print_report(f"commlayer.{diagnosis.kind}: {monitor.report(call, error)}")
 
-    def _difference(self, monitor: Monitor, answers: Answers) -> CommError | None:
-        states = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
-        return reports.difference({monitor.rank: monitor.snapshot(), **states})
+    async def _stacks(self, diagnosis: Diagnosis) -> str:
+        """Ask the suspects with this rank's own proof of the secret, also for a diagnosis that a peer has made."""
+        return stacks.show(await self._peers.stacks(diagnosis.suspects[:_ASKED_IN_A_ROUND], diagnosis.name))
 
     async def _ask(self, monitor: Monitor, ranks: Sequence[int], needed: Sequence[int] | None = None) -> Answers:
         """Ask the ranks, and then read the records: a rank publishes its record before it stops answering."""
@@ -194,13 +198,12 @@ class Watchdog:
         return answers | {rank: state for rank, state in records.items() if rank in (needed or ranks)}
 
     async def _interrupt_or_exit(self, monitor: Monitor, key: object, wait: Wait, diagnosis: CommError) -> None:
-        monitor.diagnosis = diagnosis
         monitor.fail(type(diagnosis), wait.call, diagnosis)
         self._store_thread.submit(monitor.publish)
         if monitor.adapter is not None and monitor.adapter.interruptible:
             monitor.adapter.interruption = diagnosis
             await asyncio.sleep(_GRACE_SECONDS)
-            if monitor.describe_wait(key) is None:
+            if key not in monitor.waits():
                 return
         exits.print_report(
             f"commlayer.{type(diagnosis).__name__}: {monitor.report(wait.call, diagnosis)}\n"
@@ -217,10 +220,10 @@ def _peers_for_round(peers: Sequence[int], rank: int, number: int) -> list[int]:
     return [ordered[(start + step) % len(ordered)] for step in range(min(len(ordered), _ASKED_IN_A_ROUND))]
 
 
-def _one_for_each_call(monitor: Monitor, answers: Answers) -> list[int]:
-    """Return the lowest rank that waits in each distinct call."""
-    states = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Absence)}
-    lowest: dict[tuple[str, ...], int] = {}
-    for rank, state in sorted({monitor.rank: monitor.snapshot(), **states}.items()):
-        lowest.setdefault(tuple(state["waiting"]), rank)
-    return list(lowest.values())
+def _at_timeout(monitor: Monitor, wait: Wait, answers: Answers) -> Diagnosis:
+    mine = monitor.snapshot()
+    return (
+        reports.lost(wait, answers)
+        or reports.deadlock(wait, monitor.rank, mine, answers)
+        or reports.late(wait, mine, answers, monitor.group.timeout.total_seconds())
+    )

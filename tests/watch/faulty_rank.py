@@ -53,7 +53,9 @@ def main(fault, call="all_reduce"):
         time.sleep(60)
     start = time.monotonic()
     try:
-        comm = commlayer.init(timeout=TIMEOUT if fault in ("late", "stopped", "never starts", "none") else 600)
+        comm = commlayer.init(
+            timeout=TIMEOUT if fault in ("late", "one by one", "stopped", "never starts", "none") else 600
+        )
         model = commlayer.nn.DistributedDataParallel(model) if call == "backward" else None
         comm.all_reduce(torch.ones(3))
         say(ready=time.time())
@@ -64,6 +66,10 @@ def main(fault, call="all_reduce"):
             time.sleep((TIMEOUT + 3) * (comm.rank == 0))
         elif is_last:
             go_wrong(comm, fault)
+        elif fault == "one by one" and comm.rank == 0:
+            while not Path("rank 1 has ended").exists():
+                time.sleep(0.02)
+            comm.all_reduce(torch.ones(3))
         elif call == "backward":
             model(torch.ones(1)).backward()
         elif call == "irecv":

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.matrix
 PROGRAM = ROOT / "tests" / "watch" / "faulty_rank.py"
 INTERRUPTIBLE = ("gloo", "shm", "horovod")
 MISSED = "rank 2 never arrived at call #2, all_reduce(float32[3], sum)"
+STACK = r'Stack of rank 2 \(pid \d+ on .*\n(  .*\n)*  File ".*faulty_rank.py", .* in go_wrong\n +time.sleep\(60\)'
 
 
 class Ending(NamedTuple):
@@ -91,8 +92,19 @@ def test_a_rank_that_does_not_come_is_named(job, backend, fault, cause):
         end = ending(process)
     assert_reported(end, backend, "CommTimeoutError: all_reduce(float32[3], sum) failed on rank", cause, TIMEOUT + 5)
     assert TIMEOUT < end.seconds < TIMEOUT + 15
-    stack = r'Stack of rank 2 \(pid \d+ on .*\n(  .*\n)*  File ".*faulty_rank.py", .* in go_wrong\n +time.sleep\(60\)'
-    assert bool(re.search(stack, "".join(end.errors()) + end.stderr)) == (fault == "late"), end
+    assert bool(re.search(STACK, "".join(end.errors()) + end.stderr)) == (fault == "late"), end
+
+
+def test_a_rank_that_finds_its_peer_gone_after_a_timeout_shows_the_stack_too(tmp_path):
+    with by_hand(tmp_path, "gloo", "one by one") as ranks:
+        first = ending(ranks[1])
+        (tmp_path / "rank 1 has ended").touch()
+        second = ending(ranks[0])
+    for end in (first, second):
+        (error,) = end.errors()
+        assert error.startswith("CommTimeoutError")
+        assert "ranks 0, 2 never arrived at call #2" in error
+        assert re.search(STACK, error), error
 
 
 @pytest.mark.parametrize(
