@@ -9,12 +9,6 @@ from commlayer.backend import Group
 from commlayer.errors import CommTimeoutError
 from commlayer.watch.reports import named
 
-#: gloo's messages on rank 0 and on the other ranks. Programs match on this text, so ours includes it.
-_GLOO_WORDING = (
-    "Rank {} timed out in monitoredBarrier.",
-    "Rank {} successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0.",
-)
-
 
 def monitored_barrier(group: Group, number: int, timeout: timedelta | float | None) -> None:
     """Wait for all ranks. At the timeout, every rank that arrived raises an error that names the missing ones."""
@@ -25,11 +19,24 @@ def monitored_barrier(group: Group, number: int, timeout: timedelta | float | No
     store.add(arrivals, 1)
     while store.add(arrivals, 0) < group.world_size:
         waited = time.monotonic() - start
-        suspects = range(group.world_size if waited > seconds else 0)
-        if missing := [rank for rank in suspects if store.add(f"barriers/entered/{rank}", 0) <= number]:
-            late = f"{named(group.ranks[rank] for rank in missing).capitalize()} failed to pass monitoredBarrier"
-            gloos = _GLOO_WORDING[group.rank > 0].format(group.rank)
-            raise CommTimeoutError(f"{late} in {seconds * 1000:g} ms. The timeout has passed; as gloo puts it: {gloos}")
+        if waited > seconds:
+            _raise_if_any_is_missing(group, number, seconds)
         time.sleep(min(waited / 10, 0.1))
     if group.rank == 0:
         store.delete_key(f"barriers/arrivals/{number - 1}")
+
+
+def _raise_if_any_is_missing(group: Group, number: int, seconds: float) -> None:
+    entered = [group.store.add(f"barriers/entered/{rank}", 0) for rank in range(group.world_size)]
+    missing = [rank for rank, count in zip(group.ranks, entered, strict=True) if count <= number]
+    if not missing:
+        return
+    # Programs match on gloo's text, so ours includes it.
+    if group.rank == 0:
+        gloos = "timed out in monitoredBarrier"
+    else:
+        gloos = "successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0"
+    raise CommTimeoutError(
+        f"{named(missing).capitalize()} failed to pass monitoredBarrier in {seconds * 1000:g} ms. The timeout has "
+        f"passed; as gloo puts it: Rank {group.rank} {gloos}."
+    )

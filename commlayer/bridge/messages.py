@@ -21,7 +21,7 @@ from commlayer.errors import ConfigError, MismatchError
 from commlayer.profile.timings import Call
 
 _POLL_SECONDS = 0.001
-#: A receive, in a profile. That takes a message's dtype and size from its sender.
+#: A receive's entry in a profile. The profile takes the message's dtype and size from the sender's entry.
 _SIZE_UNKNOWN = Call.of(("send",), 0)
 
 
@@ -187,7 +187,7 @@ class Messages:
             return receive
 
     def _deliver(self, message: _Message, receive: _Receive, ready: streams.Mark) -> None:
-        """``ready`` is empty on the caller's thread, whose own stream takes the copy."""
+        """Finish a receive. On the caller's thread ``ready`` is empty, and the copy runs on the current stream."""
         values, target = message.values, receive.target
         if not receive.fits(values.dtype, values.numel()):
             problem = (
@@ -223,7 +223,7 @@ class Messages:
 
 
 def _transfer(link: Context, primitive: str, t: Tensor) -> None:
-    """A link serves one direction, from its rank 0 to its rank 1."""
+    """Send or receive on a link, which carries messages from its rank 0 to its rank 1."""
     x, peer = operand(t), int(primitive == "send")
     step = functools.partial(link.transport.run, primitive, (x,), (peer,))
     link.executor.guard((primitive, x.dtype, x.shape, peer), step, None, (peer,))

@@ -18,7 +18,7 @@ from commlayer.core import world
 from commlayer.core.communicator import Communicator
 from commlayer.core.context import Context
 
-# torch's backend factory takes no argument of ours, so the communicator being registered is passed in this list.
+# torch calls the backend's factory, and the redirect, while commlayer asks it for a group. Both look here.
 _registering: list[Communicator] = []
 _default_groups = itertools.count()
 
@@ -54,7 +54,7 @@ def process_group(comm: Communicator) -> dist.ProcessGroup:
 
 
 def _timeout_for_torch(comm: Communicator) -> timedelta:
-    """torch ends the process when a call on NCCL times out, so leave the watchdog time to name the late rank."""
+    """Add time on NCCL, where torch's timeout ends the process, so that the watchdog names the late rank first."""
     return comm.context.group.timeout + timedelta(seconds=10 if comm.context.transport.enqueues else 0)
 
 

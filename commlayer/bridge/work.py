@@ -68,5 +68,8 @@ def future_of(works: Sequence[Work[Any]], value: Any, gpus: list[torch.device], 
 
     for work in works:
         work.then(note_one)
-    wake() if works else note_one()  # Wake the queue's thread, since waiting for a future does not run the call.
+    if works:
+        wake()  # Waiting for a future does not run the call, so the queue's thread must.
+    else:
+        note_one()
     return checked

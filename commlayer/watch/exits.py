@@ -9,22 +9,23 @@ import sys
 import threading
 from typing import NoReturn
 
-_status = 0
-
 
 class _ExitTracker:
     """Records a SystemExit's status if nothing catches it.
 
-    The tracker is attached to the exception. Only an uncaught exception is freed while no Python frame is running.
+    Python calls no hook for an uncaught SystemExit, and exit handlers cannot see it. So a tracker is attached to the
+    exception, and is freed with it. Only an uncaught exception is freed while no Python frame is running.
     """
+
+    #: The status of the SystemExit that is ending the process.
+    status = 0
 
     def __init__(self, code: object) -> None:
         self._code = code
 
     def __del__(self) -> None:
-        global _status
         if sys._getframe().f_back is None:
-            _status = self._code if isinstance(self._code, int) else int(self._code is not None)
+            type(self).status = self._code if isinstance(self._code, int) else int(self._code is not None)
 
 
 def track(request: SystemExit) -> SystemExit:
@@ -37,7 +38,7 @@ def failure_status() -> int:
     """Return the status that the process is about to end with, or 0 if no failure is known."""
     error = getattr(sys, "last_value", None)
     if error is None or hasattr(sys, "ps1"):  # At a prompt, an exception does not end the process.
-        return _status
+        return _ExitTracker.status
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
@@ -54,6 +55,7 @@ def exit_now(status: int) -> NoReturn:
         flusher.start()
         flusher.join(0.5)
     except RuntimeError:  # From Python 3.12, an exit handler cannot start a thread.
-        flusher.run() if threading.current_thread() is threading.main_thread() else None
+        if threading.current_thread() is threading.main_thread():
+            flusher.run()
     finally:
         os._exit(status)

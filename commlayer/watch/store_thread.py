@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class StoreThread:
-    """The thread starts early, because from Python 3.12 an exit handler cannot start one."""
+    """A thread for store calls. It starts at once, because from Python 3.12 an exit handler cannot start one."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
@@ -22,10 +22,7 @@ class StoreThread:
         self._thread.start()
 
     def submit(self, function: Callable[[], T]) -> Future[T]:
-        """Queue a call.
-
-        A caller that gives up must cancel the future, so that calls do not pile up behind a hung one.
-        """
+        """Queue a call. A caller that gives up must cancel the future, or calls pile up behind a hung one."""
         future: Future[T] = Future()
         self._queue.put((function, future))
         return future
