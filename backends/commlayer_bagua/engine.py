@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from bagua.torch_api import bucket, communication, utils
+from bagua.torch_api import bucket, communication
 from bagua.torch_api.algorithms.bytegrad import ByteGradAlgorithm
 from bagua.torch_api.algorithms.decentralized import DecentralizedAlgorithm
 from bagua.torch_api.algorithms.gradient_allreduce import GradientAllReduceAlgorithm
@@ -19,13 +20,23 @@ from commlayer.backend import ConfigError, Group, Replica, UnsupportedError, var
 from commlayer_bagua import algorithms, library
 
 
-def _fill_one_storage(tensors: Sequence[torch.Tensor]) -> bool:
-    """Bagua takes tensors that lie side by side for one buffer, but CUDA's allocator places separate ones so too."""
-    storages = {t.untyped_storage().data_ptr() for t in tensors}
-    return storages == {tensors[0].data_ptr()} and bool(utils.check_contiguous(tensors))
+@contextlib.contextmanager
+def _buckets_of_one_storage() -> Iterator[None]:
+    """While Bagua makes buckets, let it skip the copy into one buffer only for tensors that share one already.
 
+    Bagua takes any tensors that lie side by side for one buffer, but CUDA's allocator places separate ones so too.
+    """
+    are_adjacent = bucket.check_contiguous
 
-bucket.check_contiguous = _fill_one_storage
+    def fill_one_storage(tensors: Sequence[torch.Tensor]) -> bool:
+        storages = {t.untyped_storage().data_ptr() for t in tensors}
+        return storages == {tensors[0].data_ptr()} and bool(are_adjacent(tensors))
+
+    bucket.check_contiguous = fill_one_storage
+    try:
+        yield
+    finally:
+        bucket.check_contiguous = are_adjacent
 
 
 class _ProcessGroup:
@@ -83,7 +94,7 @@ class _Inner(BaguaDistributedDataParallel):  # type: ignore[misc]
             group = self.process_group.group
             if not isinstance(self.bagua_algorithm.thread_group, _ProcessGroup):
                 self.bagua_algorithm.thread_group = _ProcessGroup(group.subgroup(range(group.world_size), "async"))
-        with warnings.catch_warnings():
+        with _buckets_of_one_storage(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # Bagua's buckets use that class.
             super()._bagua_init_algorithm()
 

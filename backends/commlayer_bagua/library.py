@@ -42,10 +42,7 @@ def load() -> Any:
 
 
 def connect(group: Group, ranks: Sequence[int], key: str, stream: Any = None) -> Any:
-    """Create a communicator of some of a group's ranks.
-
-    Only those call this, whereas Bagua's ``new_group`` needs all.
-    """
+    """Connect some of a group's ranks. Only those call this, whereas Bagua's ``new_group`` needs all."""
     from bagua_core import BaguaSingleCommunicatorPy as Communicator
 
     seconds = group.timeout.total_seconds() + 5  # Expire after the watchdog's report, which names the missing ranks.

@@ -107,10 +107,7 @@ class Horovod(Backend):
         return PeerLostError if "shut down" in text or "connection" in text else CommError
 
     def reaches(self, device: torch.device) -> bool:
-        """Reach only one kind of memory.
-
-        Horovod refuses a call with a CPU tensor on one rank and a GPU's on another.
-        """
+        """Reach one kind of memory, since Horovod refuses a call with CPU tensors on some ranks only."""
         on_gpu = self.group.device.type == "cuda" and bool(self._hvd.nccl_built())
         return device == self.group.device if on_gpu else device.type == "cpu"
 

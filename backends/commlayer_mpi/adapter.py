@@ -144,7 +144,8 @@ class Mpi(Backend):
     def _describer(self, like: Tensor, counts: list[int] | None = None) -> Callable[[int], tuple[Any, ...]]:
         """Return a cached function from an address to mpi4py's buffer description. Training reuses its addresses."""
         at, size = self._memory_at, like.nbytes
-        rest = (*(() if counts is None else (counts, _offsets(counts))), self._types[like.dtype])
+        datatype = self._types[like.dtype]
+        rest = (datatype,) if counts is None else (counts, _offsets(counts), datatype)
         return functools.lru_cache(4)(lambda address: (at(address, size), *rest))
 
     def bare(self, collective: str, out: Tensor, t: Tensor, op: ReduceOp | None) -> Callable[[], object] | None:

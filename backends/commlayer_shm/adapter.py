@@ -77,11 +77,19 @@ class Shm(Backend):
         self._channel.reduce_scatter(self.signature, *_codes(t, op), out.data_ptr(), t.data_ptr(), _in_bytes(counts, t))
 
     def all_to_all(self, out: Tensor, t: Tensor, recv_counts: list[int], send_counts: list[int]) -> None:
-        received, sent = _in_bytes(recv_counts, t), _in_bytes(send_counts, t)
-        try:
-            self._channel.all_to_all(self.signature, out.data_ptr(), t.data_ptr(), received, sent)
-        except BufferError:
-            raise self._count_mismatch(recv_counts, send_counts) from None
+        self._bind_all_to_all(t, recv_counts, send_counts)(out, t)
+
+    def _bind_all_to_all(self, like: Tensor, recv_counts: list[int], send_counts: list[int]) -> Callable[..., None]:
+        channel, signature = self._channel, self.signature
+        received, sent = _in_bytes(recv_counts, like), _in_bytes(send_counts, like)
+
+        def all_to_all(out: Tensor, t: Tensor) -> None:
+            try:
+                channel.all_to_all(signature, out.data_ptr(), t.data_ptr(), received, sent)
+            except BufferError:
+                raise self._count_mismatch(recv_counts, send_counts) from None
+
+        return all_to_all
 
     def _count_mismatch(self, recv_counts: list[int], send_counts: list[int]) -> MismatchError:
         """Exchange all counts, to name the wrong one. Every rank calls this, since all have seen the mismatch."""
@@ -103,16 +111,7 @@ class Shm(Backend):
             sizes = [arguments[1].nbytes] * self.group.world_size
             return lambda out, t: channel.all_gather(signature, out.data_ptr(), t.data_ptr(), sizes)
         if primitive == "all_to_all":
-            received, sent = (_in_bytes(counts, arguments[0]) for counts in arguments[2:])
-            counts = arguments[2:]
-
-            def all_to_all(out: Tensor, t: Tensor) -> None:
-                try:
-                    channel.all_to_all(signature, out.data_ptr(), t.data_ptr(), received, sent)
-                except BufferError:
-                    raise self._count_mismatch(*counts) from None
-
-            return all_to_all
+            return self._bind_all_to_all(*arguments[1:])
         (dtype, op), everyone = _codes(arguments[0], arguments[-1]), self._every_rank
         if primitive == "all_reduce":
             return lambda t: channel.reduce(signature, dtype, op, size, everyone, t.data_ptr())

@@ -107,7 +107,7 @@ def _identity(file: int | Path) -> list[int]:
 
 def _first_problem(group: Group, problem: str) -> str:
     """Return the first problem of any rank. This also keeps rank 0's file open until all ranks have opened it."""
-    group.store.append("shm/problems", problem and f"{problem}\n")  # type: ignore[attr-defined]
+    group.store.append("shm/problems", f"{problem}\n" if problem else "")  # type: ignore[attr-defined]
     if group.store.add("shm/answers", 1) == group.world_size:
         group.store.set("shm/verdict", group.store.get("shm/problems").decode().partition("\n")[0])
     return group.store.get("shm/verdict").decode()

@@ -6,21 +6,13 @@ import contextlib
 import functools
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch.distributed as dist
 from torch import Tensor
 
-from commlayer.backend import (
-    Backend,
-    CommError,
-    CommTimeoutError,
-    Group,
-    PeerLostError,
-    Pending,
-    ReduceOp,
-)
+from commlayer.backend import Backend, CommError, CommTimeoutError, Group, PeerLostError, Pending, ReduceOp
 
 _OPS = {
     ReduceOp.SUM: dist.ReduceOp.SUM,
@@ -29,19 +21,6 @@ _OPS = {
     ReduceOp.MIN: dist.ReduceOp.MIN,
     ReduceOp.PROD: dist.ReduceOp.PRODUCT,
 }
-
-
-@functools.cache
-def options(kind: Any, op: ReduceOp | None, root: int | None, **fields: object) -> Any:
-    """Fill in one of torch's option classes."""
-    filled = kind()
-    for name, value in fields.items():
-        setattr(filled, name, value)
-    if op is not None:
-        filled.reduceOp = _OPS[op]
-    if root is not None:
-        filled.rootRank = root
-    return filled
 
 
 class TorchBackend(Backend):
@@ -53,6 +32,8 @@ class TorchBackend(Backend):
     asynchronous = True
     #: The variable that tells the library which network interface to use.
     interface_variable: ClassVar[str]
+    #: The fields that are set in the options of every call.
+    call_options: ClassVar[Mapping[str, object]]
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -73,9 +54,18 @@ class TorchBackend(Backend):
             return PeerLostError
         return CommError
 
-    @staticmethod
-    @abstractmethod
-    def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any: ...
+    @classmethod
+    @functools.cache
+    def _options(cls, kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:
+        """Fill in one of torch's option classes."""
+        filled = kind()
+        for name, value in cls.call_options.items():
+            setattr(filled, name, value)
+        if op is not None:
+            filled.reduceOp = _OPS[op]
+        if root is not None:
+            filled.rootRank = root
+        return filled
 
     def _pending(self, work: Pending) -> Pending:
         return work

@@ -15,14 +15,12 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from commlayer.backend import Backend, BackendUnavailableError, Group, Pending, ReduceOp
-from commlayer_torch.base import TorchBackend, options
+from commlayer_torch.base import TorchBackend
 
 # gloo refuses int16, and its sum of bools stores a 2.
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
 # gloo adds half types in their own precision, where the core's route uses float32.
 _NUMBERS = (*_INTEGERS, torch.float32, torch.float64)
-# commlayer times collectives itself. At its own timeout gloo cuts its connections, and the peers blame the wrong rank.
-_NO_TIMEOUT = timedelta(days=400)
 _POLL_INTERVAL = timedelta(seconds=0.1)
 _UNUSED_TAG = 1
 
@@ -32,8 +30,11 @@ class Gloo(TorchBackend):
 
     torch_backend = "gloo"
     interruptible = True
+    #: The latest call, until it has been waited for.
     latest: Pending | None = None
     interface_variable = "GLOO_SOCKET_IFNAME"
+    # commlayer times the calls. At its own timeout gloo cuts its connections, and the peers blame the wrong rank.
+    call_options = {"timeout": timedelta(days=400)}  # noqa: RUF012
     exchange_bytes = 128 * 1024  # gloo's all-reduce goes round a ring twice, however small the tensor.
     dtypes = _NUMBERS
     reductions = {  # noqa: RUF012
@@ -90,14 +91,13 @@ class Gloo(TorchBackend):
                 adapter.end_messages()
 
     def end_messages(self) -> None:
-        """Make pending messages fail, by a wait that expires. A thread that left gloo during the exit would abort."""
+        """Cut the connections of pending messages, by a wait that expires, so that their threads leave gloo now.
+
+        A thread that left gloo during Python's exit would abort the process.
+        """
         for peer in set(self._awaited):
             with contextlib.suppress(RuntimeError):
                 self._library.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-    @staticmethod
-    def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:
-        return options(kind, op, root, timeout=_NO_TIMEOUT)
 
     def _pending(self, work: Pending) -> Pending:
         self.latest = work

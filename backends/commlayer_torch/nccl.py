@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from commlayer.backend import Backend, BackendUnavailableError, Pending, ReduceOp
-from commlayer_torch.base import TorchBackend, options
+from commlayer_torch.base import TorchBackend
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)  # NCCL has no int16.
 _NUMBERS = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -26,6 +26,8 @@ class Nccl(TorchBackend):
     torch_backend = "nccl"
     runs_on = ("cuda",)
     interface_variable = "NCCL_SOCKET_IFNAME"
+    # With asyncOp off, torch launches on the current stream, keeps no tensor and returns no handle.
+    call_options = {"asyncOp": False}  # noqa: RUF012
     dtypes = _NUMBERS
     reductions = {  # noqa: RUF012
         ReduceOp.SUM: _NUMBERS,
@@ -60,11 +62,6 @@ class Nccl(TorchBackend):
         if name == "group" and hasattr(self, "_library"):
             setter = getattr(self._library, "set_timeout", None) or self._library._set_default_timeout  # noqa: SLF001
             setter(value.timeout + _GRACE)
-
-    @staticmethod
-    def _options(kind: Any, op: ReduceOp | None = None, root: int | None = None) -> Any:
-        """With ``asyncOp`` off, torch launches on the current stream, keeps no tensor and returns no handle."""
-        return options(kind, op, root, asyncOp=False)
 
     @classmethod
     def abort_together(cls, adapters: Sequence[Backend], process_groups: Sequence[Any]) -> None:

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 import commlayer
-from commlayer.testing import RankPool
 from tests.support.backends import pool
 from tests.support.programs import COMMLAYER, launcher, run, succeeds
 
@@ -161,6 +160,7 @@ def averages_gradients_that_lie_side_by_side(comm):
     net = torch.nn.Sequential(torch.nn.Linear(32, 512), torch.nn.Linear(512, 512), torch.nn.Linear(512, 10))
     model = commlayer.nn.DistributedDataParallel(net, bucket_cap_mb=0.3)
     (model(torch.ones(1, 32)).sum() * (comm.rank + 1)).backward()
+    assert sys.modules["bagua.torch_api.bucket"].check_contiguous.__module__ == "bagua.torch_api.utils"
     return hasattr(model, "bagua_algorithm"), net[2].bias.grad.unique().tolist()
 
 
@@ -168,24 +168,22 @@ def test_neighbours_in_memory_are_not_taken_for_one_buffer():
     assert pool(2, "bagua").run(averages_gradients_that_lie_side_by_side) == [(True, [1.5])] * 2
 
 
-def decentralized_as(comm, argument):
-    model = commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm=argument)
-    own = commlayer.nn.DistributedDataParallel(torch.nn.Linear(1, 1), algorithm=argument, find_unused_parameters=True)
-    engine = model.bagua_algorithm
-    return engine.hierarchical, engine.peer_selection_mode, engine.communication_interval, type(own.algorithm).__name__
-
-
-@pytest.mark.parametrize(
-    ("argument", "settings"),
-    [
-        ("decentralized", {"communication_interval": 3}),
-        (None, {"algorithm": "decentralized", "bagua": {"communication_interval": 3}}),
-        (None, {"communication_interval": 3, "bagua": {"algorithm": "decentralized"}}),
-    ],
-)
-def test_a_name_has_one_meaning_wherever_it_comes_from(argument, settings):
-    with RankPool(2, backend="bagua", device="cuda", **settings) as ranks:
-        assert ranks.run(decentralized_as, argument) == [(False, "all", 3, "Decentralized")] * 2
+def test_a_name_has_one_meaning_wherever_it_comes_from(script):
+    program = script("""
+        for argument, settings in [
+            ("decentralized", {"communication_interval": 3}),
+            (None, {"algorithm": "decentralized", "bagua": {"communication_interval": 3}}),
+            (None, {"communication_interval": 3, "bagua": {"algorithm": "decentralized"}}),
+        ]:
+            with commlayer.init(**settings):
+                wrap = commlayer.nn.DistributedDataParallel
+                engine = wrap(torch.nn.Linear(1, 1), algorithm=argument).bagua_algorithm
+                own = wrap(torch.nn.Linear(1, 1), algorithm=argument, find_unused_parameters=True).algorithm
+                mode, interval = engine.peer_selection_mode, engine.communication_interval
+                print("result", engine.hierarchical, mode, interval, type(own).__name__)
+    """)
+    done = succeeds(*launcher("run"), program, env=ON_BAGUA)
+    assert re.findall("result (.*)", done.stdout) == ["False all 3 Decentralized"] * 6
 
 
 @pytest.mark.parametrize(
