@@ -167,18 +167,17 @@ def test_ctrl_c_gets_through_a_waiting_call(script):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("variables", "cycle"),
-    [({}, "0.1"), ({"HOROVOD_CYCLE_TIME": "3"}, "3"), ({"COMMLAYER_HOROVOD_CYCLE_TIME_MS": "2 ms"}, "2.0")],
-)
-def test_the_cycle_time_that_horovod_starts_with(script, variables, cycle):
+def test_the_cycle_time_that_horovod_starts_with(script):
     program = script("""
+        from unittest import mock
         from horovod.torch import mpi_ops
         start = mpi_ops.init
         mpi_ops.init = lambda *args: (print(os.environ["HOROVOD_CYCLE_TIME"]), start(*args))
-        commlayer.init()
+        for variables in ({}, {"HOROVOD_CYCLE_TIME": "3"}, {"COMMLAYER_HOROVOD_CYCLE_TIME_MS": "2 ms"}):
+            with mock.patch.dict(os.environ, variables):
+                commlayer.init().close()
     """)
-    assert succeeds(sys.executable, program, env=with_controller("mpi", **variables)).stdout == f"{cycle}\n"
+    assert succeeds(sys.executable, program, env=with_controller("mpi")).stdout == "0.1\n3\n2.0\n"
 
 
 @pytest.mark.slow

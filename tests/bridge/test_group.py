@@ -390,17 +390,17 @@ def test_autocast_does_not_touch_a_list_of_tensors(three_ranks):
     assert three_ranks.run(lists_under_autocast) == [[rank] * 6 for rank in range(3)]
 
 
-@pytest.mark.slow
-def test_a_group_has_its_own_timeout(script):
-    program = script("""
-        import datetime
-        comm, dist = commlayer.init(timeout=600), torch.distributed
-        group = dist.new_group(timeout=datetime.timedelta(seconds=3))
-        time.sleep(600 * comm.rank)
-        dist.all_reduce(torch.ones(1), group=group)
-    """)
-    done = run(*launcher("run"), "--backend", "shm", program, deadline=60)
-    assert "after 3 s, rank 1 never arrived" in done.stderr
+def alone_in_a_group_with_a_timeout(comm):
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if comm.rank == 0:
+        with pytest.raises(commlayer.CommTimeoutError, match="after 1 s, rank 1 never arrived"):
+            dist.all_reduce(torch.ones(1), group=group)
+    comm.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_a_group_has_its_own_timeout():
+    pool(2, "shm").run(alone_in_a_group_with_a_timeout)
 
 
 @pytest.mark.matrix

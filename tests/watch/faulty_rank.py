@@ -3,14 +3,13 @@
 Each rank writes its process id there, and prints what it caught as a line of JSON.
 """
 
+import gc
 import json
 import os
 import signal
 import sys
 import time
 from pathlib import Path
-
-import torch
 
 import commlayer
 
@@ -19,6 +18,16 @@ TIMEOUT = 5
 
 def say(**facts):
     print(json.dumps({"rank": commlayer.get_rank(), **facts}), flush=True)
+
+
+def import_torch():
+    """Freezing the objects of the import saves each rank a second of garbage collection."""
+    gc.disable()
+    import torch
+
+    gc.freeze()
+    gc.enable()
+    return torch
 
 
 def start_together():
@@ -44,10 +53,12 @@ def go_wrong(comm, fault):
 
 
 def main(fault, call="all_reduce"):
+    torch = import_torch()
     comm, is_last = None, commlayer.get_rank() == commlayer.get_world_size() - 1
     commlayer.get_device()  # This loads the adapter.
     model = torch.nn.Linear(1, 1)
-    torch.optim.SGD(model.parameters(), lr=1) if call == "backward" else None
+    if call == "backward":
+        torch.optim.SGD(model.parameters(), lr=1)  # This imports torch._dynamo, which DDP would do within the timeout.
     start_together()
     if fault == "never starts" and is_last:
         time.sleep(60)

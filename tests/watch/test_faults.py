@@ -198,10 +198,11 @@ def test_mpi_init_has_a_deadline_too(job):
 
 
 def test_a_port_in_use(tmp_path, backend):
+    (tmp_path / "2.pid").touch()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with by_hand(tmp_path, backend, "never starts", port=port) as ranks:
-            end = ending(*ranks[:2])
+        with by_hand(tmp_path, backend, "never starts", ranks=(0, 1), port=port) as ranks:
+            end = ending(*ranks)
     first, second = end.errors()
     assert first.startswith(f"LaunchError: Rank 0 cannot listen on port {port}")
     assert second.startswith("CommTimeoutError")
