@@ -1,46 +1,76 @@
 """Decorators that tell torch.compile how to treat commlayer's functions, at no cost to eager calls.
 
 ``torch.compiler.disable`` and ``is_compiling`` would each show in a small call's time, and the first imports the whole
-compiler. So this module sets the private marks that those functions rely on.
+compiler. So this module sets the marks that those functions rely on. It uses none of torch's private names, and defines
+no op, until something has imported the compiler.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
+import logging
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from types import CodeType
+from typing import Any, TypeVar
 
 import torch
 
 from commlayer import patches
+from commlayer.patches import imports
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A later torch may lack the private names. Eager calls must then still work, and collectives run between graphs.
-try:
-    _frames: Any = torch._C._dynamo.eval_frame
-    _set_strategy = _frames.set_code_exec_strategy
-    _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
-except (AttributeError, TypeError):
-    _SKIP = None
-try:
-    from torch._library.effects import EffectType
-
-    _register_effect, _ORDERED = torch.library.Library._register_effectful_op, EffectType.ORDERED
-    #: Whether torch keeps a custom op's calls in order. Otherwise every collective runs between two graphs.
-    HAS_OPS = _SKIP is not None and torch.__version__ >= "2.13"
-except (ImportError, AttributeError):
-    HAS_OPS = False
-
 _library = torch.library.Library("commlayer", "DEF")
+#: The steps that wait for the compiler's import, each with its arguments.
+_waiting: list[tuple[Any, ...]] = []
+
+
+def _with_the_compiler(step: Callable[..., None], *arguments: Any) -> None:
+    """Run ``step`` once the compiler has been imported, which torch.compile does before it traces anything."""
+    if "torch._dynamo" not in sys.modules:
+        _waiting.append((step, *arguments))
+        return
+    try:
+        step(*arguments)
+    except (AttributeError, TypeError) as error:  # torch's optimizers import the compiler too, and must still work.
+        _warn_once(str(error))
+
+
+def _run_waiting_steps(_compiler: object) -> None:
+    while _waiting:
+        _with_the_compiler(*_waiting.pop())
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logging.getLogger("commlayer").warning(
+        f"commlayer does not know the compiler of torch {torch.__version__}: {reason}. Eager code is not affected. In "
+        "a compiled function, make commlayer's calls under torch.compiler.disable."
+    )
+
+
+imports.when_imported("torch._dynamo", _run_waiting_steps)
+
+
+def has_ops() -> bool:
+    """Return whether torch keeps a custom op's calls in order. Otherwise every collective runs between two graphs."""
+    has_effects = hasattr(torch.library, "EffectType") and hasattr(_library, "_register_effectful_op")
+    return has_effects and torch.__version__ >= "2.13"
 
 
 def untraced(function: F) -> F:
     """Mark ``function`` as a graph break, and keep everything that it calls from being compiled."""
-    if _SKIP is None:
-        return cast(F, torch.compiler.disable(function))
-    vars(_skipped(function))["_torchdynamo_disable"] = True
+    vars(function)["_torchdynamo_disable"] = True
+    _with_the_compiler(_skip, function.__code__)
     return function
+
+
+def _skip(code: CodeType) -> None:
+    """Keep the compiler from starting a graph in this code, or in anything that it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
 
 
 def untraced_methods(kind: F) -> F:
@@ -50,12 +80,19 @@ def untraced_methods(kind: F) -> F:
     return kind
 
 
-def inlined(function: F) -> F:
+def inlined(function: F, substitute: Callable[..., Any] | None = None) -> F:
     """Trace ``function`` as part of its caller's graph. If that fails, run it eagerly, and compile nothing in it."""
-    if HAS_OPS:
-        return _skipped(function)
-    vars(function)["_torchdynamo_disable_msg"] = "A graph through commlayer's calls needs torch 2.13 or later."
-    return untraced(function)
+    _with_the_compiler(_inline, function, substitute)
+    return function
+
+
+def _inline(function: Callable[..., Any], substitute: Callable[..., Any] | None) -> None:
+    if not has_ops():
+        reason = "A graph through commlayer's calls needs torch 2.13 or later."
+        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+    elif substitute is not None:
+        vars(function)["_torchdynamo_inline"] = substitute
+    _skip(function.__code__)
 
 
 def traced_as(substitute: Callable[..., Any]) -> Callable[[F], F]:
@@ -63,32 +100,33 @@ def traced_as(substitute: Callable[..., Any]) -> Callable[[F], F]:
 
     Call such a method only from an `inlined` function, because at a graph break the compiler loses its ``self``.
     """
-
-    def mark(function: F) -> F:
-        if HAS_OPS:
-            vars(function)["_torchdynamo_inline"] = substitute
-        return inlined(function)
-
-    return mark
+    return lambda function: inlined(function, substitute)
 
 
-def ordered_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def ordered_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], autograd: Any = None) -> None:
     """Define ``torch.ops.commlayer.<name>``, whose calls the compiler neither drops, repeats nor reorders.
 
     ``run`` must leave its inputs unchanged, and return new tensors. ``fake`` returns empty ones of the same shapes.
+    ``autograd`` is the pair ``(backward, setup_context)`` of an op that has a gradient.
     """
-    if not HAS_OPS:
-        return None
 
     def traced(*arguments: Any) -> Any:
         patches.apply(patches.Trigger.COMPILE)
         return fake(*arguments)
 
-    _library.define(f"{name}{schema}", tags=(torch.Tag.cudagraph_unsafe,))
-    _library.impl(name, untraced(run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"commlayer::{name}", traced, lib=_library)
-    _register_effect(_library, f"commlayer::{name}", _ORDERED)
-    return getattr(torch.ops.commlayer, name).default
+    def define() -> None:
+        if not has_ops():
+            return
+        _library.define(f"{name}{schema}", tags=(torch.Tag.cudagraph_unsafe,))
+        # The order comes before the kernels, so that an op which lacks it cannot run.
+        _library._register_effectful_op(f"commlayer::{name}", vars(torch.library)["EffectType"].ORDERED)
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"commlayer::{name}", traced, lib=_library)
+        if autograd is not None:
+            torch.library.register_autograd(f"commlayer::{name}", autograd[0], setup_context=autograd[1], lib=_library)
+
+    untraced(run)
+    _with_the_compiler(define)
 
 
 def give_up_on_checkpoint() -> None:
@@ -106,11 +144,6 @@ def _is_tracing_a_checkpoint() -> bool:
 
 # The compiler calls it while tracing, and treats the result as a constant.
 vars(_is_tracing_a_checkpoint)["_dynamo_marked_constant"] = True
-
-
-def _skipped(function: F) -> F:
-    _set_strategy(function.__code__, _SKIP)
-    return function
 
 
 @untraced

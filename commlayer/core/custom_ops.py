@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +17,25 @@ from torch import Tensor
 from commlayer import dynamo
 from commlayer.errors import CommError
 
-Rows = Sequence[int] | None
+#: Each op's parameters after the communicator's name, and its result.
+_SCHEMAS = {
+    "broadcast": ("Tensor t, SymInt src", "Tensor"),
+    "all_reduce": ("Tensor t, str op", "Tensor"),
+    "reduce": ("Tensor t, SymInt dst, str op", "Tensor"),
+    "all_gather": ("Tensor t, Tensor? out, SymInt[]? splits, bool uneven", "Tensor"),
+    "reduce_scatter": ("Tensor t, Tensor? out, str op, SymInt[]? splits", "Tensor"),
+    "all_to_all": ("Tensor t, Tensor? out, SymInt[]? splits, SymInt[]? recv_splits", "Tensor"),
+    "gather": ("Tensor t, Tensor? out, SymInt dst", "Tensor"),
+    "scatter": ("Tensor t, Tensor? out, SymInt src", "Tensor"),
+    "recv": ("Tensor t, SymInt src", "Tensor"),
+    "sendrecv": ("Tensor t, SymInt dst, Tensor out, SymInt src", "Tensor"),
+    "all_reduce_many": ("Tensor[] tensors, str op", "Tensor[]"),
+    "broadcast_many": ("Tensor[] tensors, SymInt src", "Tensor[]"),
+    "send": ("Tensor t, SymInt dst", "()"),
+    "barrier": ("", "()"),
+}
+#: The calls that overwrite ``t``.
+IN_PLACE = ("broadcast", "all_reduce", "reduce", "recv")
 
 _communicators: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -44,7 +62,7 @@ def result_of(call: str, comm: Any, t: Tensor, **arguments: Any) -> Tensor:
     mine, *row = t.shape or (1,)
     if call == "gather" and arguments["dst"] != comm.rank:
         return t.new_empty(0)
-    if out is not None or call in ("broadcast", "all_reduce", "reduce", "recv"):
+    if out is not None or call in IN_PLACE:
         return torch.empty_like(t if out is None else out, memory_format=torch.contiguous_format)
     if call in ("reduce_scatter", "scatter"):
         rows = (mine + comm.world_size - 1 - comm.rank) // comm.world_size if splits is None else splits[comm.rank]
@@ -61,57 +79,33 @@ def _copy(t: Tensor) -> Tensor:
     return t.clone(memory_format=torch.contiguous_format)
 
 
-def _op(call: str, parameters: str, returns: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define an op. ``run`` takes the bound method and ``fake`` the communicator, then the arguments by name."""
+def _run(call: str, comm: Any, **arguments: Any) -> Any:
+    """Make the eager call, with a new tensor in place of each that it writes to."""
+    if call in IN_PLACE:
+        arguments["t"] = _copy(arguments["t"])
+    elif "tensors" in arguments:
+        arguments["tensors"] = [_copy(t) for t in arguments["tensors"]]
+    elif arguments.get("out") is not None:
+        arguments["out"] = torch.empty_like(arguments["out"], memory_format=torch.contiguous_format)
+    result = getattr(comm, call)(**arguments)
+    return arguments["t"].new_empty(0) if call == "gather" and result is None else result
+
+
+def _fake(call: str, comm: Any, **arguments: Any) -> Any:
+    if "tensors" in arguments:
+        return [_copy(t) for t in arguments["tensors"]]
+    return None if call in ("send", "barrier") else result_of(call, comm, **arguments)
+
+
+def _define(call: str, parameters: str, returns: str) -> None:
     names = [parameter.split()[-1] for parameter in parameters.split(", ") if parameter]
-    return dynamo.ordered_op(
-        call,
-        f"({', '.join(filter(None, ['str comm', parameters]))}) -> {returns}",
-        lambda comm, *values: run(getattr(communicator(comm), call), **dict(zip(names, values, strict=True))),
-        lambda comm, *values: fake(communicator(comm), **dict(zip(names, values, strict=True))),
-    )
+
+    def by_name(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda comm, *values: function(call, communicator(comm), **dict(zip(names, values, strict=True)))
+
+    schema = f"(str comm, {parameters})" if parameters else "(str comm)"
+    dynamo.ordered_op(call, f"{schema} -> {returns}", by_name(_run), by_name(_fake))
 
 
-def _in_place(method: Callable[..., Tensor], t: Tensor, **arguments: Any) -> Tensor:
-    return method(_copy(t), **arguments)
-
-
-def _into_new(method: Callable[..., Tensor | None], t: Tensor, out: Tensor | None, **arguments: Any) -> Tensor:
-    out = None if out is None else torch.empty_like(out, memory_format=torch.contiguous_format)
-    result = method(t, out=out, **arguments)
-    return t.new_empty(0) if result is None else result
-
-
-def _on_one(call: str, parameters: str) -> Any:
-    run: Any = _into_new if " out" in parameters else _in_place
-    return _op(call, f"Tensor t, {parameters}", "Tensor", run, lambda comm, **named: result_of(call, comm, **named))
-
-
-def _on_many(call: str, parameter: str) -> Any:
-    return _op(
-        call,
-        f"Tensor[] tensors, {parameter}",
-        "Tensor[]",
-        lambda method, tensors, **named: method([_copy(t) for t in tensors], **named),
-        lambda _comm, tensors, **_: [_copy(t) for t in tensors],
-    )
-
-
-def _without_result(call: str, parameters: str) -> Any:
-    return _op(call, parameters, "()", lambda method, **named: method(**named), lambda _comm, **_: None)
-
-
-broadcast = _on_one("broadcast", "SymInt src")
-all_reduce = _on_one("all_reduce", "str op")
-reduce = _on_one("reduce", "SymInt dst, str op")
-all_gather = _on_one("all_gather", "Tensor? out, SymInt[]? splits, bool uneven")
-reduce_scatter = _on_one("reduce_scatter", "Tensor? out, str op, SymInt[]? splits")
-all_to_all = _on_one("all_to_all", "Tensor? out, SymInt[]? splits, SymInt[]? recv_splits")
-gather = _on_one("gather", "Tensor? out, SymInt dst")
-scatter = _on_one("scatter", "Tensor? out, SymInt src")
-recv = _on_one("recv", "SymInt src")
-sendrecv = _on_one("sendrecv", "SymInt dst, Tensor out, SymInt src")
-all_reduce_many = _on_many("all_reduce_many", "str op")
-broadcast_many = _on_many("broadcast_many", "SymInt src")
-send = _without_result("send", "Tensor t, SymInt dst")
-barrier = _without_result("barrier", "")
+for _call, _schema in _SCHEMAS.items():
+    _define(_call, *_schema)

@@ -20,7 +20,7 @@ from commlayer.core.work import Finished
 def call(context: Any, prepare: Any, t: Any, out: Any, argument: Any, async_op: bool) -> Any:
     """Replace `Context.call` while torch.compile traces."""
     name, arguments = prepare.__name__, {"t": t, "out": out}
-    if name in ("broadcast", "all_reduce", "reduce"):
+    if name in custom_ops.IN_PLACE:
         arguments, out = {"t": t}, t
     if name in ("broadcast", "scatter"):
         arguments["src"] = argument
@@ -61,7 +61,7 @@ def through_op(context: Any, name: str, written: Any, **arguments: Any) -> Any:
         return _eagerly(context.name, name, arguments)
     with torch.no_grad():
         values = [op_name(value) if key == "op" else value for key, value in arguments.items()]
-        result = getattr(custom_ops, name)(context.name, *values)
+        result = getattr(torch.ops.commlayer, name).default(context.name, *values)
         if isinstance(written, list):
             for t, value in zip(written, result, strict=True):
                 t.copy_(value)

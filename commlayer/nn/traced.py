@@ -34,12 +34,13 @@ def differentiable(comm: Communicator, t: Tensor, linear: Linear) -> Tensor:
     is_placeholder = t.numel() == 0 or linear.call == "broadcast"
     anchor = _ANCHOR if has_gradients(t) and not t.requires_grad and is_placeholder else None
     modes = (torch.is_grad_enabled(), t.requires_grad)
-    result: Tensor = _forward(comm.context.name, t, anchor, *modes, linear.call, op_name(linear.op), *linear[2:])[0]
+    fields = (linear.call, op_name(linear.op), *linear[2:])
+    result: Tensor = torch.ops.commlayer.differentiable.default(comm.context.name, t, anchor, *modes, *fields)[0]
     return result
 
 
 def refuse(condition: Tensor, message: str) -> None:
-    _refuse(condition, message)
+    torch.ops.commlayer.refuse.default(condition, message)
 
 
 def joining(t: Tensor, any_needs_grad: Tensor, call: str) -> Tensor:
@@ -89,13 +90,11 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(output[1])
 
 
-def _gradients(ctx: Any, grads: list[Tensor]) -> Any:
-    return _gradients_once(ctx, grads[0])
-
-
 @torch.autograd.function.once_differentiable
-def _gradients_once(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    result = _backward(ctx.comm, grad, *ctx.saved_tensors, ctx.shape, *ctx.fields)
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    result = torch.ops.commlayer.differentiable_backward.default(
+        ctx.comm, grad, *ctx.saved_tensors, ctx.shape, *ctx.fields
+    )
     return None, result if ctx.needs_input_grad[1] else None, *[None] * (3 + len(ctx.fields))
 
 
@@ -104,18 +103,17 @@ def _run_refuse(condition: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
-_forward = dynamo.ordered_op(
+dynamo.ordered_op(
     "differentiable",
     f"(str comm, Tensor t, Tensor? anchor, bool grad_mode, bool requires_grad, {_LINEAR}) -> Tensor[]",
     _run_forward,
     _fake_forward,
+    autograd=(lambda ctx, grads: _gradients(ctx, grads[0]), _remember),
 )
-_backward = dynamo.ordered_op(
+dynamo.ordered_op(
     "differentiable_backward",
     f"(str comm, Tensor grad, Tensor agreed, SymInt[] shape, {_LINEAR}) -> Tensor",
     _run_backward,
     lambda _name, grad, _agreed, shape, *_: grad.new_empty(shape),
 )
-_refuse = dynamo.ordered_op("refuse", "(Tensor condition, str message) -> ()", _run_refuse, lambda *_: None)
-if dynamo.HAS_OPS:
-    torch.library.register_autograd(_forward, _gradients, setup_context=_remember)
+dynamo.ordered_op("refuse", "(Tensor condition, str message) -> ()", _run_refuse, lambda *_: None)

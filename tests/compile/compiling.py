@@ -1,10 +1,13 @@
+import pytest
 import torch
 
 from commlayer import dynamo
 
-HAS_OPS = dynamo.HAS_OPS
+HAS_OPS = dynamo.has_ops()
 #: A deadline for inductor, which runs the C++ compiler many times while its cache is empty.
 COMPILE_SECONDS = 280
+#: Shared ranks, which a Horovod job needs to live on from one test to the next.
+on_two_ranks = pytest.mark.parametrize("ranks", [2], indirect=True)
 
 
 def compiled(function, backend="aot_eager", **options):
