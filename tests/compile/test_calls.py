@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import commlayer
 from commlayer import ReduceOp
-from tests.compile.compiling import COMPILE_SECONDS, HAS_OPS, compiled, values
+from tests.compile.compiling import COMPILE_SECONDS, HAS_OPS, compiled, on_two_ranks, values
 from tests.support.backends import pool
 
 
@@ -81,9 +81,10 @@ def meets_eager_ranks(comm, compiler):
     comm.barrier()  # It compares the ranks' calls.
 
 
+@on_two_ranks
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.matrix)])
-def test_no_call_is_dropped_merged_or_moved_so_a_compiled_rank_meets_eager_ones(backend, compiler):
-    pool(2, backend).run(meets_eager_ranks, compiler, deadline=COMPILE_SECONDS)
+def test_no_call_is_dropped_merged_or_moved_so_a_compiled_rank_meets_eager_ones(ranks, compiler):
+    ranks.run(meets_eager_ranks, compiler, deadline=COMPILE_SECONDS)
 
 
 def gathers_in_vain(comm):
@@ -210,6 +211,7 @@ def torch_calls(comm, fullgraph):
     torch.testing.assert_close(compiled(step, fullgraph=fullgraph)(t), step(t))
 
 
+@on_two_ranks
 @pytest.mark.parametrize("fullgraph", [False, True][: 1 + HAS_OPS])
-def test_torchs_own_calls_compile_over_the_bridge(backend, fullgraph):
-    pool(2, backend).run(torch_calls, fullgraph)
+def test_torchs_own_calls_compile_over_the_bridge(ranks, fullgraph):
+    ranks.run(torch_calls, fullgraph)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from commlayer import nn
 from commlayer.nn import functional
-from tests.compile.compiling import COMPILE_SECONDS, HAS_OPS, compiled, values
+from tests.compile.compiling import COMPILE_SECONDS, HAS_OPS, compiled, on_two_ranks, values
 from tests.nn.test_functional import CASES
 from tests.support.backends import pool
 
@@ -68,18 +68,20 @@ def test_a_placeholder_joins_the_backward_pass_only_if_there_is_one(name, peers_
 
 def lacks_a_backward_pass(comm, layer):
     x = values(comm, 3, 2).requires_grad_(comm.rank == 0)
-    return compiled(lambda x: layer(x))(x).requires_grad
+    function = compiled(lambda x: layer(x))
+    if comm.rank == 0 or not HAS_OPS:
+        assert function(x).requires_grad
+    else:
+        with pytest.raises(Exception, match=r"Call requires_grad_\(\) on the input"):
+            function(x)
+        if layer is functional.all_reduce:  # Rank 0 waits in this call.
+            comm.all_reduce(x)
+    comm.barrier()
 
 
 @pytest.mark.parametrize("layer", [functional.all_reduce, nn.SyncBatchNorm(2)])
 def test_a_graph_without_the_backward_pass_that_a_peer_needs_gives_the_cure(layer):
-    ranks = pool(2, "gloo", timeout=30)
-    if HAS_OPS:
-        with pytest.raises(Exception, match=r"Call requires_grad_\(\) on the input"):
-            ranks.run(lacks_a_backward_pass, layer)
-    else:
-        assert ranks.run(lacks_a_backward_pass, layer) == [True, True]
-    ranks.close()
+    pool(2, "gloo").run(lacks_a_backward_pass, layer)
 
 
 def partial_fc_loss(comm, embeddings, labels, centres):
@@ -102,9 +104,10 @@ def compiles_the_loss(comm, compiler):
         torch.testing.assert_close(outcome(function, *inputs), outcome(loss, *inputs))
 
 
+@on_two_ranks
 @pytest.mark.parametrize("compiler", COMPILERS)
-def test_a_hand_written_partial_fc_loss_is_one_graph(backend, compiler):
-    pool(2, backend).run(compiles_the_loss, compiler, deadline=COMPILE_SECONDS)
+def test_a_hand_written_partial_fc_loss_is_one_graph(ranks, compiler):
+    ranks.run(compiles_the_loss, compiler, deadline=COMPILE_SECONDS)
 
 
 def checkpoints(comm, name):
@@ -168,10 +171,11 @@ def trains(comm, compiled_part, compiler):
     torch.testing.assert_close(*(list(each.buffers()) for each in models), atol=1e-4, rtol=1e-4)
 
 
+@on_two_ranks
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("compiled_part", ["outside", "inside"])
-def test_a_model_with_ddp_sync_batch_norm_and_the_head(backend, compiled_part, compiler):
-    pool(2, backend).run(trains, compiled_part, compiler, deadline=COMPILE_SECONDS)
+def test_a_model_with_ddp_sync_batch_norm_and_the_head(ranks, compiled_part, compiler):
+    ranks.run(trains, compiled_part, compiler, deadline=COMPILE_SECONDS)
 
 
 def compiles_a_whole_step(comm):
