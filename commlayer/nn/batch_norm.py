@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,30 +16,7 @@ from commlayer.core import streams, world
 from commlayer.core.communicator import Communicator
 from commlayer.nn import traced
 from commlayer.nn.linear_maps import joins_backward
-
-
-class Ranks(Protocol):
-    """The part of a Communicator that the layer needs."""
-
-    world_size: int
-
-    def all_gather(self, t: Tensor, /) -> Tensor: ...
-    def all_reduce(self, t: Tensor, /) -> Tensor: ...
-
-
-class _TorchGroup:
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self.world_size = dist.get_world_size(group)
-
-    def all_gather(self, t: Tensor) -> Tensor:
-        parts = [torch.empty_like(t) for _ in range(self.world_size)]
-        dist.all_gather(parts, t, self._group)
-        return torch.cat(parts)
-
-    def all_reduce(self, t: Tensor) -> Tensor:
-        dist.all_reduce(t, group=self._group)
-        return t
+from commlayer.nn.ranks import Ranks, TorchGroup
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -119,7 +96,7 @@ class SyncBatchNorm(_BatchNorm):
         """Return the communicator or process group that the layer synchronises over, if there is one."""
         if self.process_group is None and (self.comm is not None or world.is_open()):
             return self.comm or world.current()
-        return _TorchGroup(self.process_group) if dist.is_initialized() else None
+        return TorchGroup(self.process_group) if dist.is_initialized() else None
 
     def forward(self, input: Tensor) -> Tensor:
         ranks = self.ranks() if self.training else None

@@ -49,10 +49,13 @@ def clip_grad_norm_(
     return total
 
 
+def heads_by_gradient() -> dict[Tensor, shards.Sharded]:
+    return {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
+
+
 def total_norm(gradients: list[Tensor], order: float, error_if_nonfinite: bool, comm: Communicator) -> Tensor:
     """Return the norm of all ranks' gradients, counting every rank's shard, and each replicated gradient once."""
-    heads = {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
-    dtype, members = torch.float32, set(comm.context.group.ranks)
+    heads, dtype, members = heads_by_gradient(), torch.float32, set(comm.context.group.ranks)
     of_shards, of_replicas = ([torch.zeros((), dtype=torch.float64, device=comm.device)] for _ in range(2))
     together = []
     for gradient in gradients:

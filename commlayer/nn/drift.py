@@ -8,42 +8,37 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from commlayer import agreement, compat, dynamo
 from commlayer.errors import UnsupportedError
+from commlayer.nn.ranks import Ranks
 
 
 class DriftCheck:
-    """``all_gather`` is None where the algorithm lets replicas differ. ``ignored`` names what is not replicated."""
+    """Compares the parameters of ``ddp.module``, apart from those that ``ignored`` names."""
 
-    def __init__(
-        self,
-        wrapper: torch.nn.Module,
-        module: torch.nn.Module,
-        ignored: Collection[str],
-        all_gather: Callable[[Tensor], Tensor] | None,
-        *,
-        all_are_used: bool,
-    ) -> None:
-        self.all_gather, self._module, self._ignored = all_gather, module, ignored
+    def __init__(self, ddp: Any, ignored: Collection[str], ranks: Ranks, *, all_are_used: bool) -> None:
+        self._module, self._ignored, self._ranks = ddp.module, ignored, ranks
+        #: False where the replicas may differ.
+        self.compares = not ddp.averages_weights
         self._steps, self._is_expected = 0, False
         self._earlier: Tensor | None = None
         replicated = self._replicated()
         self._frozen = [(name, p) for name, p in replicated.items() if not p.requires_grad]
         trained = [p for p in replicated.values() if p.requires_grad]
         for p in trained[:1] if all_are_used else trained:
-            weakref.finalize(wrapper, p.register_post_accumulate_grad_hook(self._on_gradient).remove)
+            weakref.finalize(ddp, p.register_post_accumulate_grad_hook(self._on_gradient).remove)
 
     @dynamo.untraced
     def before_forward(self, averages: bool) -> None:
         """``averages`` is whether this pass's backward pass would."""
         if not averages:
             # Sharpness-aware training perturbs each replica by its own gradient, and then makes the pass that averages.
-            if self._earlier is None and self.all_gather is not None and agreement.is_due(self._steps):
+            if self._earlier is None and self.compares and agreement.is_due(self._steps):
                 self._earlier = agreement.summary(self._replicated(), self._steps)
             return
         for name, p in self._frozen:
@@ -60,11 +55,12 @@ class DriftCheck:
             self._is_expected = False
             steps, earlier, self._earlier = self._steps, self._earlier, None
             self._steps += 1
-            if self.all_gather is not None and agreement.is_due(steps):
-                compat.after_averaging(functools.partial(self._compare, steps, self.all_gather, earlier))
+            if self.compares and agreement.is_due(steps):
+                compat.after_averaging(functools.partial(self._compare, steps, earlier))
 
     @dynamo.untraced
-    def _compare(self, steps: int, all_gather: Callable[[Tensor], Tensor], earlier: Tensor | None) -> None:
+    def _compare(self, steps: int, earlier: Tensor | None) -> None:
+        all_gather = self._ranks.all_gather
         agreement.require_equal("DistributedDataParallel", self._replicated(), steps, all_gather, earlier=earlier)
 
     def _replicated(self) -> dict[str, Tensor]:

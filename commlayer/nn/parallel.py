@@ -10,11 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from commlayer import compat, dynamo, shards
+from commlayer import compat, shards
 from commlayer.bridge import process_group
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import ALGORITHMS, load_settings
@@ -24,6 +22,7 @@ from commlayer.nn import algorithms
 from commlayer.nn.drift import DriftCheck
 from commlayer.nn.engine import EngineRunner, NoEngine
 from commlayer.nn.partial_fc import PartialFC
+from commlayer.nn.ranks import Ranks, TorchGroup
 
 _PLAIN = ALGORITHMS[0]
 #: torch's comm hooks that leave each rank its own gradients.
@@ -115,8 +114,6 @@ class DistributedDataParallel(TorchDDP):
         self.averages_weights = name is None or not algorithms.keeps_replicas_equal(name)
         if settings["compare_replicas"]:
             self._drift = self._drift_check(comm, options)
-            if self.averages_weights:
-                self._let_replicas_differ()
 
     @property
     def algorithm(self) -> algorithms.Algorithm | None:
@@ -130,24 +127,23 @@ class DistributedDataParallel(TorchDDP):
 
     def _drift_check(self, comm: Communicator | None, options: dict[str, Any]) -> DriftCheck | None:
         """Compare through the channel that the wrapper uses anyway, so that the program's calls keep their order."""
-        all_gather: Callable[[Tensor], Tensor]
+        ranks: Ranks
         if comm is not None and self._runner is not None:
-            size, all_gather, ignored = comm.world_size, comm.all_gather, compat.excluded_from_ddp(self.module)
+            ranks, ignored = comm, compat.excluded_from_ddp(self.module)
         else:
-            size, ignored = self.process_group.size(), self.parameters_to_ignore
-            all_gather = functools.partial(_all_gather_in, self.process_group)
+            ranks, ignored = TorchGroup(self.process_group), self.parameters_to_ignore
         all_are_used = options.keys().isdisjoint({"find_unused_parameters", "static_graph"})
-        return DriftCheck(self, self.module, ignored, all_gather, all_are_used=all_are_used) if size > 1 else None
+        return DriftCheck(self, ignored, ranks, all_are_used=all_are_used) if ranks.world_size > 1 else None
 
     def _let_replicas_differ(self) -> None:
         if self._drift is not None:
-            self._drift.all_gather = None
+            self._drift.compares = False
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self._drift is not None and torch.is_grad_enabled():
             self._drift.before_forward(self.require_backward_grad_sync)
         if self.commlayer_algorithm is not None and self.training and torch.is_grad_enabled():
-            _before_forward(self.commlayer_algorithm)
+            self.commlayer_algorithm.before_forward()
         if self._runner is None:
             return _TORCH.forward(self, *inputs, **kwargs)
         return self._runner.forward(inputs, kwargs, synchronise=self.require_backward_grad_sync)
@@ -202,23 +198,12 @@ class DistributedDataParallel(TorchDDP):
             return getattr(self._runner.engine, name)
 
 
-@dynamo.untraced
-def _before_forward(algorithm: algorithms.Algorithm) -> None:
-    algorithm.before_forward()
-
-
 def _refuse_a_hook_beside(algorithm: str | None) -> None:
     if algorithm not in (None, _PLAIN):
         raise ConfigError(
-            f"DistributedDataParallel: the program asks for a comm hook, or for mixed_precision, which is one. But "
+            "DistributedDataParallel: the program asks for a comm hook, or for mixed_precision, which is one. But "
             f"{algorithm} decides how the gradients travel. Remove the hook, or the choice of that algorithm."
         )
-
-
-def _all_gather_in(group: dist.ProcessGroup, row: Tensor) -> Tensor:
-    rows = [torch.empty_like(row) for _ in range(group.size())]
-    dist.all_gather(rows, row, group)
-    return torch.cat(rows)
 
 
 def _chosen(comm: Communicator, argument: Any) -> str | None:

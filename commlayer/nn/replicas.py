@@ -7,13 +7,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from commlayer import compat, dynamo
+from commlayer import compat, dynamo, shards
 from commlayer.core import collectives
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.errors import MismatchError
-from commlayer.nn import algorithms
-from commlayer.nn.partial_fc import PartialFC
 
 # Codes for a gradient's layout, of which the ranks take the maximum. A sparse gradient's code is its sparse_dim.
 _NONE, _DENSE = 0, 255
@@ -23,10 +21,7 @@ _NONE, _DENSE = 0, 255
 def broadcast_parameters(module: torch.nn.Module, src: int = 0, *, comm: Communicator | None = None) -> None:
     """Overwrite the parameters and buffers with rank ``src``'s. The shard of a `PartialFC` stays as it is."""
     comm = comm or current()
-    shards = _shards("broadcast_parameters", module)
-    state = {name: t for name, t in (*module.named_parameters(), *module.named_buffers()) if id(t) not in shards}
-    require_alike("broadcast_parameters", state, comm)
-    comm.broadcast_many(state.values(), src)
+    comm.broadcast_many(_replicated("broadcast_parameters", module, comm), src)
 
 
 @torch.no_grad()
@@ -37,8 +32,8 @@ def average_gradients(module: torch.nn.Module, *, comm: Communicator | None = No
     A gradient that is None on some ranks counts as zero there. One that is None on all of them stays None.
     """
     comm = comm or current()
-    shards = _shards("average_gradients", module)
-    parameters = [parameter for parameter in module.parameters() if id(parameter) not in shards]
+    own = _not_replicated("average_gradients", module)
+    parameters = [parameter for parameter in module.parameters() if id(parameter) not in own]
     forms = torch.tensor([_form(parameter.grad) for parameter in parameters], dtype=torch.uint8, device="cpu")
     dense = []
     for parameter, form in zip(parameters, comm.all_reduce(forms, "max").tolist(), strict=True):
@@ -62,20 +57,19 @@ def average_parameters(module: torch.nn.Module, *, comm: Communicator | None = N
     `PartialFC` stays as it is.
     """
     comm = comm or current()
-    shards = _shards("average_parameters", module)
-    state = {name: t for name, t in (*module.named_parameters(), *module.named_buffers()) if id(t) not in shards}
-    require_alike("average_parameters", state, comm)
-    averaged = {t for t in module.buffers() if t.is_floating_point()} | {
-        p for p in module.parameters() if p.requires_grad
-    }
+    state = _replicated("average_parameters", module, comm)
+    averaged = {t for t in module.buffers() if t.is_floating_point()}
+    averaged |= {p for p in module.parameters() if p.requires_grad}
     # Average the differences from rank 0's values, so that values which are already equal stay exactly as they are.
     with torch.no_grad():
-        own = {t: t.clone() for t in state.values() if t in averaged}
-        comm.broadcast_many(state.values())
+        own = {t: t.clone() for t in state if t in averaged}
+        comm.broadcast_many(state)
         differences = [mine.sub(t).masked_fill_(mine == t, 0) for t, mine in own.items()]
         for t, difference in zip(own, comm.all_reduce_many(differences, "avg"), strict=True):
             t.add_(difference)
-    algorithms.start_interval(module)
+    for part in module.modules():
+        if algorithm := getattr(shards.wrappers.get(id(part)), "commlayer_algorithm", None):
+            algorithm.start_interval()
 
 
 def require_alike(call: str, tensors: Mapping[str, Tensor], comm: Communicator) -> None:
@@ -91,14 +85,27 @@ def require_alike(call: str, tensors: Mapping[str, Tensor], comm: Communicator) 
             )
 
 
-def _shards(call: str, module: torch.nn.Module) -> set[int]:
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _replicated(call: str, module: torch.nn.Module, comm: Communicator) -> list[Tensor]:
+    """Return the replicated parameters and buffers, once the ranks have checked that theirs are alike."""
+    own = _not_replicated(call, module)
+    state = {name: t for name, t in (*module.named_parameters(), *module.named_buffers()) if id(t) not in own}
+    require_alike(call, state, comm)
+    return list(state.values())
+
+
+def _not_replicated(call: str, module: torch.nn.Module) -> set[int]:
+    """Return the ids of the heads' shards, and of what DDP has been told to ignore."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"{call}: module is a {type(module).__name__}. Pass the torch.nn.Module itself.")
-    shards = {id(part.weight) for part in module.modules() if isinstance(part, PartialFC)}
+    own = {id(part.weight) for part in module.modules() if isinstance(part, shards.Sharded)}
     for part in module.modules():
         if excluded := compat.excluded_from_ddp(part):
-            shards |= {id(t) for name, t in (*part.named_parameters(), *part.named_buffers()) if name in excluded}
-    return shards
+            own |= {id(t) for name, t in (*part.named_parameters(), *part.named_buffers()) if name in excluded}
+    return own
 
 
 def _form(grad: Tensor | None) -> int:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from commlayer import compat, shards
 from commlayer.errors import UnsupportedError
 from commlayer.nn import clipping
+from commlayer.nn.replicas import parameters_of
 from commlayer.shard_tensor import ShardTensor
 
 
@@ -50,7 +51,7 @@ def _exclude_shards(ddp: DistributedDataParallel, module: torch.nn.Module) -> No
 
 def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if compat.is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-        if not shards.divided().keys().isdisjoint(_parameters(optimizer)):
+        if not shards.divided().keys().isdisjoint(parameters_of(optimizer)):
             raise UnsupportedError(
                 "ZeroRedundancyOptimizer would overwrite every rank's shard of the PartialFC with one rank's. Give the "
                 "head an optimizer of its own: its state is divided among the ranks already."
@@ -65,15 +66,11 @@ def mark_state_dicts(optimizer: torch.optim.Optimizer) -> None:
         optimizer.register_state_dict_post_hook(_mark_rows)
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _mark_rows(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """Mark the optimizer's state for a shard, such as its momentum, as divided like the shard itself."""
     owners, state = shards.owners(), saved["state"]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    for key, parameter in zip(keys, _parameters(optimizer), strict=False):
+    for key, parameter in zip(keys, parameters_of(optimizer), strict=False):
         if parameter in owners and key in state:
             state[key] = {name: ShardTensor.mark(value, owners[parameter]) for name, value in state[key].items()}
 
@@ -87,7 +84,7 @@ def gradient_norm(
 ) -> Tensor:
     """Return the norm over all shards for torch's ``clip_grad_norm_``. Local norms would let the replicas diverge."""
     gradients = list(gradients)
-    heads = {weight.grad: head for weight, head in shards.owners().items() if weight.grad is not None}
+    heads = clipping.heads_by_gradient()
     comm = next((heads[each].comm for each in gradients if each in heads), None)
     if comm is None or (comm.world_size == 1 and not any(each.is_sparse for each in gradients)):
         return original(gradients, norm_type, error_if_nonfinite, foreach)

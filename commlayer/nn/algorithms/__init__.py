@@ -12,9 +12,9 @@ from commlayer.errors import UnsupportedError
 from commlayer.nn.algorithms.base import Algorithm, Compressing
 from commlayer.nn.algorithms.powersgd import PowerSGD
 from commlayer.nn.algorithms.quantised import ByteGrad, Half
-from commlayer.nn.algorithms.weights import Decentralized, LocalSGD, start_interval
+from commlayer.nn.algorithms.weights import Decentralized, LocalSGD
 
-__all__ = ["ALGORITHMS", "Algorithm", "PowerSGD", "attach", "interval_of", "keeps_replicas_equal", "start_interval"]
+__all__ = ["ALGORITHMS", "Algorithm", "PowerSGD", "attach", "interval_of", "keeps_replicas_equal"]
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "half": Half,

@@ -44,8 +44,12 @@ class Algorithm(ABC):
     def on_bucket(self, bucket: dist.GradBucket) -> Any:
         """Return a future of the bucket's gradients, as the optimizer should see them."""
 
-    def before_forward(self) -> None:  # noqa: B027
+    @dynamo.untraced  # noqa: B027
+    def before_forward(self) -> None:
         """Called on every rank before each forward pass in training."""
+
+    def start_interval(self) -> None:  # noqa: B027
+        """Called once the replicas have been made equal, so that a run resumed from there behaves the same."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what this rank needs to go on as an unbroken run would."""

@@ -39,7 +39,8 @@ class PowerSGD(Compressing):
 
     def on_bucket(self, bucket: dist.GradBucket) -> Any:
         future = super().on_bucket(bucket)
-        self._steps += bucket.is_last()
+        if bucket.is_last():
+            self._steps += 1
         return future
 
     def on_dense(self, bucket: dist.GradBucket) -> Work[None]:
@@ -77,11 +78,9 @@ class PowerSGD(Compressing):
         return self.comm.all_reduce_many(tensors, "avg") if tensors else tensors
 
     def _first_state(self, p: Tensor, matrix: Tensor) -> _State:
-        """Draw from a generator of our own on the CPU, so all ranks get the same values and the program's stay."""
-        dtype, generator = (
-            torch.promote_types(matrix.dtype, torch.float32),
-            torch.Generator().manual_seed(self._seeds[p]),
-        )
+        """Use a private CPU generator: all ranks then draw alike, and the program's random state is unchanged."""
+        dtype = torch.promote_types(matrix.dtype, torch.float32)
+        generator = torch.Generator().manual_seed(self._seeds[p])
         drawn = torch.randn(2, matrix.shape[1], self._rank, generator=generator, dtype=dtype, device="cpu")
         q, restart = drawn.to(matrix.device, non_blocking=True)
         return _State(q, torch.zeros_like(matrix, dtype=dtype), restart)

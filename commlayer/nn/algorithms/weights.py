@@ -6,6 +6,7 @@ A step is a backward pass outside ``no_sync()``.
 from __future__ import annotations
 
 import weakref
+from abc import abstractmethod
 from typing import Any, ClassVar
 
 import torch
@@ -17,16 +18,8 @@ from commlayer import compat, dynamo
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.nn.algorithms.base import Algorithm
+from commlayer.nn.replicas import parameters_of
 from commlayer.optim.rows import values_of
-
-_running: weakref.WeakSet[_OnWeights] = weakref.WeakSet()
-
-
-def start_interval(module: torch.nn.Module) -> None:
-    """Restart the step count once the replicas are equal, so that a run resumed from here behaves the same."""
-    parts = set(module.modules())
-    for algorithm in [each for each in _running if each.module in parts]:
-        algorithm.restart()
 
 
 class _OnWeights(Algorithm):
@@ -36,26 +29,24 @@ class _OnWeights(Algorithm):
         super().__init__(module, comm)
         self._interval = comm.context.settings["communication_interval"] or self.default_interval
         self._parameters: list[Tensor] = []
-        self.restart()
-        _running.add(self)
+        self.start_interval()
 
-    def restart(self) -> None:
+    def start_interval(self) -> None:
         self._steps = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.restart()
+        self.start_interval()
         self._steps = state.get("steps", 0)
 
     def on_bucket(self, bucket: dist.GradBucket) -> Any:
         if bucket.index() == 0:
             self._parameters = []
         self._parameters += bucket.parameters()
-        # DDP writes the gradients in a callback that it queues after this hook, so queue ours one level later.
         if bucket.is_last():
-            compat.after_backward(lambda: compat.after_backward(self._end_step))
+            compat.after_averaging(self._end_step)
         return self.future(bucket.buffer())
 
     @dynamo.untraced
@@ -76,7 +67,9 @@ class _OnWeights(Algorithm):
             for t in values:
                 t.masked_fill_(overflowed.to(t.device), torch.nan)
 
-    def after_backward(self) -> None: ...
+    @abstractmethod
+    def after_backward(self) -> None:
+        """Called at the end of each step, before the optimizer's update."""
 
 
 class Decentralized(_OnWeights):
@@ -122,12 +115,16 @@ class LocalSGD(_OnWeights):
 
     def __init__(self, module: torch.nn.Module, comm: Communicator) -> None:
         super().__init__(module, comm)
-        after_step = weakref.WeakMethod(self._after_optimizer_step)
-        handle = register_optimizer_step_post_hook(lambda optimizer, *_: (method := after_step()) and method(optimizer))
-        weakref.finalize(self, handle.remove)
+        method = weakref.WeakMethod(self._after_optimizer_step)  # torch's list of hooks must not keep the model alive.
 
-    def restart(self) -> None:
-        super().restart()
+        def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if (alive := method()) is not None:
+                alive(optimizer)
+
+        weakref.finalize(self, register_optimizer_step_post_hook(after_step).remove)
+
+    def start_interval(self) -> None:
+        super().start_interval()
         #: The weights to average, in the same order on all ranks, and those that no optimizer has updated yet.
         self._due: list[Tensor] = []
         self._not_updated: set[Tensor] = set()
@@ -144,6 +141,7 @@ class LocalSGD(_OnWeights):
         if self._steps % self._interval == 0:
             self._due, self._not_updated = self._parameters, set(self._parameters)
 
+    @dynamo.untraced
     def before_forward(self) -> None:
         """Average any weights that are still due: a scaler may skip the optimizer, or the program may have none."""
         due, self._due = self._due, []
@@ -154,6 +152,6 @@ class LocalSGD(_OnWeights):
     @dynamo.untraced
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._due:
-            self._not_updated.difference_update(p for group in optimizer.param_groups for p in group["params"])
+            self._not_updated.difference_update(parameters_of(optimizer))
             if not self._not_updated:
                 self.before_forward()
