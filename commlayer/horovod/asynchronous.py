@@ -10,7 +10,7 @@ from torch import Tensor
 
 from commlayer import compat, dynamo
 from commlayer.backend import ReduceOp
-from commlayer.core.arguments import ArgumentChecker, Op
+from commlayer.core.arguments import ArgumentChecker
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.errors import UnsupportedError
@@ -130,8 +130,9 @@ def broadcast_async(
 def broadcast_async_(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: Any = global_process_set
 ) -> Work[Tensor]:
-    root = _Root(_checks("broadcast", tensor, written=True).root(root_rank, "root_rank"))
-    return matcher(process_set).submit(Request("broadcast", _broadcast, [tensor], _layout([tensor]), (root,)), name)
+    root = _checks("broadcast", tensor, written=True).root(root_rank, "root_rank")
+    request = Request("broadcast", _broadcast, [tensor], f"{_layout([tensor])}, root {root}", (root,))
+    return matcher(process_set).submit(request, name)
 
 
 def alltoall_async(
@@ -153,12 +154,9 @@ def chosen_op(op: int | None, average: bool | None) -> int:
         raise UnsupportedError("Adasum is not available. Use hvd.Average, and scale the learning rate by hvd.size().")
     if op is not None and op not in _OPS:
         raise ValueError(f"op is {op!r}. Use hvd.Average, hvd.Sum, hvd.Min, hvd.Max or hvd.Product.")
-    return op if op is not None else Average if average is None or average else Sum
-
-
-class _Root(int):
-    def __str__(self) -> str:
-        return f"root {int(self)}"
+    if op is None:
+        return Average if average is None or average else Sum
+    return op
 
 
 @dynamo.untraced
@@ -193,13 +191,19 @@ def _reduction(
         ours, after = ReduceOp.SUM, after / check.world_size  # Horovod's average of integers rounds toward zero.
     for t in tensors:
         check.op(ours, t.dtype)
-    return matcher(process_set).submit(Request(kind, run, tensors, _layout(tensors), (ours, before, after)), name)
+    request = Request(kind, run, tensors, f"{_layout(tensors)}, {ours}, {before}, {after}", (ours, before, after))
+    return matcher(process_set).submit(request, name)
 
 
 def _scale(tensors: list[Tensor], factor: float) -> None:
-    for t in tensors if factor != 1 else ():
-        with torch.inference_mode():  # In inference mode, both inference tensors and normal ones may be written.
-            t.mul_(factor) if t.is_floating_point() or t.is_complex() else t.copy_(t.double() * factor)
+    if factor == 1:
+        return
+    with torch.inference_mode():  # In inference mode, both inference tensors and normal ones may be written.
+        for t in tensors:
+            if t.is_floating_point() or t.is_complex():
+                t.mul_(factor)
+            else:
+                t.copy_(t.double() * factor)
 
 
 def _grouped_allreduce(comm: Communicator, requests: list[Request]) -> list[tuple[Tensor, ...]]:
@@ -215,7 +219,6 @@ def _allreduce(comm: Communicator, requests: list[Request]) -> list[Tensor]:
 
 
 def _reducescatter(comm: Communicator, requests: list[Request]) -> list[Tensor]:
-    op: Op
     (op, before, after), tensors = requests[0].options, [request.tensors[0] for request in requests]
     _scale(tensors, before)
     _scale(results := [comm.reduce_scatter(t, op) for t in tensors], after)
@@ -223,7 +226,7 @@ def _reducescatter(comm: Communicator, requests: list[Request]) -> list[Tensor]:
 
 
 def _broadcast(comm: Communicator, requests: list[Request]) -> list[Tensor]:
-    return comm.broadcast_many([request.tensors[0] for request in requests], int(requests[0].options[0]))
+    return comm.broadcast_many([request.tensors[0] for request in requests], requests[0].options[0])
 
 
 def _allgather(comm: Communicator, requests: list[Request]) -> list[Tensor]:

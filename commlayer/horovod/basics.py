@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from commlayer import dynamo
 from commlayer.core import world
-from commlayer.core.communicator import Communicator
 from commlayer.environment import mpi_launcher
 from commlayer.errors import ConfigError, UnsupportedError
 from commlayer.horovod.matching import Matcher
@@ -20,8 +19,6 @@ from commlayer.launch import place, script_gpu, startup
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
 _matcher: Matcher | None = None
-#: The communicator that `shutdown` closes: the world if `init` opened it, or else the matcher's own.
-_owned: Communicator | None = None
 
 
 class NotInitializedError(ConfigError, ValueError):
@@ -33,17 +30,16 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
 
     ``comm`` may name all ranks, as a list or as an mpi4py communicator.
     """
-    global _matcher, _owned
+    global _matcher
     if not _is_everyone(comm) or process_sets:
         _no_process_sets()
-    if not is_initialized():
-        opened = None
-        if not world.is_open():
-            with script_gpu.chosen() as gpu:
-                opened = startup.open_world({}, gpu=gpu)
-            script_gpu.check_at_first_step(opened, carries_its_calls=True)
-        _matcher = Matcher(world.current())
-        _owned = opened or _matcher.comm
+    if is_initialized():
+        return
+    if owns_world := not world.is_open():
+        with script_gpu.chosen() as gpu:
+            opened = startup.open_world({}, gpu=gpu)
+        script_gpu.check_at_first_step(opened, carries_its_calls=True)
+    _matcher = Matcher(world.current(), owns_world=owns_world)
 
 
 def _is_everyone(comm: Any) -> bool:
@@ -56,8 +52,8 @@ def _is_everyone(comm: Any) -> bool:
 
 
 def shutdown() -> None:
-    if _owned is not None:
-        _owned.close()
+    if _matcher is not None:
+        _matcher.owned.close()
 
 
 def is_initialized() -> bool:

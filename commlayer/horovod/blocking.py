@@ -7,16 +7,19 @@ These differ from `commlayer.nn.functional`: the backward passes of ``allgather`
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from commlayer import dynamo
+from commlayer.core.work import Work
 from commlayer.horovod import asynchronous
 from commlayer.horovod.basics import Average, Sum, global_process_set, matcher, rank, size
 from commlayer.horovod.compression import Compression
 from commlayer.horovod.matching import Request
+
+T = TypeVar("T")
 
 
 class _WithGradient(torch.autograd.Function):
@@ -33,8 +36,8 @@ class _WithGradient(torch.autograd.Function):
 
 
 @dynamo.untraced
-def _with_gradient(handle: Any, gradient: Callable[..., Any], *inputs: Tensor) -> Any:
-    return _WithGradient.apply(handle.wait, gradient, *inputs)  # type: ignore[no-untyped-call]
+def _with_gradient(handle: Work[T], gradient: Callable[..., Any], *inputs: Tensor) -> T:
+    return cast(T, _WithGradient.apply(handle.wait, gradient, *inputs))  # type: ignore[no-untyped-call]
 
 
 def allreduce(
@@ -103,18 +106,16 @@ def grouped_allreduce_(
 def allgather(tensor: Tensor, name: str | None = None, process_set: Any = global_process_set) -> Tensor:
     """Join the ranks' tensors on dim 0. Row counts may differ."""
     request = asynchronous.allgather_request(tensor)
-    matcher(process_set).submit(request, name).wait()
+    handle: Work[Tensor] = matcher(process_set).submit(request, name)
+    handle.wait()
     rows, shape = request.everyone, tensor.shape
-    result: Tensor = _with_gradient(
-        request.handle, lambda grad: allreduce(grad).split(rows)[rank()].reshape(shape), tensor
-    )
-    return result
+    return _with_gradient(handle, lambda grad: allreduce(grad).split(rows)[rank()].reshape(shape), tensor)
 
 
 def broadcast(tensor: Tensor, root_rank: int, name: str | None = None, process_set: Any = global_process_set) -> Tensor:
     handle = asynchronous.broadcast_async(tensor, root_rank, name, process_set)
-    result: Tensor = _with_gradient(handle, lambda grad: allreduce(grad) * (rank() == root_rank), tensor)
-    return result
+    share = 1 if rank() == root_rank else 0
+    return _with_gradient(handle, lambda grad: allreduce(grad) * share, tensor)
 
 
 def broadcast_(
@@ -150,8 +151,5 @@ def reducescatter(
 
 
 def barrier(process_set: Any = global_process_set) -> None:
-    matcher(process_set).submit(Request("barrier", _nothing, []), None).wait()
-
-
-def _nothing(_comm: object, requests: list[Request]) -> list[None]:
-    return [None] * len(requests)
+    request = Request("barrier", lambda _comm, requests: [None] * len(requests), [])
+    matcher(process_set).submit(request, None).wait()

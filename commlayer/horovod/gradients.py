@@ -15,6 +15,7 @@ from commlayer import agreement, compat, dynamo, shards
 from commlayer.errors import CommTimeoutError, UnsupportedError
 from commlayer.horovod import asynchronous, blocking, in_flight
 from commlayer.horovod.basics import matcher
+from commlayer.nn.replicas import parameters_of
 
 _optimizers = itertools.count()
 _CURE = "Call optimizer.synchronize() first, and then step under optimizer.skip_synchronize()."
@@ -49,7 +50,7 @@ class Gradients:
     def _find_parameters(self) -> None:
         """Take on the parameters that have been added or unfrozen, which Horovod would leave unreduced."""
         optimizer: Any = self._optimizer()
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = parameters_of(optimizer)
         if not self._seen.issuperset(parameters) and matcher().comm.world_size > 1:
             sharded, self._seen = shards.divided(), set(parameters)
             names = (self._given_names.get(p, f"parameter {index}") for index, p in enumerate(parameters))
@@ -104,8 +105,9 @@ class Gradients:
         optimizer: Any = self._optimizer()
         used = self._versions.keys()
         was_changed = any(compat.version_of(self._started[p]) != self._versions[p] for p in used)
-        replaced = [p for p, grad in self._started.items() if p.grad is not grad and p not in used]
-        dropped = {p for p in replaced if p.grad is None}
+        replaced = [
+            p for p, grad in self._started.items() if p.grad is not None and p.grad is not grad and p not in used
+        ]
         self._find_parameters()
         late = [p for p in self._names if p not in self._started and (p.requires_grad or p in self.passes)]
         for p in late:
@@ -114,7 +116,7 @@ class Gradients:
         self.is_synchronized = True
         # The program has changed some gradients after their reduction, and so has missed those that were not reduced.
         missed = [p for p in late if was_changed and p.grad is not None and p.grad.to_dense().any()]
-        if wrong := [p for p in (*replaced, *missed) if p not in dropped]:
+        if wrong := replaced + missed:
             raise UnsupportedError(
                 f"DistributedOptimizer: gradients were changed before that of {self._names[wrong[0]]} was reduced. "
                 + _CURE

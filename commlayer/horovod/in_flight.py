@@ -46,4 +46,7 @@ def _mark(t: Tensor, key: object, step: Callable[[], object]) -> None:
 
 def _land_all(values: Any) -> None:
     for value in values:
-        _land_all(value) if isinstance(value, list | tuple) else land(value)
+        if isinstance(value, list | tuple):
+            _land_all(value)
+        else:
+            land(value)

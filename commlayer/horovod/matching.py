@@ -36,8 +36,8 @@ class Request:
     #: Runs a batch of requests that have this function and equal `options`, and returns their results.
     run: Callable[[Communicator, list[Request]], Sequence[Any]]
     tensors: list[Tensor]
-    #: What the ranks must agree on, beside `options`.
-    layout: str = ""
+    #: What the ranks must agree on, as an error shows it. It includes the `options`.
+    description: str = ""
     options: tuple[Any, ...] = ()
     #: What the other ranks need to know about this call, such as its row count.
     info: Any = None
@@ -60,9 +60,11 @@ class _Announcement(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, world: Communicator) -> None:
+    def __init__(self, world: Communicator, *, owns_world: bool) -> None:
         #: A duplicate communicator, so that the program may use the world's own at the same time.
         self.comm = Communicator.over(world.context.duplicate(f"horovod-{next(_starts)}"))
+        #: What ``hvd.shutdown()`` closes.
+        self.owned = world if owns_world else self.comm
         self.is_closed = self._is_serving = self._is_awaited = False
         # The rounds stay on the host. On a GPU, a round that waits for a late rank would hold up cuda.synchronize().
         context, on_host = self.comm.context, self.comm.context.on_host()
@@ -89,7 +91,7 @@ class Matcher:
                 raise ValueError(f"{key} is still under way. Synchronize it first, or give this call another name.")
             self._pending[key], request.handle = request, Work(self._wake_matcher)
             request.handle.allocates = bool(request.ready)
-            self._unannounced[key] = ", ".join([request.layout, *map(str, request.options)]), request.info
+            self._unannounced[key] = request.description, request.info
             if not self._is_serving:
                 self._executor.submit(request.kind, self._serve, ())
                 self._is_serving = True

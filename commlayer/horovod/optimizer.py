@@ -19,6 +19,7 @@ from commlayer.horovod import asynchronous, blocking
 from commlayer.horovod.basics import Average, global_process_set, matcher
 from commlayer.horovod.compression import Compression
 from commlayer.horovod.gradients import Gradients
+from commlayer.nn.replicas import parameters_of
 
 #: Keeps each wrapper alive with its optimizer. A program that drops the wrapper and steps the plain optimizer then gets
 #: the hooks' error, instead of training unsynchronised.
@@ -77,13 +78,13 @@ def _after_load(plain: weakref.ref[Any], wrapped: weakref.ref[Any], loaded: torc
 def _names(optimizer: torch.optim.Optimizer, given: Iterable[tuple[str, Tensor]] | None) -> dict[Tensor, str]:
     if given is None:
         return {}
-    parameters, pairs = [p for group in optimizer.param_groups for p in group["params"]], list(given)
+    pairs = list(given)
     if not all(isinstance(pair, tuple) for pair in pairs):
         raise ValueError("DistributedOptimizer: named_parameters must be pairs, as model.named_parameters() gives.")
     if twice := [name for name, count in collections.Counter(name for name, _ in pairs).items() if count > 1]:
         raise ValueError(f"DistributedOptimizer: named_parameters has {', '.join(twice)} twice. Names must be unique.")
     names = {p: name for name, p in pairs}
-    if unnamed := [list(p.shape) for p in parameters if p not in names]:
+    if unnamed := [list(p.shape) for p in parameters_of(optimizer) if p not in names]:
         raise ValueError(f"DistributedOptimizer: named_parameters lacks a parameter of shape {unnamed[0]}.")
     return names
 

@@ -13,6 +13,7 @@ from commlayer import shards
 from commlayer.core import pickles
 from commlayer.horovod import asynchronous, blocking
 from commlayer.horovod.basics import global_process_set, matcher, rank
+from commlayer.nn.replicas import parameters_of
 from commlayer.shard_tensor import ShardTensor
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ def broadcast_optimizer_state(
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("broadcast_optimizer_state: LBFGS cannot take a step without a closure. Use broadcast_object.")
-    parameters, sharded = [p for group in optimizer.param_groups for p in group["params"]], shards.divided()
+    parameters, sharded = parameters_of(optimizer), shards.divided()
     replicated = {index: p for index, p in enumerate(parameters) if p not in sharded}
     options = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     states = {index: optimizer.state[p] for index, p in replicated.items() if p in optimizer.state}
