@@ -1,18 +1,19 @@
 """State-dict entries that tell torch.distributed.checkpoint which rows of a larger matrix they hold.
 
 That package treats a plain tensor as a replica, and stores only one rank's. It asks a tensor that has
-the last three methods below for its place in the whole, and can then load it on another number of ranks.
+`ShardTensor`'s last three methods for its place in the whole, and can then load it on another number of ranks.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from commlayer.shards import Sharded
+from commlayer import compat, shards
 
 # The operations that copy a state dict, and so keep the mark. All others return plain tensors.
 _COPIES = frozenset({"to", "cpu", "clone", "detach", "contiguous", "new_empty"})
@@ -25,7 +26,7 @@ class ShardTensor(Tensor):
     place: tuple[int, int] | None
 
     @classmethod
-    def mark(cls, value: Any, module: Sharded) -> Any:
+    def mark(cls, value: Any, module: shards.Sharded) -> Any:
         """Mark a tensor that has the shape of the module's weight. Any other value is returned unchanged."""
         if type(value) is not Tensor or value.is_sparse or value.shape != module.weight.shape:
             return value
@@ -76,3 +77,19 @@ class ShardTensor(Tensor):
 
     def __get_tensor_shard__(self, _index: object) -> Tensor:
         return self.as_subclass(Tensor)
+
+
+def mark_state_dicts(optimizer: torch.optim.Optimizer) -> None:
+    """Make an optimizer mark its shards' state in its state dict. Call this when a step or a load creates state."""
+    with contextlib.suppress(AttributeError):  # A framework's wrapper around an optimizer may have no hooks.
+        if not compat.has_state_dict_hook(optimizer, _mark_rows):
+            optimizer.register_state_dict_post_hook(_mark_rows)
+
+
+def _mark_rows(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Mark the optimizer's state for a shard, such as its momentum, as divided like the shard itself."""
+    owners, state = shards.owners(), saved["state"]
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    for key, parameter in zip(keys, shards.parameters_of(optimizer), strict=False):
+        if parameter in owners and key in state:
+            state[key] = {name: ShardTensor.mark(value, owners[parameter]) for name, value in state[key].items()}

@@ -20,7 +20,7 @@ from commlayer.shard_tensor import ShardTensor
 
 Entry = dict[str, Any]
 _PLAIN = (Tensor, torch.nn.Parameter, ShardTensor)
-#: The numbers in the state of Python's generator. Differing ones are no plain numbers.
+#: The length of the tuple that is the state of Python's generator. No rank may take another's, as it may with numbers.
 _TWISTER_STATE = 625
 
 
@@ -39,13 +39,12 @@ class Decoder:
         #: New tensors by their first place, and the program's tensors with the pieces that they are to get.
         self._made: dict[str, Tensor] = {}
         self._claimed: dict[int, object] = {}
-        #: The addresses of a module's own tensors, or whether another object's may be overwritten.
-        self._writable: set[int] | bool = False
+        self._may_overwrite = objects.may_overwrite(None)
         self._is_plain = self._averages = False
 
     def root(self, node: Any, key: str, owner: Any, present: Any, *, is_plain: bool, averages: bool = False) -> Any:
         """Decode one key. ``averages`` says that its replicas must be equal, even on as many ranks as saved it."""
-        self._writable, self._is_plain, self._averages = objects.writable(owner), is_plain, averages
+        self._may_overwrite, self._is_plain, self._averages = objects.may_overwrite(owner), is_plain, averages
         value = self._decode(node, (key,), present)
         if is_plain and not objects.restored_in_place(present) <= objects.restored_in_place(value):
             raise CheckpointError(f"{shown((key,))} has a parameter or a generator that does not fit what was saved.")
@@ -108,7 +107,7 @@ class Decoder:
         held = [node for node in nodes if node != {"elsewhere": None}]
         entries = [node["tensor"] for node in held if isinstance(node, dict) and "tensor" in node]
         entries = entries if len(entries) == len(held) else []
-        are_equal = len({json.dumps(_bare(node)) for node in held}) == 1 if len(held) > 1 else True
+        are_equal = len(held) < 2 or len({json.dumps(_bare(node)) for node in held}) == 1
         if entries and (rows := self._rows(entries, place, present, like, are_equal)) is not None:
             return rows
         rule = entries[0].get("rule") if entries else None
@@ -152,21 +151,10 @@ class Decoder:
         return t
 
     def _takes(self, present: Any, shape: torch.Size, dtype: torch.dtype | None, content: object) -> bool:
-        """Whether to write into a tensor of the program's. Of plain values, only a parameter is restored in place."""
-        if (
-            type(present) not in _PLAIN
-            or present.layout is not torch.strided
-            or present.is_meta
-            or present.is_quantized
-        ):
+        """Return whether to write into the program's tensor. One that is tied to another must get the same content."""
+        if type(present) not in _PLAIN or present.layout is not torch.strided:
             return False
-        if isinstance(self._writable, set):
-            may_write = present.data_ptr() in self._writable
-        elif self._is_plain:
-            may_write = type(present) is torch.nn.Parameter
-        else:
-            may_write = self._writable and dtype in (None, present.dtype)
-        if not may_write or present.shape != shape:
+        if present.is_meta or present.is_quantized or not self._may_overwrite(present, dtype) or present.shape != shape:
             return False
         is_expanded = any(size > 1 and not stride for size, stride in zip(shape, present.stride(), strict=True))
         is_free = not present.numel() or self._claimed.setdefault(present.data_ptr(), content) == content
@@ -179,7 +167,9 @@ class Decoder:
             return None
         (_, total, is_certain), width = marks[0], entries[0]["shape"][1]
         fitting = self._fitting(total, width, present if like is None and isinstance(present, Tensor) else like)
-        if not is_certain:  # It has a shard's shape. Equal values on all ranks are rows only if they must be.
+        # A tensor may have a shard's shape by chance. If all ranks saved equal values, it counts as rows only if the
+        # program's tensor has another shape now.
+        if not is_certain:
             has_changed = isinstance(present, Tensor) and list(present.shape) != entries[0]["shape"]
             if (self._rank is not None and not self._extend) or not fitting or (are_equal and not has_changed):
                 return None
@@ -252,7 +242,7 @@ def _is_numbers(node: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    """A larger integer is the state of one of NumPy's generators."""
+    """Leave out integers beyond 64 bits, since those are the state of one of NumPy's generators."""
     return not isinstance(value, str) and not (isinstance(value, int) and value >= 2**64)
 
 

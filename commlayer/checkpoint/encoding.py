@@ -40,7 +40,7 @@ _DEEPEST = 100
 class Encoder:
     def __init__(self, state: Mapping[str, Any]) -> None:
         #: This rank's pieces, by name, and the rows that it holds of each tensor that is a head's for certain.
-        self.pieces: dict[str, Tensor] = {}
+        self.pieces: pieces.Chunks = {}
         self.rows: dict[str, tuple[int, int, int]] = {}
         self._roles = objects.Roles(state)
         #: Each tensor's first place and its pieces. Holding the tensor keeps its address from being reused.
@@ -55,9 +55,8 @@ class Encoder:
             raise CheckpointError(f"{shown(place[:1])} is nested more than {_DEEPEST} deep, or holds itself.")
         if value is objects.ELSEWHERE:
             return {"elsewhere": None}
-        if (
-            type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
-        ) and value.dtype.kind in "biufcSUMm":
+        is_numpy = type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
+        if is_numpy and value.dtype.kind in "biufcSUMm":
             array = np.asarray(value)
             raw = torch.from_numpy(np.require(array.ravel().view(np.uint8), requirements="W"))
             shape = list(array.shape) if isinstance(value, np.ndarray) else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch.optim import Optimizer
 
 from commlayer.checkpoint import insightface, loading, objects, saving
 from commlayer.checkpoint.manifest import Saved
-from commlayer.checkpoint.together import Together
+from commlayer.checkpoint.together import Folder, Together
 from commlayer.errors import CheckpointError
+from commlayer.shard_tensor import mark_state_dicts
 
 _OPTIMIZER = "head's optimizer"
 
@@ -30,13 +30,14 @@ class _WeightState:
         return objects.ParameterState(self._weight, self._optimizer.state.get(self._weight, {}))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        options, present = _group_of(self._weight, self._optimizer) or {}, self._optimizer.state.get(self._weight, {})
+        options, present = _group_of(self._weight, self._optimizer), self._optimizer.state.get(self._weight, {})
         # torch keeps scalars on the CPU, except for these two options.
         device = self._weight.device if options.get("fused") or options.get("capturable") else "cpu"
         for key, t in state.items():
             if isinstance(t, Tensor) and t.dim() == 0 and t is not present.get(key):
                 state[key] = t.to(device)
         self._optimizer.state[self._weight] = state
+        mark_state_dicts(self._optimizer)
 
 
 class _Centres:
@@ -54,7 +55,7 @@ class _Centres:
         self._head.load_state_dict({key: state[key] for key in self.state_dict()}, strict=False)
 
 
-def save(head: Any, folder: str | os.PathLike[str], optimizer: Optimizer | None) -> None:
+def save(head: Any, folder: Folder, optimizer: Optimizer | None) -> None:
     together, path = _begin("PartialFC.save", head, folder, optimizer)
     about = {name: int(getattr(head, name)) for name in ("num_classes", "embedding_size", "sub_centers")}
     held = None if optimizer is None else {"kind": _kind_of(optimizer) if optimizer.state.get(head.weight) else None}
@@ -62,7 +63,7 @@ def save(head: Any, folder: str | os.PathLike[str], optimizer: Optimizer | None)
     saving.write(together, path, state, about | {"margin": type(head.margin).__name__, "optimizer": held})
 
 
-def load(head: Any, folder: str | os.PathLike[str], optimizer: Optimizer | None, *, extend: bool) -> None:
+def load(head: Any, folder: Folder, optimizer: Optimizer | None, *, extend: bool) -> None:
     together, path = _begin("PartialFC.load", head, folder, optimizer)
 
     def find() -> Saved:
@@ -82,8 +83,8 @@ def load(head: Any, folder: str | os.PathLike[str], optimizer: Optimizer | None,
     loading.restore(together, path, find, state_for, random_state=False, extend=extend)
 
 
-def _begin(call: str, head: Any, folder: str | os.PathLike[str], optimizer: Optimizer | None) -> tuple[Together, Path]:
-    if optimizer is not None and _group_of(head.weight, optimizer) is None:
+def _begin(call: str, head: Any, folder: Folder, optimizer: Optimizer | None) -> tuple[Together, Path]:
+    if optimizer is not None and not _group_of(head.weight, optimizer):
         raise ValueError(
             f"{call} on rank {head.comm.rank}: this {type(optimizer).__name__} does not hold the head's weight. Pass "
             "the optimizer that was given head.parameters()."
@@ -93,7 +94,8 @@ def _begin(call: str, head: Any, folder: str | os.PathLike[str], optimizer: Opti
             f"{call}: rank {given.index(True)} passed an optimizer, but rank {given.index(False)} did not. Each holds "
             "other rows of its state, so all must."
         )
-    return (together := Together(head.comm, call)), together.begin(folder, {})
+    together = Together(head.comm, call)
+    return together, together.begin(folder, {})
 
 
 def _require_fit(head: Any, folder: Path, saved: Saved, optimizer: Optimizer | None, extend: bool) -> None:
@@ -113,13 +115,14 @@ def _require_fit(head: Any, folder: Path, saved: Saved, optimizer: Optimizer | N
         held = "no optimizer state" if about["optimizer"] is None else f"the state of {about['optimizer']['kind']}"
         raise CheckpointError(f"{folder} holds {held}. Load it without this {type(optimizer).__name__}.")
     keys = [key for key, _ in saved.sections["objects"][_OPTIMIZER].get("dict", [[]])[0]]
-    if (_group_of(head.weight, optimizer) or {}).get("amsgrad") and keys and "max_exp_avg_sq" not in keys:
+    if _group_of(head.weight, optimizer).get("amsgrad") and keys and "max_exp_avg_sq" not in keys:
         raise CheckpointError("The optimizer's state was saved without amsgrad. Turn that off, or load without it.")
 
 
-def _group_of(weight: Tensor, optimizer: Optimizer) -> dict[str, Any] | None:
+def _group_of(weight: Tensor, optimizer: Optimizer) -> dict[str, Any]:
+    """Return the group that holds the weight, or an empty one."""
     groups = getattr(optimizer, "param_groups", ())
-    return next((group for group in groups if any(p is weight for p in group["params"])), None)
+    return next((group for group in groups if any(p is weight for p in group["params"])), {})
 
 
 def _kind_of(optimizer: Optimizer) -> str:

@@ -4,36 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from commlayer import shards
 from commlayer.checkpoint import earlier, insightface, manifest, objects, pieces
 from commlayer.checkpoint.decoding import Decoder
 from commlayer.checkpoint.encoding import pieces_in
 from commlayer.checkpoint.manifest import Saved
-from commlayer.checkpoint.together import Together
+from commlayer.checkpoint.together import Folder, Together
 from commlayer.core.communicator import Communicator
 from commlayer.core.world import current
 from commlayer.errors import CheckpointError, first_line
 
 T = TypeVar("T")
+#: The state with its loaded plain values, and the steps that overwrite its objects, each with the text of its failure.
+_Plan = tuple[dict[str, Any], list[tuple[str, Callable[[], object]]]]
 #: How often a load starts again because a save has replaced the checkpoint under it.
 _ATTEMPTS = 4
 
 
-def exists(folder: str | os.PathLike[str], *, comm: Communicator | None = None) -> bool:
+def exists(folder: Folder, *, comm: Communicator | None = None) -> bool:
     """Return whether the folder holds a complete checkpoint. This is collective, so all ranks get rank 0's answer."""
     together = Together(comm or current(), "checkpoint.exists")
     return together.on_first((together.begin(folder, {}) / manifest.NAME).exists)
 
 
 def load(
-    folder: str | os.PathLike[str],
+    folder: Folder,
     state: Mapping[str, Any],
     *,
     comm: Communicator | None = None,
@@ -57,7 +57,7 @@ def load(
     return restore(together, path, lambda: inspect(path), lambda _: state, random_state=random_state, extend=extend)
 
 
-def read(folder: str | os.PathLike[str], key: str) -> Any:
+def read(folder: Folder, key: str) -> Any:
     """Return one entry, in a process with no communicator. An object comes as its state dict, and a head whole.
 
     A value that differs between the ranks comes as it does in a load on another number of them.
@@ -103,13 +103,10 @@ def restore(
     extend: bool = False,
 ) -> dict[str, Any]:
     """Load the checkpoint that ``find`` returns on rank 0 into the state that ``state_for`` chooses."""
-    loaded: dict[str, Any] = {}
-    steps: list[tuple[str, Callable[[], object]]] = []
 
-    def prepare() -> None:
-        saved = together.on_first(find)
-        files = _files(folder, saved, stack)
-        together.on_all(lambda: _plan(together.comm, files, state_for(saved), loaded, steps, random_state, extend))
+    def prepare() -> _Plan:
+        files = _files(folder, saved := together.on_first(find), stack)
+        return together.on_each(lambda: _plan(together.comm, files, state_for(saved), random_state, extend))
 
     def apply() -> None:
         for what, step in steps:
@@ -120,21 +117,15 @@ def restore(
 
     # Inference mode would spoil new optimizer state.
     with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
-        _while_replaced(prepare, lambda: together.on_first(lambda: _stamp(folder)))
+        loaded, steps = _while_replaced(prepare, lambda: together.on_first(lambda: _stamp(folder)))
         together.on_all(apply)
     return loaded
 
 
 def _plan(
-    comm: Communicator,
-    files: pieces.Files,
-    state: Mapping[str, Any],
-    loaded: dict[str, Any],
-    steps: list[tuple[str, Callable[[], object]]],
-    random_state: bool | None,
-    extend: bool,
-) -> None:
-    """Check all that can be checked. Put the plain values into ``loaded``, and what changes the state in ``steps``."""
+    comm: Communicator, files: pieces.Files, state: Mapping[str, Any], random_state: bool | None, extend: bool
+) -> _Plan:
+    """Check all that can be checked, and change nothing."""
     saved, sections = files.saved, files.saved.sections
     rank = comm.rank if saved.world_size == comm.world_size else None
     if random_state and (rank is None or not sections["random"]):
@@ -148,9 +139,8 @@ def _plan(
     own = {key: sections["algorithms"][key] for key in nodes if key in sections["algorithms"]}
     files.verify(pieces_in([[*nodes.values()], [*own.values()], sections["random"]]), comm.rank, comm.world_size)
 
-    decoder, later = Decoder(files, rank, objects.heads_in(state), extend=extend), []
-    kept_equal = {p for each in shards.wrappers.values() if not each.averages_weights for p in each.parameters()}
-    loaded.update(state)
+    decoder, loaded, later = Decoder(files, rank, objects.heads_in(state), extend=extend), dict(state), []
+    kept_equal = objects.wrapped_parameters(averaged=False)
     for key in sorted(nodes, key=lambda key: _load_order(state[key])):
         if kinds[key] == "values":
             loaded[key] = decoder.root(nodes[key], key, None, state[key], is_plain=True)
@@ -164,13 +154,12 @@ def _plan(
         if algorithms := objects.algorithms_of(value):
             now, first = {name: each.state_dict() for name, each in algorithms.items()}, next(iter(algorithms.values()))
             held = {} if rank is None or key not in own else decoder.root(own[key], key, first, now, is_plain=False)
-            later += [
-                (problem, functools.partial(a.load_state_dict, held.get(name, {}))) for name, a in algorithms.items()
-            ]
+            for name, algorithm in algorithms.items():
+                later.append((problem, functools.partial(algorithm.load_state_dict, held.get(name, {}))))
     if random_state and sections["random"]:
         drawn = decoder.root(sections["random"]["state"], "random state", None, None, is_plain=True)
         later.append(("The random state was refused", functools.partial(objects.set_random_state, drawn, comm.device)))
-    steps[:] = [(f"Reading from {files.folder} broke off", write) for write in decoder.writes] + later
+    return loaded, [(f"Reading from {files.folder} broke off", write) for write in decoder.writes] + later
 
 
 def _files(folder: Path, saved: Saved, stack: contextlib.ExitStack) -> pieces.Files:

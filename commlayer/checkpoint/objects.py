@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from commlayer import compat, shards
 from commlayer.errors import CheckpointError
-from commlayer.shard_tensor import ShardTensor
+from commlayer.shard_tensor import ShardTensor, mark_state_dicts
+from commlayer.shards import parameters_of
 
 #: The keys and indices that lead to a value.
 Place = tuple[Any, ...]
@@ -75,18 +76,22 @@ def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def parameters_of(value: Any) -> list[Tensor]:
-    if isinstance(value, Optimizer):
-        return [p for group in value.param_groups for p in group["params"]]
-    return list(value.parameters()) if isinstance(value, torch.nn.Module) else []
+def may_overwrite(owner: Any) -> Callable[[Tensor, torch.dtype | None], bool]:
+    """Return the test of whether a load may write values of a dtype into a tensor of ``owner``, None for plain data.
 
-
-def writable(owner: Any) -> set[int] | bool:
-    """Return which of an object's tensors a load may overwrite. An unknown object's may be aliases of a model's."""
+    An unknown object's tensors are never overwritten, since they may be aliases of a model's.
+    """
+    if owner is None:
+        return lambda t, _: type(t) is torch.nn.Parameter
     if isinstance(owner, torch.nn.Module):
-        tensors = (t for t in (*owner.parameters(), *owner.buffers()) if type(t) in (Tensor, torch.nn.Parameter))
-        return {t.data_ptr() for t in tensors if t.layout is torch.strided}
-    return isinstance(owner, Optimizer) or getattr(owner, "loads_in_place", False)
+        addresses = {t.data_ptr() for t in (*owner.parameters(), *owner.buffers()) if _has_address(t)}
+        return lambda t, _: t.data_ptr() in addresses
+    in_place = isinstance(owner, Optimizer) or getattr(owner, "loads_in_place", False)
+    return lambda t, dtype: in_place and dtype in (None, t.dtype)
+
+
+def _has_address(t: Any) -> bool:
+    return type(t) in (Tensor, torch.nn.Parameter) and t.layout is torch.strided
 
 
 def restored_in_place(value: Any) -> set[int]:
@@ -103,8 +108,13 @@ def algorithms_of(value: Any) -> dict[str, Any]:
     return {f"{name} {type(each).__name__}": each for name, each in found.items() if each is not None}
 
 
+def wrapped_parameters(*, averaged: bool) -> set[Tensor]:
+    """Return the parameters of the wrappers that average their replicas now and then, or that keep them equal."""
+    return {p for each in shards.wrappers.values() if each.averages_weights == averaged for p in each.parameters()}
+
+
 class ParameterState(dict[str, Any]):
-    """An optimizer's state for one parameter, which shows where a tensor belongs that the optimizer lacks so far."""
+    """An optimizer's state for one parameter. ``like`` gives the device and the rows of state that a load creates."""
 
     def __init__(self, parameter: Tensor, state: Mapping[str, Any]) -> None:
         head = shards.owners().get(parameter)
@@ -125,17 +135,15 @@ def state_dict_of(value: Any, key: str) -> Any:
         if isinstance(part, shards.Sharded) and not isinstance(part.weight, torch.nn.Parameter):
             raise CheckpointError(f"{shown((key,))} has a head with a parametrized weight, whose rows cannot be told.")
     if is_zero := compat.is_instance(value, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-        saved, own = (
-            Optimizer.state_dict(value),
-            set(parameters_of(local := value.optim)),
-        )  # Its own method needs rank 0.
+        # Its own state_dict() works only on the rank to which the state has been consolidated.
+        saved, own = Optimizer.state_dict(value), set(parameters_of(value.optim))
     else:
         saved = compat.unwrapped(value).state_dict()
     if not isinstance(value, Optimizer) or not {"state", "param_groups"} <= saved.keys():
         return saved
     keys, state = [each for group in saved["param_groups"] for each in group["params"]], dict(saved["state"])
     for each, p in zip(keys, parameters_of(value), strict=False):
-        held = local.state.get(p, {}) if is_zero else state.get(each, {})
+        held = value.optim.state.get(p, {}) if is_zero else state.get(each, {})
         if isinstance(held, Mapping):
             state[each] = ELSEWHERE if is_zero and p not in own else ParameterState(p, held)
     return saved | {"state": {each: state[each] for each in (*keys, *state) if each in state}}
@@ -147,13 +155,18 @@ def load_state_dict(value: Any, saved: Any) -> None:
         return
     saved["state"] = {key: held for key, held in saved["state"].items() if held is not ELSEWHERE and held != {}}
     value.load_state_dict(saved)
+    if not shards.owners().keys().isdisjoint(parameters_of(value)):
+        mark_state_dicts(value)
     # torch copies the options. A CUDA graph reads a rate from the tensor that it has captured.
     for group, options in zip(value.param_groups, saved.get("param_groups", ()), strict=False):
         group.update({key: each for key, each in options.items() if isinstance(each, Tensor)})
 
 
 def heads_in(state: Mapping[str, Any]) -> list[shards.Sharded]:
-    """Return the heads that the state's modules and optimizers hold. Without any, take all in this process."""
+    """Return the heads that the state's modules and optimizers hold.
+
+    Without any, return all in this process. The state may still hold their rows, in an EMA or in an object of its own.
+    """
     owners = shards.owners()
     held = [owners[p] for value in state.values() for p in parameters_of(value) if p in owners] if owners else []
     return held or list(owners.values())
@@ -165,15 +178,15 @@ class Roles:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._heads = {head.weight.shape: head for head in heads_in(state)}
         self._owners = shards.owners()
-        averaged = {p for each in shards.wrappers.values() if each.averages_weights for p in each.parameters()}
+        averaged = wrapped_parameters(averaged=True)
         #: The replicated parameters and their optimizer state, by address, and whether each may be averaged.
         self._replicated = {p.data_ptr(): True for p in averaged if p not in self._owners}
         for value in state.values():
             for p in parameters_of(value):
                 held = value.state.get(p) if isinstance(value, Optimizer) else None
-                for t in () if p in self._owners else (p, *(held.values() if isinstance(held, Mapping) else ())):
-                    if type(t) in (Tensor, torch.nn.Parameter) and t.layout is torch.strided:
-                        self._replicated[t.data_ptr()] = p in averaged
+                if p not in self._owners:
+                    tensors = p, *(held.values() if isinstance(held, Mapping) else ())
+                    self._replicated |= {t.data_ptr(): p in averaged for t in tensors if _has_address(t)}
 
     def of(self, t: Tensor, in_module: bool) -> dict[str, Any]:
         """Return ``rows``: the first, the total, and whether they are a head's for certain. Or return a ``rule``."""

@@ -23,6 +23,8 @@ from commlayer.checkpoint import manifest
 from commlayer.errors import CheckpointError
 
 _PIECE_BYTES = 2**22
+#: The views that hold pieces' bytes, by the pieces' names.
+Chunks = dict[str, Tensor]
 #: Fills an array with the next bytes of a stored tensor.
 Stream = Callable[[np.ndarray], None]
 
@@ -31,12 +33,15 @@ def chunks(t: Tensor) -> Iterator[Tensor]:
     """Yield views of at most a piece's size, which hold the elements in row-major order."""
     most = _PIECE_BYTES // t.itemsize
     if t.numel() <= most:
-        yield from [t] if t.numel() else ()
+        if t.numel():
+            yield t
     elif t.is_contiguous():
         yield from t.view(-1).split(most)
+    elif rows := most // t[0].numel():
+        yield from t.split(rows)
     else:
-        rows = most // t[0].numel()
-        yield from t.split(rows) if rows else (chunk for row in t for chunk in chunks(row))
+        for row in t:
+            yield from chunks(row)
 
 
 def bytes_of(chunk: Tensor) -> np.ndarray:
@@ -49,7 +54,7 @@ def checksum(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def write(path: Path, pieces: Mapping[str, Tensor]) -> str:
+def write(path: Path, pieces: Chunks) -> str:
     """Write a safetensors file, sync it to the disk, and return its header's checksum."""
     entries, end = {}, 0
     for name, chunk in pieces.items():

@@ -6,31 +6,22 @@ import collections
 import contextlib
 import heapq
 import json
-import mmap
-import os
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
-import torch
-from torch import Tensor
-
 from commlayer.checkpoint import folder as folders
 from commlayer.checkpoint import manifest, objects, pieces
 from commlayer.checkpoint.encoding import Encoder, differences, slots_of
-from commlayer.checkpoint.together import Together
+from commlayer.checkpoint.pieces import Chunks
+from commlayer.checkpoint.together import Folder, Together
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.core.world import current
 from commlayer.errors import CheckpointError
 
-Folder = str | os.PathLike[str]
 #: Only this many ranks write what all have, since a load keeps those files open.
 _MOST_WRITERS = 64
-_MADV_FREE, _MADV_HUGEPAGE = 8, 14  # A Python that was built against old headers lacks Linux's names for them.
-#: Each communicator's memory for async saves. Getting new memory from the system takes longer than the copy.
-_staging: weakref.WeakKeyDictionary[Communicator, mmap.mmap] = weakref.WeakKeyDictionary()
 
 
 @overload
@@ -81,21 +72,18 @@ def write(
     first, sizes = together.on_all(encode)[0]
     mine, rows = _share(comm, encoder.pieces, sizes), encoder.rows
 
-    def finish(together: Together) -> None:
+    def finish(together: Together, chunks: Chunks) -> None:
         _require_all_rows(together, rows)
         merged = _merged(together.comm, json.loads(first), sections)
-        _store(together, folder, {"world_size": comm.world_size, "head": head, "sections": merged}, mine)
-        if async_op:  # The system may take the copy's memory back if it runs short.
-            _advise(_staging[comm], _MADV_FREE)
+        _store(together, folder, {"world_size": together.comm.world_size, "head": head, "sections": merged}, chunks)
 
-    if not async_op:
-        finish(together)
-        return None
-    together.on_all(lambda: mine.update(_copied(comm, mine)))
-    return together.in_background(finish)
+    if async_op:
+        return together.in_background(finish, mine)
+    finish(together, mine)
+    return None
 
 
-def _store(together: Together, folder: Path, contents: dict[str, Any], mine: dict[str, Tensor]) -> None:
+def _store(together: Together, folder: Path, contents: dict[str, Any], mine: Chunks) -> None:
     def commit() -> None:
         with stack:  # Release the lock before any rank returns, and so can start another save.
             folders.commit(folder, identity, manifest.text_of({"id": identity, "files": files, **contents}))
@@ -112,17 +100,17 @@ def _store(together: Together, folder: Path, contents: dict[str, Any], mine: dic
 def _require_all_rows(together: Together, own: dict[str, tuple[int, int, int]]) -> None:
     everyone = together.comm.all_gather_object(own)
     for name in sorted(set().union(*everyone)):
-        held = {rows.get(name) for rows in everyone}
-        if None in held:
+        if not all(name in rows for rows in everyone):
             raise CheckpointError(
                 f"{together.call}: only some ranks have {name}. Use the same head and optimizer, and take the same "
                 "steps, on every rank."
             )
-        if {sum(stop - start for start, stop, _ in filter(None, held))} != {each[2] for each in filter(None, held)}:
+        held = {rows[name] for rows in everyone}
+        if {sum(stop - start for start, stop, _ in held)} != {total for _, _, total in held}:
             raise CheckpointError(f"{together.call}: the ranks do not hold each row of {name}. Pass the head's comm=.")
 
 
-def _share(comm: Communicator, own: dict[str, Tensor], first: dict[str, int]) -> dict[str, Tensor]:
+def _share(comm: Communicator, own: Chunks, first: dict[str, int]) -> Chunks:
     """Return the pieces that this rank writes. Each goes to the rank with the least to write, of those that have it."""
     extra = {name: chunk.nbytes for name, chunk in own.items() if name not in first}
     everyone = comm.all_gather_object((extra, [name for name in first if name not in own]))
@@ -165,19 +153,3 @@ def _merged(comm: Communicator, first: dict[str, Any], own: dict[str, Any]) -> d
         container, index = slot(first, path)
         container[index] = {"ranks": nodes}
     return first
-
-
-def _copied(comm: Communicator, mine: dict[str, Tensor]) -> dict[str, Tensor]:
-    sizes = [chunk.nbytes for chunk in mine.values()]
-    if len(_staging.get(comm, b"")) <= sum(sizes):
-        _staging[comm] = mmap.mmap(-1, sum(sizes) + 1, mmap.MAP_PRIVATE)
-    _advise(memory := _staging[comm], _MADV_HUGEPAGE)
-    *copies, _ = torch.frombuffer(memory, dtype=torch.uint8).split([*sizes, len(memory) - sum(sizes)])
-    for copy, chunk in zip(copies, mine.values(), strict=True):
-        copy.numpy()[:] = pieces.bytes_of(chunk)
-    return dict(zip(mine, copies, strict=True))
-
-
-def _advise(memory: mmap.mmap, advice: int) -> None:
-    with contextlib.suppress(OSError):  # A kernel that refuses only costs speed or memory.
-        memory.madvise(advice)

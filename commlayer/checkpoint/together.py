@@ -3,20 +3,54 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
+from commlayer import host_memory
 from commlayer.checkpoint import objects
+from commlayer.checkpoint.pieces import Chunks, bytes_of
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.errors import CheckpointError, first_line
 
 T = TypeVar("T")
+Folder = str | os.PathLike[str]
 
-#: For each communicator that has saved in the background: the one that those saves use, and the last one's handle.
-_background: weakref.WeakKeyDictionary[Communicator, tuple[Communicator, Work[None]]] = weakref.WeakKeyDictionary()
+
+class _Background:
+    """What a communicator keeps from its first async save until it is closed."""
+
+    def __init__(self, comm: Communicator) -> None:
+        #: The saves' calls have an order of their own, and stay on the host.
+        self.comm = Communicator.over(comm.context.on_host().duplicate("checkpoints"))
+        self.work: Work[None] | None = None
+        #: All saves copy into this memory, since getting new memory from the system takes longer than the copy.
+        self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def copy(self, chunks: Chunks) -> Chunks:
+        sizes = [chunk.nbytes for chunk in chunks.values()]
+        if len(self.memory) < sum(sizes):
+            self.memory = host_memory.in_huge_pages(self.memory.new_empty(sum(sizes)))
+        copies = dict(zip(chunks, self.memory[: sum(sizes)].split_with_sizes(sizes), strict=True))
+        for name, chunk in chunks.items():
+            copies[name].numpy()[:] = bytes_of(chunk)
+        return copies
+
+    def wait(self) -> None:
+        """Wait for the last save. Raise its error unless the program has seen it."""
+        if self.work is not None:
+            was_seen = self.work.was_seen
+            try:
+                self.work.wait()
+            except CheckpointError as error:
+                if not was_seen:
+                    raise CheckpointError(f"An async save has failed, and nothing waited for it. {error}") from error
+
+
+_backgrounds: dict[Communicator, _Background] = {}
 
 
 class Together(NamedTuple):
@@ -24,7 +58,7 @@ class Together(NamedTuple):
     #: The name of the public function, for error messages.
     call: str
 
-    def begin(self, folder: str | os.PathLike[str], state: Mapping[str, Any]) -> Path:
+    def begin(self, folder: Folder, state: Mapping[str, Any]) -> Path:
         """Check the arguments, wait for a save in the background, and return the folder."""
         if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
             raise TypeError(
@@ -33,15 +67,8 @@ class Together(NamedTuple):
         path = Path(folder).expanduser()
 
         def outline() -> tuple[list[str], list[str]]:
-            if self.comm in _background:
-                was_seen = (work := _background[self.comm][1]).was_seen
-                try:
-                    work.wait()
-                except CheckpointError as error:
-                    if not was_seen:
-                        raise CheckpointError(
-                            f"An async save has failed, and nothing waited for it. {error}"
-                        ) from error
+            if self.comm in _backgrounds:
+                _backgrounds[self.comm].wait()
             return sorted(state), sorted(key for key, value in state.items() if objects.is_stateful(value))
 
         for rank, theirs in enumerate(everyone := self.on_all(outline)):
@@ -52,15 +79,20 @@ class Together(NamedTuple):
                     )
         return path
 
-    def in_background(self, task: Callable[[Together], None]) -> Work[None]:
-        """Run ``task`` on a thread, with calls that have an order of their own and stay on the host."""
-        if self.comm in _background:
-            own = _background[self.comm][0]
-        else:
-            own = Communicator.over(self.comm.context.on_host().duplicate("checkpoints"))
-        work = own.context.executor.submit(self.call, task, (Together(own, self.call),))
-        _background[self.comm] = own, work
-        return work
+    def in_background(self, task: Callable[[Together, Chunks], None], chunks: Chunks) -> Work[None]:
+        """Copy ``chunks`` now, and pass the copies to ``task`` on a thread."""
+        if self.comm not in _backgrounds:
+            _backgrounds[self.comm] = _Background(self.comm)
+            self.comm.context.after_close.callback(_backgrounds.pop, self.comm)
+        own = _backgrounds[self.comm]
+        copies = self.on_each(lambda: own.copy(chunks))
+
+        def run() -> None:
+            task(Together(own.comm, self.call), copies)
+            host_memory.discard(own.memory)
+
+        own.work = own.comm.context.executor.submit(self.call, run, ())
+        return own.work
 
     def on_all(self, task: Callable[[], T]) -> list[T]:
         """Run ``task`` on every rank, and return all results. If it fails on any rank, raise on all."""
@@ -74,6 +106,12 @@ class Together(NamedTuple):
             if theirs is not None:
                 raise CheckpointError(f"{self.call} failed on rank {rank}: {theirs}") from cause
         return [theirs for _, theirs in outcomes]
+
+    def on_each(self, task: Callable[[], T]) -> T:
+        """Like `on_all`, but each rank keeps its result to itself."""
+        results: list[T] = []
+        self.on_all(lambda: results.append(task()))
+        return results[0]
 
     def on_first(self, task: Callable[[], T]) -> T:
         """Run ``task`` on rank 0 only, and return its result or raise its error on all ranks."""

@@ -211,6 +211,20 @@ def test_a_state_that_does_not_fit_is_explained_and_changes_nothing(saved):
     assert_refused(saved.parent / "nowhere", "nowhere is missing")
 
 
+def converts(comm, folder):
+    import torch.distributed.checkpoint as dcp
+
+    state = checkpoint.load(folder, build(comm, seed=1))
+    (index,) = (i for i, p in enumerate(state["optimizer"].param_groups[0]["params"]) if p is state["head"].weight)
+    dcp.save({"mean": state["optimizer"].state_dict()["state"][index]["exp_avg"]}, checkpoint_id=folder / "dcp")
+    dcp.load(whole := {"mean": torch.empty(14, 4, dtype=torch.float64)}, checkpoint_id=folder / "dcp")
+    assert torch.equal(whole["mean"], checkpoint.read(folder, "optimizer")["state"][index]["exp_avg"])
+
+
+def test_torchs_checkpoint_gets_every_row_of_an_optimizer_that_has_only_been_loaded(saved):
+    pool(2, "gloo").run(converts, saved)
+
+
 def loads_another_models_optimizer(comm, folder):
     with pytest.raises(
         commlayer.CheckpointError, match=r"for exp_avg of parameter 0, the checkpoint has shape \[5, 3\]"

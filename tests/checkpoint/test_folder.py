@@ -1,7 +1,6 @@
 """A folder keeps one whole checkpoint through async saves, other jobs and kills."""
 
 import errno
-import subprocess
 import sys
 import threading
 from unittest import mock
@@ -12,7 +11,7 @@ import torch
 import commlayer
 from commlayer import checkpoint, nn
 from commlayer.checkpoint import folder as folders
-from commlayer.checkpoint import loading, pieces
+from commlayer.checkpoint import loading, objects, pieces
 from tests.support.backends import pool
 from tests.support.programs import eventually, run, succeeds
 
@@ -51,6 +50,18 @@ def test_an_async_save_has_copied_the_state_and_later_calls_wait_for_it(three_ra
     assert three_ranks.run(trains_beside_a_save, tmp_path) == [4] * 3
 
 
+def saves_sizes_in_turn(comm, folder):
+    """The ranks' states are equal, so in the first save only one of them has anything to write."""
+    for size in (0, 2**21 + 1, 5, 2**21):
+        with mock.patch.object(objects, "random_state", return_value=None):
+            checkpoint.save(folder, {"t": torch.arange(size), "one": torch.ones(1)}, async_op=True).wait()
+        assert torch.equal(checkpoint.read(folder, "t"), torch.arange(size))
+
+
+def test_async_saves_of_any_sizes_follow_each_other(tmp_path):
+    pool(2, "shm").run(saves_sizes_in_turn, tmp_path)
+
+
 def fails_in_the_background(comm, folder):
     checkpoint.save(folder, state_at(1))
     with mock.patch.object(pieces.os, "fsync", side_effect=OSError(errno.ENOSPC, "No space") if comm.rank else None):
@@ -82,32 +93,38 @@ def test_a_file_that_would_not_match_its_checksums_replaces_nothing(tmp_path):
     assert pool(1, "shm").run(changes_during_a_save, tmp_path) == [(1,) * 4]
 
 
-OTHER_JOB = """import sys, commlayer, commlayer.checkpoint as c
-commlayer.init("gloo", rank=0, world_size=1)
-c.save(sys.argv[1], {"step": 9})
-"""
-
-
 def meets_another_saver(comm, folder, has_locks):
+    """Each rank is a job of its own. Rank 1's saves while rank 0's save is under way."""
     no_locks = mock.patch.object(folders.fcntl, "lockf", side_effect=OSError(errno.ENOLCK, "No locks"))
-    with held_back(release := threading.Event()), mock.patch.dict({}) if has_locks else no_locks:
-        work = checkpoint.save(folder, {"step": 1}, async_op=True)
-        assert eventually(lambda: list(folder.glob("*/manifest.json")))
-        with comm.split(0) as other, pytest.raises(commlayer.CheckpointError, match="Another job is saving"):
-            checkpoint.save(folder, {"step": 2}, comm=other)
-        errors = subprocess.run([sys.executable, "-c", OTHER_JOB, folder], capture_output=True, timeout=60).stderr
-        release.set()
-        try:
-            work.wait()
-        except commlayer.CheckpointError:
-            assert not has_locks
-    return b"Another job is saving" in errors, checkpoint.read(folder, "step")
+    errors = ""
+    with comm.split(comm.rank) as job:
+        if comm.rank == 1:
+            comm.barrier()
+            try:
+                checkpoint.save(folder, {"step": 9}, comm=job)
+            except commlayer.CheckpointError as error:
+                errors = str(error)
+            comm.barrier()
+        else:
+            with held_back(release := threading.Event()), mock.patch.dict({}) if has_locks else no_locks:
+                work = checkpoint.save(folder, {"step": 1}, comm=job, async_op=True)
+                assert eventually(lambda: list(folder.glob("*/manifest.json")))
+                with job.split(0) as other, pytest.raises(commlayer.CheckpointError, match="Another job is saving"):
+                    checkpoint.save(folder, {"step": 2}, comm=other)
+                comm.barrier()
+                comm.barrier()
+                release.set()
+                try:
+                    work.wait()
+                except commlayer.CheckpointError:
+                    assert not has_locks
+    comm.barrier()
+    return "Another job is saving" in errors, checkpoint.read(folder, "step")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("has_locks", "outcome"), [(True, (True, 1)), (False, (False, 9))])
 def test_of_two_savers_one_is_refused(tmp_path, has_locks, outcome):
-    assert pool(1, "shm").run(meets_another_saver, tmp_path, has_locks) == [outcome]
+    assert pool(2, "shm").run(meets_another_saver, tmp_path, has_locks)[1] == outcome
 
 
 def loads_while_replaced(comm, folder, moment):
