@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from torch import Tensor
 
 from commlayer import compat
 from commlayer.checkpoint import manifest, pieces
@@ -40,7 +38,14 @@ class Tensors:
         self.index[name] = [file, *keys]
         return {"tensor": {"dtype": str(t.dtype), "shape": list(t.shape), "pieces": [name], **more}}
 
+    def rows(self, shards: list[list[Any]]) -> Any:
+        """Describe a matrix from its shards, each given as its file and its keys there."""
+        *starts, total = np.cumsum([0, *(len(self.get(*shard)) for shard in shards)]).tolist()
+        return {"ranks": [self.node(*s, rows=[start, total, True]) for s, start in zip(shards, starts, strict=True)]}
+
     def _open(self, file: str) -> Any:
+        from safetensors import safe_open  # Only the earlier formats need this package.
+
         with manifest.reading(path := manifest.inside(self.folder, file)):
             path.open("rb").close()  # safetensors reports every failure to open as a missing file.
             return compat.load_data(path) if file.endswith(".pt") else safe_open(path, "pt")
@@ -107,51 +112,24 @@ def _head(tensors: Tensors, found: Mapping[str, Any]) -> Saved:
                 f"{tensors.folder / shard['file']} is not the shard with classes {shard['start']} to "
                 f"{shard['stop'] - 1} that {manifest.NAME} was saved with. Copy a checkpoint's folder as a whole."
             )
-    state = {
-        key: [[shard["file"], f"optimizer.{key}"] for shard in shards] for key in (optimizer or {}).get("rows", ())
-    }
-    scalars = {
-        key: torch.tensor(each["value"], dtype=getattr(torch, each["dtype"])) if each["dtype"] else each["value"]
-        for key, each in (optimizer or {}).get("scalars", {}).items()
-    }
+    files, held = [shard["file"] for shard in shards], optimizer or {}
+    state = {key: tensors.rows([[file, f"optimizer.{key}"] for file in files]) for key in held.get("rows", ())}
+    for key, each in held.get("scalars", {}).items():
+        state[key] = {"scalar": [each["value"], f"torch.{each['dtype']}"]} if each["dtype"] else each["value"]
     keys = tensors.open(margin["file"]).keys() if margin else ()
+    entries = {"weight": tensors.rows([[file, "weight"] for file in files])}
+    entries |= {f"margin.{key}": tensors.node(margin["file"], key) for key in keys}
     about = {"sub_centers": found.get("sub_centers", 1), "margin": margin.get("kind")}
-    saved = head_alone(
-        tensors,
-        about | {"optimizer": optimizer and {"kind": optimizer["kind"]}},
-        [[shard["file"], "weight"] for shard in shards],
-        state,
-        scalars,
-        [[f"margin.{key}", tensors.node(margin["file"], key)] for key in keys],
-    )
+    saved = head_alone(tensors, about | {"optimizer": optimizer and {"kind": optimizer["kind"]}}, entries, state)
     return saved._replace(whole_files={each["file"]: each.get("crc32") for each in filter(None, (*shards, margin))})
 
 
-def head_alone(
-    tensors: Tensors,
-    about: dict[str, Any],
-    weights: list[list[Any]],
-    state: Mapping[str, list[list[Any]]],
-    scalars: Mapping[str, Any],
-    margin: Iterable[list[Any]] = (),
-) -> Saved:
-    """Describe what `PartialFC.save` would have written. A shard is given as its file and its keys there."""
-
-    def rows(shards: list[list[Any]]) -> Any:
-        starts = np.cumsum([0, *(len(tensors.get(*shard)) for shard in shards)]).tolist()
-        return {
-            "ranks": [
-                tensors.node(*s, rows=[start, starts[-1], True]) for s, start in zip(shards, starts[:-1], strict=True)
-            ]
-        }
-
-    def scalar(value: Any) -> Any:
-        return {"scalar": [value.item(), str(value.dtype)]} if isinstance(value, Tensor) else value
-
-    weight = rows(weights)
-    first = weight["ranks"][0]["tensor"]
+def head_alone(tensors: Tensors, about: dict[str, Any], entries: dict[str, Any], state: dict[str, Any]) -> Saved:
+    """Describe what `PartialFC.save` would have written, from the nodes of the head's entries and optimizer state."""
+    first = entries["weight"]["ranks"][0]["tensor"]
     about |= {"num_classes": first["rows"][1] // about["sub_centers"], "embedding_size": first["shape"][1]}
-    held = [[key, rows(shards)] for key, shards in state.items()] + [[key, scalar(v)] for key, v in scalars.items()]
-    objects = {"head": {"ordered": [[["weight", weight], ["class_range", {"own": None}], *margin], None]}}
-    objects |= {"head's optimizer": {"dict": [held, None]}} if about["optimizer"] else {}
+    entries = {"weight": entries["weight"], "class_range": {"own": None}} | entries
+    objects = {"head": {"ordered": [[list(pair) for pair in entries.items()], None]}}
+    if about["optimizer"]:
+        objects["head's optimizer"] = {"dict": [[list(pair) for pair in state.items()], None]}
     return Saved(0, {"objects": objects, "values": {}, "algorithms": {}, "random": {}}, about, tensors.index, {})

@@ -24,8 +24,7 @@ _LAYOUTS: dict[str, list[str]] = {
 
 class _Shard(NamedTuple):
     shape: torch.Size
-    #: The file and the keys of the weight, and of each of the optimizer's tensors for it.
-    weight: list[Any]
+    #: The file and the keys of each of the optimizer's tensors for the weight.
     state: dict[str, list[Any]]
     #: The optimizer's count of steps, and the epoch and step of the save, if the file records them.
     moment: tuple[Any, ...]
@@ -57,11 +56,13 @@ def inspect(folder: Path, layout: str, num_classes: int, *, with_state: bool, ex
             f"{folder / layout.format(len(shards))} is missing, or num_classes is wrong: the files before it hold "
             f"{total} classes, and the head has {num_classes}."
         )
-    state = {key: [shard.state[key] for shard in shards] for key in first.state}
-    scalars = {} if first.moment[0] is None else {"step": torch.tensor(first.moment[0], dtype=torch.float32)}
-    kind = "Adam" if "exp_avg" in state else "SGD" if state or scalars else None
+    weight = tensors.rows([[layout.format(rank), *_LAYOUTS[layout]] for rank in range(len(shards))])
+    state = {key: tensors.rows([shard.state[key] for shard in shards]) for key in first.state}
+    if first.moment[0] is not None:
+        state["step"] = {"scalar": [first.moment[0], "torch.float32"]}
+    kind = "Adam" if "exp_avg" in state else "SGD" if state else None
     about = {"sub_centers": 1, "margin": None, "optimizer": {"kind": kind} if with_state else None}
-    return earlier.head_alone(tensors, about, [shard.weight for shard in shards], state, scalars)
+    return earlier.head_alone(tensors, about, {"weight": weight}, state)
 
 
 def _ranks(folder: Path, layout: str) -> list[int]:
@@ -87,4 +88,4 @@ def _read(tensors: earlier.Tensors, layout: str, rank: int, *, with_state: bool)
             path = tensors.folder / place[0]
             raise CheckpointError(f"{path} has no {key} for each of its classes. Load it without the optimizer.")
     moment = (content.get("epoch"), content.get("global_step")) if layout == _WHOLE_RUN else ()
-    return _Shard(weight.shape, [file, *_LAYOUTS[layout]], state, (step, *moment))
+    return _Shard(weight.shape, state, (step, *moment))
