@@ -83,13 +83,12 @@ class _Pass:
         if self._batch_size is None:
             return self.count if isinstance(self._source, Sized) and self.steps >= len(self._source) else None
         taken = min(self.yielded, self.steps * self._batch_size)
-        return (
-            taken if self._loader is None or self._loader.is_in_order or taken >= self.count - self._dropped else None
-        )
+        is_in_order = self._loader is None or self._loader.is_in_order
+        return taken if is_in_order or taken >= self.count - self._dropped else None
 
     @property
     def has_ended(self) -> bool:
-        """A loader with persistent workers resets its count of steps before the next pass begins."""
+        # A loader with persistent workers resets its count of steps before the next pass begins.
         is_delivered = self.taken is None or self.taken >= self.count - self._dropped
         return self.yielded == self.count and (is_delivered or not self.steps)
 
@@ -117,7 +116,10 @@ class TrainSampler(_Divided):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order. Setting the epoch of a state that was just loaded keeps its position."""
         self._gets_epochs = True
-        self._forget_passes() if epoch == self.epoch else self._start_at(0)
+        if epoch == self.epoch:
+            self._forget_passes()
+        else:
+            self._start_at(0)
         self.epoch = epoch
 
     def __len__(self) -> int:
@@ -173,14 +175,15 @@ class TrainSampler(_Divided):
         self._may_look = True
 
     def _latest(self) -> _Pass | None:
-        """Return the pass that trains. A look at one batch beside it does not count."""
+        """Return the pass that trains, and not one from which the program has taken one batch to look at it."""
         counting = [each for each in self._passes if each.is_alive or each.steps > 1] or self._passes
         return counting[-1] if counting else None
 
     def _forget_passes(self) -> None:
         """Keep a loaded position until a pass has gone through the rest, since a program may look at one batch first.
 
-        One batch may be all of the rest. It then counts as a look once, if the program moves on by `set_epoch`.
+        If the rest is one batch, a look and a whole pass are alike. The first such pass is taken for a look if the
+        program calls `set_epoch`, since the next epoch then clears the position anyway.
         """
         if (last := self._latest()) is None or not last.has_ended:
             self._passes = collections.deque((each for each in self._passes if each.is_alive), maxlen=2)

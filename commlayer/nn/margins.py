@@ -90,9 +90,8 @@ class ArcFace(_ClosedForm):
         if not isinstance(slope, Tensor):
             return shifted, slope
         is_past = cosine < math.cos(math.pi - self.margin)
-        return torch.where(is_past, cosine - self.margin * math.sin(self.margin), shifted), slope.masked_fill_(
-            is_past, 1
-        )
+        lowered = torch.where(is_past, cosine - self.margin * math.sin(self.margin), shifted)
+        return lowered, slope.masked_fill_(is_past, 1)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from commlayer.core import collectives, pickles, streams
+from commlayer.core import collectives, streams
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError
 
@@ -18,32 +18,19 @@ _WORD_BYTES = 8
 #: In the record of a graph's refused labels, this marks a sample that has had none.
 _NO_LABEL = -(2**63)
 
-NOTE_WORDS = 9
-_NO_NOTE = [0] * NOTE_WORDS
+#: Fills the header in a step whose ranks send no note.
+_NO_NOTE = [0] * 9
 Integers = NDArray[np.int64]
 
 
-@pickles.plain
-class Outline(NamedTuple):
-    """The properties that all ranks' heads must share."""
-
-    num_classes: int
-    embedding_size: int
-    dtype: torch.dtype
-    #: The other options that the call depends on, as text.
-    options: str
-
-    def __str__(self) -> str:
-        return f"{self.num_classes} classes of {self.embedding_size} x {self.dtype} ({self.options})"
-
-    @staticmethod
-    def require_alike(outlines: list[Outline]) -> None:
-        for rank, theirs in enumerate(outlines):
-            if theirs != outlines[0]:
-                raise MismatchError(
-                    f"PartialFC differs between ranks: {outlines[0]} on rank 0, {theirs} on rank {rank}. "
-                    "Use the same arguments everywhere; num_classes counts all ranks' classes."
-                )
+def require_alike(comm: Communicator, outline: str) -> None:
+    """Compare the ranks' descriptions of the sizes and options that their heads must share."""
+    for rank, theirs in enumerate(outlines := comm.all_gather_object(outline)):
+        if theirs != outlines[0]:
+            raise MismatchError(
+                f"PartialFC differs between ranks: {outlines[0]} on rank 0, {theirs} on rank {rank}. "
+                "Use the same arguments everywhere; num_classes counts all ranks' classes."
+            )
 
 
 class GlobalBatch(NamedTuple):
@@ -94,6 +81,7 @@ class _Agreement(NamedTuple):
     header: list[int]
     sizes: list[int]
     needs_grad: bool
+    ignore_index: int
     #: For each global sample, the last label that a replay has refused.
     refused: Tensor
 
@@ -106,8 +94,8 @@ class Exchange:
     On NCCL, reading a buffer would wait for the GPU. So there it goes between the hosts, and the embeddings follow.
     """
 
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
+    def __init__(self, comm: Communicator, num_classes: int) -> None:
+        self._comm, self._num_classes = comm, num_classes
         self._capacity = 0
         self._agreement: _Agreement | None = None
         self._captured: list[_Agreement] = []
@@ -120,7 +108,7 @@ class Exchange:
         self,
         embeddings: Tensor,
         labels: Tensor,
-        outline: Outline,
+        outline: str,
         ignore_index: int,
         *,
         can_mask: bool = True,
@@ -128,34 +116,34 @@ class Exchange:
     ) -> GlobalBatch:
         """Gather the global batch. ``can_mask`` says whether a CUDA graph may keep ignored samples in it, as zeros.
 
-        ``note`` has `NOTE_WORDS` numbers that travel in the header. All ranks pass one, or none does.
+        ``note`` is `ShardCheck.note`'s, and travels in the header. All ranks pass one, or none does.
         """
         needs_grad = embeddings.requires_grad and torch.is_grad_enabled()
-        header, embeddings = [len(embeddings), needs_grad, zlib.crc32(repr(outline).encode())], embeddings.detach()
+        header, embeddings = [len(embeddings), needs_grad, zlib.crc32(outline.encode())], embeddings.detach()
         if streams.is_capturing():
-            return self._join_in_a_graph(header, embeddings, labels, outline, ignore_index, can_mask)
-        self.check_replays(outline.num_classes, ignore_index)
+            return self._join_in_a_graph(header, embeddings, labels, ignore_index, can_mask)
+        self.check_replays()
         own = labels.to("cpu", torch.int64).numpy()
         words = header + (_NO_NOTE if note is None else np.array(note).view(np.int64).tolist())
         while True:
             integers, floats = self._all_gather(words, own, embeddings)
             sizes, wishes, checksums = integers[:, : len(header)].T.tolist()
             if len(set(checksums)) > 1:
-                Outline.require_alike(self._comm.all_gather_object(outline))
+                require_alike(self._comm, outline)
             if max(sizes) <= self._capacity:
                 break
             self._capacity = max(sizes)
 
         everyone = np.concatenate([row[len(words) :][:size] for row, size in zip(integers, sizes, strict=True)])
         is_ignored = everyone == ignore_index
-        is_wrong = ~is_ignored & ((everyone < 0) | (everyone >= outline.num_classes))
-        _check_labels(everyone, is_wrong, sizes, outline.num_classes, ignore_index)
+        is_wrong = ~is_ignored & ((everyone < 0) | (everyone >= self._num_classes))
+        _check_labels(everyone, is_wrong, sizes, self._num_classes, ignore_index)
         if floats is None:
             joined = gathered(self._comm, embeddings, sizes)
             if self._agreement is None or self._agreement[:3] != (header, sizes, any(wishes)):
                 with torch.inference_mode(False):
                     refused = torch.full((len(joined),), _NO_LABEL, device=joined.device)
-                self._agreement = _Agreement(header, sizes, any(wishes), refused)
+                self._agreement = _Agreement(header, sizes, any(wishes), ignore_index, refused)
         else:
             joined = torch.cat([floats[rank, :size] for rank, size in enumerate(sizes)])
         indices = None
@@ -167,12 +155,12 @@ class Exchange:
             joined, _on(joined.device, everyone), any(wishes), sizes, self._comm, everyone, indices, notes=notes
         )
 
-    def check_replays(self, num_classes: int, ignore_index: int) -> None:
+    def check_replays(self) -> None:
         """Raise for a label that a replay of a CUDA graph has refused. All ranks' replays saw the same labels."""
-        for agreement in self._captured:
-            labels = agreement.refused.cpu().numpy().copy()
-            agreement.refused.fill_(_NO_LABEL)
-            _check_labels(labels, labels != _NO_LABEL, agreement.sizes, num_classes, ignore_index, " to a CUDA graph")
+        for _, sizes, _, ignore_index, refused in self._captured:
+            labels = refused.cpu().numpy().copy()
+            refused.fill_(_NO_LABEL)
+            _check_labels(labels, labels != _NO_LABEL, sizes, self._num_classes, ignore_index, " to a CUDA graph")
 
     def _all_gather(self, header: list[int], labels: Integers, embeddings: Tensor) -> tuple[Integers, Tensor | None]:
         """Return a row for each rank with its header and labels, and the ranks' embeddings unless those must follow."""
@@ -196,7 +184,7 @@ class Exchange:
         return everyone[:, :count].cpu().numpy(), floats
 
     def _join_in_a_graph(
-        self, header: list[int], embeddings: Tensor, labels: Tensor, outline: Outline, ignore_index: int, can_mask: bool
+        self, header: list[int], embeddings: Tensor, labels: Tensor, ignore_index: int, can_mask: bool
     ) -> GlobalBatch:
         comm, agreement = self._comm, self._agreement
         if comm.world_size > 1 and not comm.context.transport.enqueues:
@@ -210,7 +198,7 @@ class Exchange:
             self._captured.append(agreement)
         joined, everyone = (gathered(comm, t, agreement.sizes) for t in (embeddings, labels.long()))
         is_ignored = everyone == ignore_index
-        is_skipped = (everyone.clamp(0, outline.num_classes - 1) != everyone) | is_ignored
+        is_skipped = (everyone.clamp(0, self._num_classes - 1) != everyone) | is_ignored
         is_refused = is_skipped != is_ignored if can_mask else is_skipped
         torch.where(is_refused, everyone, agreement.refused, out=agreement.refused)
         joined, everyone = torch.where(is_skipped[:, None], 0, joined), torch.where(is_skipped, -1, everyone)

@@ -17,7 +17,7 @@ from commlayer import agreement, dynamo
 from commlayer.core import streams
 from commlayer.errors import MismatchError
 from commlayer.optim.rows import values_of
-from commlayer.shards import Sharded
+from commlayer.shards import Sharded, parameters_of
 
 #: The heads whose next gradient is to be recorded, each with its check.
 _recording: weakref.WeakKeyDictionary[Sharded, ShardCheck] = weakref.WeakKeyDictionary()
@@ -45,7 +45,7 @@ class ShardCheck:
             self._origin = _fingerprint(head.weight, whole=False)
 
     def note(self, head: Sharded) -> list[float] | None:
-        """Begin a call. If the ranks compare in it, return this rank's `NOTE_WORDS` numbers."""
+        """Begin a call. If the ranks compare in it, return the nine numbers that `compare` reads for each rank."""
         calls, self._calls = self._calls, self._calls + 1
         # The first call finds a broadcast that has followed a load.
         if head.comm.world_size == 1 or not agreement.is_due(max(calls, 1)):
@@ -65,10 +65,8 @@ class ShardCheck:
         self._wants_factor = False
 
     def record_gradient(self, gradient: Tensor) -> None:
-        self._recorded["gradient"], self._was_labelled = (
-            _fingerprint(values_of(gradient), whole=True),
-            self._is_labelled,
-        )
+        self._recorded["gradient"] = _fingerprint(values_of(gradient), whole=True)
+        self._was_labelled = self._is_labelled
 
     def compare(self, head: Sharded, notes: np.ndarray) -> None:
         starts, origins, gradients = (notes[:, first : first + 2].tolist() for first in (0, 2, 4))
@@ -115,7 +113,7 @@ def record_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Look at a gradient as the optimizer gets it, which is after any averaging."""
     if not _recording or streams.is_capturing():
         return
-    parameters = {p for group in optimizer.param_groups for p in group["params"]}
+    parameters = set(parameters_of(optimizer))
     for head in list(_recording):
         if head.weight in parameters and head.weight.grad is not None:
             _recording.pop(head).record_gradient(head.weight.grad)

@@ -74,9 +74,8 @@ class FusedSoftmax:
     def sums(self) -> Sums:
         centres, highest, totals = self._buffer(), [], []
         for span in self._spans():
-            _, sums = self._exponentials(
-                self._unit_rows(centres, span, self._options.dtype), span, self._kept.tile(span)
-            )
+            rounded = self._unit_rows(centres, span, self._options.dtype)
+            _, sums = self._exponentials(rounded, span, self._kept.tile(span))
             highest.append(sums[:, 0].amax(0))
             totals.append(sums[:, 1:].sum(0))
         if len(totals) == 1 and self._kept.tile(span) is not None and self._options.dtype is self._wide_range:
@@ -187,15 +186,8 @@ def _works(device: torch.device, stored: torch.dtype, size: int, dtype: torch.dt
 
 @torch.inference_mode(False)  # The torch path uses autograd for some options.
 @torch.no_grad()
-def _agrees_with_torch(
-    device: torch.device,
-    stored: torch.dtype,
-    size: int,
-    dtype: torch.dtype,
-    samples: bool,
-    smooths: bool,
-    filters: bool,
-) -> bool:
+def _agrees_with_torch(device: torch.device, stored: torch.dtype, size: int, dtype: torch.dtype, *kind: bool) -> bool:
+    samples, smooths, filters = kind
     generator, wide = torch.Generator().manual_seed(0), torch.promote_types(stored, torch.float32)
     classes, batch = _CLASSES + 22, 40
     # The cosines of sign vectors are 2 / size apart. A threshold halfway between two of them is safe from rounding.
@@ -203,14 +195,13 @@ def _agrees_with_torch(
     threshold = 1 - (size // 20 * 2 + 1) / size if filters else None
     weight, priority = signs.to(device, stored), torch.rand(classes + 1, generator=generator, device="cpu").to(device)
     units = weight[:batch].to(wide) / lengths_of(weight[:batch].to(wide))
-    selection = select(
-        torch.arange(batch, device=device) * 5, range(classes), 1, classes - 9 * samples, lambda: priority
-    )
+    count = classes - 9 if samples else classes
+    selection = select(torch.arange(batch, device=device) * 5, range(classes), 1, count, lambda: priority)
     shares = torch.linspace(-1, 1, batch, dtype=wide, device=device)
     weights, smoothing = Weights(shares[-1] * 3, shares), shares.abs() / classes if smooths else None
 
-    def results(kind: type[TiledSoftmax | FusedSoftmax], dtype: torch.dtype) -> list[Tensor]:
-        softmax = kind(weight, units, selection, Options(4, dtype, math.inf, None, threshold, smooths))
+    def results(path: type[TiledSoftmax | FusedSoftmax], dtype: torch.dtype) -> list[Tensor]:
+        softmax = path(weight, units, selection, Options(4, dtype, math.inf, None, threshold, smooths))
         sums = softmax.sums()
         gradients = softmax.gradients(sums.log_sum_exp + 1, weights, smoothing, of_units=True, of_rows=True)
         return [t.to(wide) for t in (*sums, *gradients) if t is not None]

@@ -20,7 +20,7 @@ from commlayer.core.world import current
 from commlayer.nn import torch_hooks
 from commlayer.nn.margins import AdaptiveMargin, ArcFace, Margin, described
 from commlayer.nn.partial_fc import centres
-from commlayer.nn.partial_fc.batch import Exchange, GlobalBatch, Outline
+from commlayer.nn.partial_fc.batch import Exchange, GlobalBatch, require_alike
 from commlayer.nn.partial_fc.distinct import ShardCheck
 from commlayer.nn.partial_fc.loss import Step, margin_softmax
 from commlayer.shard_tensor import ShardTensor
@@ -111,7 +111,7 @@ class PartialFC(Sharded):
         self.sparse = sparse
         self.ignore_index = self._check.integer(ignore_index, "ignore_index")
         self.max_logits_bytes = max_logits_bytes
-        self._exchange, self._shard_check = Exchange(self.comm), ShardCheck()
+        self._exchange, self._shard_check = Exchange(self.comm, num_classes), ShardCheck()
         self._shard_sizes = even_splits(num_classes, self.comm.world_size)
         start = sum(self._shard_sizes[: self.comm.rank])
         #: The classes whose centres are this rank's `weight`.
@@ -183,10 +183,10 @@ class PartialFC(Sharded):
         if not 1 <= (k := self._check.integer(k, "k")) <= self.num_classes:
             raise ValueError(f"{self._where}: k is {k}, but must lie between 1 and num_classes, {self.num_classes}.")
         embeddings = self._checked_embeddings(embeddings)
-        self._check_replays()
+        self._exchange.check_replays()
         # Use a new Exchange, so that one large query does not grow the buffer of all later training steps.
         labels = torch.full((len(embeddings),), 0, device="cpu")
-        batch = Exchange(self.comm).join(embeddings, labels, self._outline(f"k = {k}"), ignore_index=-1)
+        batch = Exchange(self.comm, self.num_classes).join(embeddings, labels, self._outline(f"k = {k}"), -1)
         with torch.autocast(self.weight.device.type, enabled=False):
             best, rows = centres.nearest(batch.embeddings, self.weight, k, self.sub_centers)
 
@@ -216,8 +216,6 @@ class PartialFC(Sharded):
         """
         self._require_alike()
         checkpoint.load(self, folder, optimizer, extend=extend)
-        if optimizer is not None:
-            torch_hooks.mark_state_dicts(optimizer)
 
     def full_weight(self) -> Tensor:
         """Return a copy of all classes' centres, on every rank."""
@@ -253,7 +251,8 @@ class PartialFC(Sharded):
                     f"{samples} may need more. A higher sample_rate avoids that"
                 )
                 raise streams.capture_refusal("PartialFC", self.comm.rank, reason)
-            # A replay advances only the GPU's own generator. All ranks draw equally many, and use other ones.
+            # A replay advances only the GPU's default generator, which may be seeded alike on all ranks. So they all
+            # draw equally many numbers, and each starts at another offset in them.
             first, size, generator = self.comm.rank, largest + self.comm.world_size, None
         else:
             if count < samples:
@@ -266,17 +265,14 @@ class PartialFC(Sharded):
 
         return centres.select(batch.labels, classes, self.sub_centers, count, draw)
 
-    def _check_replays(self) -> None:
-        self._exchange.check_replays(self.num_classes, self.ignore_index)
-
-    def _outline(self, options: str) -> Outline:
-        return Outline(
-            self.num_classes, self.embedding_size, self.weight.dtype, f"sub_centers = {self.sub_centers}, {options}"
-        )
+    def _outline(self, options: str) -> str:
+        """Describe what all ranks' heads must share in a call that has these further options."""
+        sizes = f"{self.num_classes} classes of {self.embedding_size} x {self.weight.dtype}"
+        return f"{sizes} (sub_centers = {self.sub_centers}, {options})"
 
     def _require_alike(self) -> None:
-        self._check_replays()
-        Outline.require_alike(self.comm.all_gather_object(self._outline("in a checkpoint")))
+        self._exchange.check_replays()
+        require_alike(self.comm, self._outline("in a checkpoint"))
 
     def _checked_embeddings(self, embeddings: Tensor) -> Tensor:
         """Check the embeddings, and return them on the weight's device, in float32 or wider."""
@@ -307,7 +303,7 @@ class PartialFC(Sharded):
         return torch.tensor([self.class_range.start, self.class_range.stop, self.num_classes], device="cpu")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self._check_replays()
+        self._exchange.check_replays()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if f"{prefix}weight" in destination:  # A parametrization moves the weight to another key.
             destination[f"{prefix}weight"] = ShardTensor.mark(destination[f"{prefix}weight"], self)

@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from commlayer import compat, dynamo
+from commlayer.host_memory import in_huge_pages
 from commlayer.nn.margins import AdaptiveMargin, Margin
 from commlayer.nn.partial_fc import fused
 from commlayer.nn.partial_fc.batch import GlobalBatch, gathered
 from commlayer.nn.partial_fc.centres import Selection, lengths_of
-from commlayer.nn.partial_fc.memory import allocate
 from commlayer.nn.partial_fc.softmax import Options, TiledSoftmax, Weights
 from commlayer.nn.partial_fc.targets import Targets
 
@@ -131,13 +131,8 @@ class _MarginSoftmax(torch.autograd.Function):
                 if grad_norms is not None:
                     grad_units.addcmul_(units, grad_norms[:, None])
                 grad_units = batch.own_share(grad_units)
-            return (
-                None,
-                None,
-                grad_units,
-                grad_rows,
-                *(batch.comm.all_reduce_many(grad_learned) if grad_learned else ()),
-            )
+            grad_learned = batch.comm.all_reduce_many(grad_learned) if grad_learned else []
+            return None, None, grad_units, grad_rows, *grad_learned
 
 
 def _weights(grad: Tensor, step: Step, count: Tensor | int) -> Weights:
@@ -157,4 +152,4 @@ def _shard_gradient(values: Tensor, weight: Tensor, step: Step) -> Tensor:
         return compat.coalesced_gradient(weight, rows, values)
     if rows is None:
         return values
-    return allocate(weight, *weight.shape).zero_().index_copy_(0, rows, values)
+    return in_huge_pages(weight.new_empty(weight.shape)).zero_().index_copy_(0, rows, values)

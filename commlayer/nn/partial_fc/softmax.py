@@ -163,9 +163,7 @@ class TiledSoftmax:
     def _logits(self, scores: Tensor) -> Tensor:
         """Return the classes' base-2 logits, as a new tensor that autograd can differentiate."""
         count, change, threshold = self._selection.sub_centers, self._options.change, self._options.threshold
-        logits = (
-            scores.clone() if count == 1 else scores.view(len(scores) // count, count, scores.shape[1]).max(1).values
-        )
+        logits = scores.clone() if count == 1 else scores.unflatten(0, (len(scores) // count, count)).max(1).values
         if not self._changes:
             return logits
         cosines = (logits / self._unit).clamp(min=-2)
