@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,16 @@ from commlayer.optim import rows
 Group = dict[str, Any]
 
 _NEEDS_A_STEP = "each replay would set up its state anew. Take a step before the capture"
+
+
+class _Operands(NamedTuple):
+    """A parameter or a tile of its rows, with the same rows of its gradient and its state."""
+
+    weight: Tensor
+    gradient: Tensor
+    state: list[Tensor]
+    #: The number of earlier steps, if it is counted.
+    steps: Tensor | None
 
 
 class _ByRows(torch.optim.Optimizer):
@@ -40,7 +50,7 @@ class _ByRows(torch.optim.Optimizer):
             self._require_no_capture(_NEEDS_A_STEP)
             if skips:  # torch's fused SGD would skip too, but keep a momentum that it has not initialised.
                 return loss
-        taken = [(p, gradient, group) for p, gradient, group in due if self._takes(p, group, p in heads)]
+        taken = [(p, gradient, group) for p, gradient, group in due if self._takes(p, gradient, group, p in heads)]
         try:
             for parameter, _, _ in taken:
                 parameter.grad = None
@@ -58,14 +68,14 @@ class _ByRows(torch.optim.Optimizer):
     def _lacks_state(self, parameter: Tensor, group: Group) -> bool:
         return any(self.state.get(parameter, {}).get(key) is None for key in self._keys(group))
 
-    def _takes(self, parameter: Tensor, group: Group, is_shard: bool) -> bool:
-        assert parameter.grad is not None
-        if not parameter.grad.is_sparse:
+    def _takes(self, parameter: Tensor, gradient: Tensor, group: Group, is_shard: bool) -> bool:
+        """Return whether to update this parameter here, and raise if that cannot be done right."""
+        if not gradient.is_sparse:
             if group.get("differentiable"):
                 return False
             if not (is_shard and (parameter.dtype is torch.bfloat16 or _has_kernel(parameter, group))):
                 return not any(map(group.get, ("foreach", "fused", "capturable"))) and rows.gains_from_tiles(parameter)
-        elif parameter.grad.sparse_dim() != 1 or group.get("differentiable"):
+        elif gradient.sparse_dim() != 1 or group.get("differentiable"):
             raise ValueError(
                 f"{self._name}: a sparse gradient must be sparse in its rows alone, and does not go with "
                 f"differentiable. Make the gradient of the parameter with shape {list(parameter.shape)} dense."
@@ -89,7 +99,6 @@ class _ByRows(torch.optim.Optimizer):
         options, steps = self._options(group, state), None
         for key in keys:
             state[key] = torch.zeros_like(parameter) if state.get(key) is None else state[key].to_dense()
-        tensors = [state[key] for key in keys]
         if counts:
             steps = state["step"] if "step" in state else torch.zeros((), dtype=torch.float32, device="cpu")
             if has_kernel and steps.device != parameter.device:
@@ -97,25 +106,17 @@ class _ByRows(torch.optim.Optimizer):
                 steps = steps.to(parameter.device)
             state["step"] = steps
 
-        if not (has_kernel and self._launch(parameter, gradient, tensors, steps, skips, scale, options)):
+        operands = _Operands(parameter, gradient, [state[key] for key in keys], steps)
+        if not (has_kernel and self._launch(operands, skips, scale, options)):
             self._require_no_capture("it needs its Triton kernel, and so float32 or bfloat16 and no fused=False")
             if skips:
                 return
-            options |= _how(parameter, tensors, group, rounds)
-            self._in_tiles(parameter, gradient, tensors, steps, scale, options, rounds)
+            self._in_tiles(operands, scale, options | _how(operands, group, rounds), rounds)
         if steps is not None:
             steps += 1 if skips is None else (skips == 0).to(steps.device).view(())
 
-    def _launch(
-        self,
-        parameter: Tensor,
-        gradient: Tensor,
-        state: list[Tensor],
-        steps: Tensor | None,
-        skips: Tensor | None,
-        scale: Tensor | None,
-        options: Group,
-    ) -> bool:
+    def _launch(self, operands: _Operands, skips: Tensor | None, scale: Tensor | None, options: Group) -> bool:
+        parameter, gradient, state, steps = operands
         values, lr, device = rows.values_of(gradient).contiguous(), options["lr"], parameter.device
         if not all(t.dtype is parameter.dtype and t.device == device and t.is_contiguous() for t in state):
             return False
@@ -133,27 +134,20 @@ class _ByRows(torch.optim.Optimizer):
             *(*own, parameter.shape[1:].numel()),
         )
 
-    def _in_tiles(
-        self,
-        parameter: Tensor,
-        gradient: Tensor,
-        state: list[Tensor],
-        steps: Tensor | None,
-        scale: Tensor | None,
-        options: Group,
-        rounds: bool,
-    ) -> None:
+    def _in_tiles(self, operands: _Operands, scale: Tensor | None, options: Group, rounds: bool) -> None:
+        parameter, gradient, state, steps = operands
         steps = None if steps is None else steps.cpu()
         # torch's fused kernel makes a single pass, so tiles would gain nothing.
         if "fused" in options and scale is None and not rounds and not gradient.is_sparse:
-            self._apply(parameter, gradient, state, steps, options)
+            self._apply(_Operands(parameter, gradient, state, steps), options)
             return
         # The noise depends on the step alone, so replicas round alike, and so does a run that has been resumed.
         generator = torch.Generator(parameter.device).manual_seed(int(steps)) if rounds and steps is not None else None
         for piece, stored in rows.tiles(gradient, [parameter, *state]):
             with contextlib.nullcontext(stored) if generator is None else rows.in_float32(stored, generator) as pieces:
                 values = piece.to(pieces[0].dtype)
-                self._apply(pieces[0], values if scale is None else values / scale, pieces[1:], steps, options)
+                values = values if scale is None else values / scale
+                self._apply(_Operands(pieces[0], values, pieces[1:], steps), options)
 
     def _require_no_capture(self, reason: str) -> None:
         if streams.is_capturing():
@@ -167,10 +161,8 @@ class _ByRows(torch.optim.Optimizer):
         """Return the arguments of torch's function."""
         raise NotImplementedError
 
-    def _apply(
-        self, weight: Tensor, gradient: Tensor, state: list[Tensor], steps: Tensor | None, options: Group
-    ) -> None:
-        """Call torch's function. ``steps`` is the number of earlier steps, and stays unchanged."""
+    def _apply(self, operands: _Operands, options: Group) -> None:
+        """Call torch's function, and leave the number of steps unchanged."""
         raise NotImplementedError
 
     def _kernel(self, state: list[Tensor], options: Group) -> tuple[Any, ...]:
@@ -182,10 +174,10 @@ def _has_kernel(parameter: Tensor, group: Group) -> bool:
     return rows.fits_kernels(parameter) and group.get("fused") is not False
 
 
-def _how(parameter: Tensor, state: list[Tensor], group: Group, rounds: bool) -> Group:
+def _how(operands: _Operands, group: Group, rounds: bool) -> Group:
     """Choose torch's fused CPU kernel if it can be used. It does not check layouts, so this function does."""
-    assert parameter.grad is not None
-    tensors = [parameter, *state, rows.values_of(parameter.grad)]
+    parameter, gradient, state, _ = operands
+    tensors = [parameter, *state, rows.values_of(gradient)]
     is_plain = all(t.is_cpu and t.dtype is parameter.dtype and t.is_contiguous() for t in tensors)
     is_plain &= all(t.shape == parameter.shape for t in state)
     if not (is_plain and (parameter.dtype is torch.float32 or rounds)) or group.get("fused") is False:
@@ -210,10 +202,8 @@ class SGD(_ByRows, torch.optim.SGD):
         # torch starts the momentum with the whole first gradient.
         return options | {"dampening": 0} if state.get("momentum_buffer") is None else options
 
-    def _apply(
-        self, weight: Tensor, gradient: Tensor, state: list[Tensor], steps: Tensor | None, options: Group
-    ) -> None:
-        sgd([weight], [gradient], [*state] or [None], **options)
+    def _apply(self, operands: _Operands, options: Group) -> None:
+        sgd([operands.weight], [operands.gradient], [*operands.state] or [None], **options)
 
     def _kernel(self, state: list[Tensor], options: Group) -> tuple[Any, ...]:
         factors = float(options["momentum"]), 1.0 - options["dampening"]
@@ -236,9 +226,8 @@ class AdamW(_ByRows, torch.optim.AdamW):
         options = {key: group[key] for key in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
         return options | dict(zip(("beta1", "beta2"), group["betas"], strict=True))
 
-    def _apply(
-        self, weight: Tensor, gradient: Tensor, state: list[Tensor], steps: Tensor | None, options: Group
-    ) -> None:
+    def _apply(self, operands: _Operands, options: Group) -> None:
+        weight, gradient, state, steps = operands
         assert steps is not None
         adamw([weight], [gradient], state[:1], state[1:2], state[2:], [steps.clone()], **options)
 

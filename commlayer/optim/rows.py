@@ -58,14 +58,13 @@ def gains_from_tiles(parameter: Tensor) -> bool:
 
 
 def tiles(gradient: Tensor, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Yield a tile of the gradient, and the same rows of ``tensors``. The caller's writes to those rows are kept."""
+    """Yield a tile of a dense or summed gradient, and the same rows of ``tensors``. Writes to those rows are kept."""
     elements = _CPU_TILE * torch.get_num_threads() if gradient.is_cpu else _DEVICE_TILE
     step = max(elements // max(gradient.shape[1:].numel(), 1), 1)
     if not gradient.is_sparse:
         for piece, *pieces in zip(*(t.split(step) for t in (gradient, *tensors)), strict=True):
             yield piece, pieces
         return
-    gradient = summed(gradient)
     for rows, piece in zip(gradient.indices()[0].split(step), gradient.values().split(step), strict=True):
         pieces = [t.index_select(0, rows) for t in tensors]
         yield piece, pieces
