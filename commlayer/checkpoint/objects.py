@@ -136,14 +136,15 @@ def state_dict_of(value: Any, key: str) -> Any:
             raise CheckpointError(f"{shown((key,))} has a head with a parametrized weight, whose rows cannot be told.")
     if is_zero := compat.is_instance(value, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         # Its own state_dict() works only on the rank to which the state has been consolidated.
-        saved, own = Optimizer.state_dict(value), set(parameters_of(value.optim))
+        saved, local = Optimizer.state_dict(value), value.optim
+        own = set(parameters_of(local))
     else:
         saved = compat.unwrapped(value).state_dict()
     if not isinstance(value, Optimizer) or not {"state", "param_groups"} <= saved.keys():
         return saved
     keys, state = [each for group in saved["param_groups"] for each in group["params"]], dict(saved["state"])
     for each, p in zip(keys, parameters_of(value), strict=False):
-        held = value.optim.state.get(p, {}) if is_zero else state.get(each, {})
+        held = local.state.get(p, {}) if is_zero else state.get(each, {})
         if isinstance(held, Mapping):
             state[each] = ELSEWHERE if is_zero and p not in own else ParameterState(p, held)
     return saved | {"state": {each: state[each] for each in (*keys, *state) if each in state}}
