@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.backends import BACKENDS, close_busy_pools, device_of, pool
 
+pytest_plugins = ["tests.support.selection"]
+
 PLUGINS = Path(__file__).parent / "support" / "plugin"
 
 IMPORTS = "import gc, os, signal, subprocess, sys, time\nimport torch\nimport commlayer\n"
