@@ -33,7 +33,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"(?m)^\| \[.*?\]\(docs/(.*)\.md\)", PAGES["README"].read_text())) == set(PAGES) - {"README"}
+    table = PAGES["README"].read_text().partition("## Docs")[2]
+    assert set(re.findall(r"\(docs/([\w-]+)\.md\)", table)) == set(PAGES) - {"README"}
 
 
 # Code.

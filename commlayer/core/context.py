@@ -1,6 +1,6 @@
 """The state behind a Communicator, ``comm.context``: the interface for the bridge, ``nn`` and the launcher.
 
-docs/architecture.md describes it. It is not part of the public API.
+It is not part of the public API.
 """
 
 from __future__ import annotations
