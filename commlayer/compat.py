@@ -131,6 +131,11 @@ def new_group(
     return group
 
 
+def skip_flight_recorder(backend: str) -> None:
+    """Tell torch that a backend records its own calls. torch 2.16 fails to attach its recorder to a Python group."""
+    getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(backend)
+
+
 def destroy_group(group: dist.ProcessGroup, *, abort: bool) -> None:
     """Destroy a process group, unless the user's code already has. Without ``abort``, NCCL waits for its peers."""
     if group not in c10d._world.pg_map:

@@ -91,6 +91,7 @@ def _backend_for(comm: Communicator, over_bridge: bool = False) -> Iterator[str]
 
 def create_group(request: Any, open_world: Callable[[Any], Communicator]) -> BridgeGroup:
     """Create a group for torch. ``open_world`` serves an ``init_process_group`` that no init() preceded."""
+    compat.skip_flight_recorder(NAME)
     # Each group gets a duplicate context. DDP sends a bucket as soon as this rank has it, so DDP's calls and the user's
     # interleave differently on each rank, and need separate orders.
     if _registering:
