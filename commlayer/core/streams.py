@@ -11,7 +11,7 @@ import contextlib
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -138,7 +138,7 @@ class Lane:
     def join(self, flight: Flight | None = None) -> None:
         """Order the current stream after a flight, or after all, and release what that stream may now reuse."""
         current, is_capturing = compat.current_stream(self._gpu.index), torch.cuda.is_current_stream_capturing()
-        if current == self._stream(self._gpu):
+        if current == self._stream(self._gpu):  # The caller runs within `enqueue`, so it is in order already.
             return
         flight = flight or self.flights[-1]
         # No event crosses the border of a capture. torch waits for the GPU before a capture, and a graph joins its
@@ -185,20 +185,24 @@ class Tracker:
 
     def __init__(self, gpu: torch.device) -> None:
         self._index = gpu.index
-        self._events: Iterator[torch.cuda.Event] = itertools.cycle(torch.cuda.Event() for _ in range(KEPT))
         self._calls: collections.deque[tuple[torch.cuda.Event, Hashable]] = collections.deque(maxlen=KEPT)
+        #: The call that the watchdog is timing. It keeps its event, however many calls the host enqueues behind it.
+        self._timed: tuple[torch.cuda.Event, Hashable] | None = None
 
     def add(self, call: Hashable) -> None:
-        (event := next(self._events)).record(compat.current_stream(self._index))
+        can_reuse = len(self._calls) == KEPT and self._calls[0] is not self._timed
+        event = self._calls[0][0] if can_reuse else torch.cuda.Event()
+        event.record(compat.current_stream(self._index))
         self._calls.append((event, call))
 
     def running(self) -> Sequence[Hashable]:
         """Return the oldest call that has not ended, if any. Any thread may ask, even while another one captures."""
         # After a CUDA error every query raises, and the program gets that error at its own next call.
         with contextlib.suppress(RuntimeError), torch.cuda.device(self._index), compat.ignoring_captures():
-            for event, call in list(self._calls):
-                if not event.query():
-                    return (call,)
+            for entry in [self._timed, *self._calls]:
+                if entry is not None and not entry[0].query():
+                    self._timed = entry
+                    return (entry[1],)
         return ()
 
     def wait_on_host(self) -> None:

@@ -41,6 +41,12 @@ def test_a_late_rank_on_nccl_is_named_with_its_stack(script, then, call, missed)
     assert "rank 0 exited with status 1" in done.stderr
 
 
+def test_a_hanging_call_on_nccl_stays_timed_while_the_host_enqueues_more(script):
+    then = "comm.all_reduce(t)\nwhile True: time.sleep(0.1); comm.broadcast(t)"
+    done = run_on_gpus("nccl", script(f"{START}load_batch()\n{then}"), deadline=55)
+    assert "all_reduce(float32[3], sum) failed on rank 0 (nccl): after 8 s, rank 1 never arrived" in done.stderr
+
+
 def test_a_late_rank_in_torchs_own_nccl_group_is_named_before_torch_gives_up(script):
     program = script(f"""{START}
 import threading
