@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +16,8 @@ _MPI_LAUNCHER_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_R
 #: Frameworks take their ranks from torchrun's variables only if it has set a run id. So ``commlayer run`` sets this one
 #: where it starts the ranks through mpiexec.
 RUN_ID_UNDER_MPIEXEC = "commlayer-mpiexec"
+#: The variable that names the folder in which ``commlayer run`` reads its ranks' marks.
+LAUNCHERS_FOLDER = "COMMLAYER_LAUNCHERS_FOLDER"
 
 _TIMER = """
 import os, select, signal, sys
@@ -26,6 +29,18 @@ for pause, text in ((float(notice_at), notice), (float(seconds) - float(notice_a
         print(text, file=sys.stderr, flush=True)
 os.kill(int(pid), signal.SIGKILL)
 """
+
+
+def mark_for_launcher(name: str) -> None:
+    """Leave a file that holds the present time, if ``commlayer run`` has started this process."""
+    if LAUNCHERS_FOLDER in os.environ:
+        with contextlib.suppress(OSError):  # The process may have outlived the job whose variable it inherited.
+            Path(os.environ[LAUNCHERS_FOLDER], name).write_text(str(time.time_ns()))
+
+
+def mark_leaving() -> None:
+    """Record that this rank leaves its peers, so that the launcher can tell which of several ranks failed first."""
+    mark_for_launcher(f"{os.getpid()}.left")
 
 
 @contextlib.contextmanager

@@ -26,7 +26,8 @@ class Nccl(TorchBackend):
     torch_backend = "nccl"
     runs_on = ("cuda",)
     interface_variable = "NCCL_SOCKET_IFNAME"
-    # With asyncOp off, torch launches on the current stream, keeps no tensor and returns no handle.
+    # With asyncOp off, torch launches on the current stream, keeps no tensor and returns no handle. An async
+    # call is made with its lane's stream as the current one.
     call_options = {"asyncOp": False}  # noqa: RUF012
     dtypes = _NUMBERS
     reductions = {  # noqa: RUF012

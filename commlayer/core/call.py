@@ -18,7 +18,7 @@ class Route(NamedTuple):
     Both functions take the call's tensors, as ``(t)`` or ``(out, t)``.
     """
 
-    #: Runs the call, and returns once the result is ready.
+    #: Runs the call, and returns once the result is ready, or on NCCL once the call is enqueued.
     run: Callable[..., Any]
     #: Starts the call in the library and returns at once. None if an async call needs the communicator's thread.
     launch: Callable[..., Pending] | None = None

@@ -83,7 +83,7 @@ class Context:
         self.name = ""
         #: torch's group of the same ranks, once the bridge has made one.
         self.process_group: torch.distributed.ProcessGroup | None = None
-        #: Callbacks that `close` runs first. Each is told whether the communicator is being aborted.
+        #: `close` runs these before it closes anything, but after an abort has ended the library. Each is told of that.
         self.before_close: list[Callable[[bool], object]] = []
         #: `close` unwinds this stack last, after the library has closed.
         self.after_close = contextlib.ExitStack()

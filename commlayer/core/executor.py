@@ -79,7 +79,7 @@ class Executor:
             self.require_open(call.signature[0])
         recorder = self._recorder
         recorder.entries.append(call.entry)
-        recorder.active = True  # This arms the timeout: the watchdog's thread times the call while this is set.
+        recorder.active = True  # The watchdog times the call while this is set. On NCCL, a Tracker then takes over.
         start = perf_counter()
         try:
             if self._needs_before_call:

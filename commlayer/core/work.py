@@ -124,6 +124,7 @@ class Finished(Work[T]):
 class Enqueued(Work[T]):
     """The handle of a call that the caller's thread has enqueued on a lane. `wait` does not block the host."""
 
+    #: The host's part is done from the start. A caller who knows the result's origin may clear `allocates`.
     allocates = _is_done = True
 
     def __init__(self, lane: streams.Lane, flight: streams.Flight, value: T | Exception) -> None:

@@ -33,16 +33,18 @@ _STORE_TIMEOUT = timedelta(days=400)
 _LEAVING_SECONDS = 5.0
 #: A launcher on this machine that serves the store answers within this time.
 _ANSWER_SECONDS = 6.0
+#: After a failure, the other hosts get this long to report theirs, which may have come first.
+_REPORT_SECONDS = 4.0
 
 
 @dataclasses.dataclass
 class _State:
     #: The launcher's host and process.
     name: str = ""
-    #: The attempt that this launcher is ready for or running, and the last ones that succeeded and failed on its host.
+    #: The attempt that this launcher is ready for or running.
     attempt: int = -1
-    succeeded: int = -1
-    failed: int = -1
+    #: The last attempt that has ended on this host, and its first `Failure` here, if any.
+    ended: int = -1
     failure: Any = None
     #: On host 0, the port at which the ranks of `attempt` meet.
     port: int = 0
@@ -63,7 +65,9 @@ class Hosts:
         self._is_connected = self._has_begun = False
         self._listens_on = to_listen_on(nodes.master_addr)
         self._serves_until = math.inf
+        #: The stores that this launcher serves: at the master port, and for the ranks of a later attempt.
         self._store: dist.TCPStore | None = None
+        self._attempts_store: dist.TCPStore | None = None
         if nodes.node_rank == 0:
             self._serve()
         self._thread = threading.Thread(target=self._share_states, name="commlayer-hosts", daemon=True)
@@ -102,18 +106,21 @@ class Hosts:
         return nodes._replace(master_port=self._states[0].port)
 
     def failure(self) -> Failure | None:
-        """Return a failure that any host has reported in this attempt."""
-        return next((Failure(*each.failure) for each in self._states if each.failed == self._mine.attempt), None)
+        """Return the first of the failures that the hosts have reported in this attempt, by their clocks."""
+        states = [each for each in (self._mine, *self._states) if each.ended == self._mine.attempt]
+        failures = [Failure(*each.failure) for each in states if each.failure is not None]
+        return min(failures, key=lambda failure: tuple(failure.times), default=None)
 
     def end(self, failure: Failure | None) -> Failure | None:
-        """Report how this host's ranks have ended. If none has failed here, return the other hosts' outcome."""
-        if failure is not None:
-            self._mine.failure, self._mine.failed = failure, self._mine.attempt
-            return failure
-        if self.failure() is None:
-            self._mine.succeeded = self._mine.attempt
-        while self.failure() is None and self._thread.is_alive() and any(map(self._runs, range(self._nodes.nnodes))):
+        """Report this host's first failure, if any. Wait for the other hosts' reports, and return the first of all."""
+        self._mine.failure, self._mine.ended = failure, self._mine.attempt
+        give_up_at = math.inf
+        while self._thread.is_alive() and any(map(self._runs, range(self._nodes.nnodes))):
             self._check_signals()
+            if self.failure() is not None:
+                give_up_at = min(give_up_at, time.monotonic() + _REPORT_SECONDS)
+            if time.monotonic() > give_up_at:
+                break
             time.sleep(0.05)
         return self.failure()
 
@@ -126,7 +133,7 @@ class Hosts:
 
     def _runs(self, host: int) -> bool:
         state, is_heard = self._states[host], time.monotonic() - self._heard_at[host] < self._timeout
-        return is_heard and state.succeeded < self._mine.attempt and not state.has_left
+        return is_heard and state.ended < self._mine.attempt and not state.has_left
 
     def _serve(self) -> None:
         try:

@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 from commlayer.core import registry
 from commlayer.core.settings import Settings
-from commlayer.environment import RUN_ID_UNDER_MPIEXEC, usable_cores
+from commlayer.environment import LAUNCHERS_FOLDER, RUN_ID_UNDER_MPIEXEC, usable_cores
 from commlayer.jobs import guard, mpiexec
-from commlayer.launch import one_world, rendezvous, stores
+from commlayer.launch import one_world, stores
 from commlayer.launch.addresses import LOOPBACK
 from commlayer.launch.launchers import LAUNCHERS
 from commlayer.launch.startup import choose_backend
@@ -51,6 +51,9 @@ class Failure(NamedTuple):
     returncode: int
     #: Whether a library seems to have aborted the process.
     aborted: bool = False
+    #: The times at which the rank left its peers and ended, by which failures are ordered. A rank that crashed has 0
+    #: for the first, so it comes before the ranks that noticed.
+    times: Sequence[int] = (0, 0)
 
     def __str__(self) -> str:
         who = "a rank" if self.rank is None else f"rank {self.rank}"
@@ -101,7 +104,7 @@ class Job:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             stores.LAUNCHERS_PORT: str(self._store.port),
             "TORCHELASTIC_RESTART_COUNT": "0",
-            one_world.FOLDER: str(self.folder),
+            LAUNCHERS_FOLDER: str(self.folder),
             **(variables or {}),
         }
         if self._nodes is not None:
@@ -173,23 +176,19 @@ class Job:
             self._wait_until(interrupted, _SETTLE_SECONDS)
         if not self.failed():
             return None
-        failures = [Failure(rank, status) for rank, status in self._recorded("status").items() if status]
+        failures = [self._failure_of(rank, status) for rank, status in self._recorded("status").items() if status]
         if failures:
-            first = min(failures, key=self._failed_at)
-            # An MPI abort exits with MPI's error code, whereas Python's own failures exit with 1 or 2.
-            by_mpi = self._mpiexec is not None and first.returncode > 2 and not self._failed_at(first)[0]
-            return first._replace(aborted=by_mpi or first.returncode == -signal.SIGABRT)
+            return min(failures, key=lambda failure: tuple(failure.times))
         index, process = next((i, p) for i, p in enumerate(self._processes) if p.returncode)
-        return Failure(None if self._mpiexec else index, process.returncode)
+        first_rank = 0 if self._nodes is None else self._nodes.node_rank * self.nprocs
+        return Failure(None if self._mpiexec else first_rank + index, process.returncode)
 
-    def _failed_at(self, failure: Failure) -> tuple[int, int]:
-        """Return a sort key that puts the first rank to fail first.
-
-        A failing rank records the time when it closes, before its peers can notice. A crashed rank has 0, so it is
-        first.
-        """
-        closed = self._store.add(rendezvous.closing_key(failure.rank or 0), 0)
-        return closed, (self.folder / f"{failure.rank}.status").stat().st_mtime_ns
+    def _failure_of(self, rank: int, status: int) -> Failure:
+        left = self._recorded("left").get(self._recorded("pid")[rank], 0)
+        # An MPI abort exits with MPI's error code, whereas Python's own failures exit with 1 or 2.
+        by_mpi = self._mpiexec is not None and status > 2 and not left
+        ended = (self.folder / f"{rank}.status").stat().st_mtime_ns
+        return Failure(rank, status, by_mpi or status == -signal.SIGABRT, (left, ended))
 
     def stop(self, signum: signal.Signals = signal.SIGTERM, give_up: Condition = never) -> None:
         """Signal the ranks that still run, and wait for them to end, or for ``give_up()`` to be true."""
@@ -237,7 +236,7 @@ class Job:
             self.close()
 
     def _recorded(self, suffix: str) -> dict[int, int]:
-        return {int(path.stem): int(path.read_text()) for path in sorted(self.folder.glob(f"*.{suffix}"))}
+        return {int(path.stem): int(path.read_text() or 0) for path in sorted(self.folder.glob(f"*.{suffix}"))}
 
     def _wait_until(self, done: Condition, seconds: float = math.inf) -> None:
         deadline = time.monotonic() + seconds

@@ -5,31 +5,23 @@ This module loads before the program does, so it imports nothing heavy.
 
 from __future__ import annotations
 
-import contextlib
 import os
-from pathlib import Path
 
+from commlayer.environment import mark_for_launcher
 from commlayer.errors import LaunchError
 from commlayer.launch.launchers import SIZE_AT_LAUNCH
 
-#: Names the folder in which `commlayer run` looks for these two marks when the job has ended.
-FOLDER = "COMMLAYER_LAUNCHERS_FOLDER"
+#: The marks that `commlayer run` looks for when the job has ended.
 STARTED, MET = "started", "met"
 
 _has_met = False
-
-
-def mark(name: str) -> None:
-    if FOLDER in os.environ:
-        with contextlib.suppress(OSError):  # The process may have outlived the job whose variable it inherited.
-            Path(os.environ[FOLDER], name).touch()
 
 
 def note_world(size: int) -> None:
     global _has_met
     if size >= _launched():
         _has_met = True
-        mark(MET)
+        mark_for_launcher(MET)
 
 
 def require_all_ranks(size: int) -> None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
 import socket
-import time
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, replace
@@ -37,8 +35,6 @@ class Meeting:
     store: dist.Store
     #: None in a world of one.
     members: membership.Membership | None = None
-    #: The launcher's store, in which this rank records the time when it closes.
-    launcher_store: dist.Store | None = None
     keepalive_socket: socket.socket | None = None
 
     @property
@@ -53,19 +49,9 @@ class Meeting:
     def key(self) -> bytes:
         return os.urandom(32) if self.members is None else self.members.directory.key
 
-    def report_closing(self) -> None:
-        """Record the time of closing, so that the launcher can tell which of several ranks failed first."""
-        if self.launcher_store is not None:
-            with contextlib.suppress(RuntimeError):
-                self.launcher_store.set(closing_key(self.rank), str(time.time_ns()))
-
     def release_host(self) -> None:
         if self.keepalive_socket is not None:
             keepalive.disconnect(self.keepalive_socket)
-
-
-def closing_key(rank: int) -> str:
-    return f"commlayer/closed/{rank}"
 
 
 def meet(launch: Launch, init_method: str | None, settings: Settings, shared: str = "") -> Meeting:
@@ -79,11 +65,7 @@ def meet(launch: Launch, init_method: str | None, settings: Settings, shared: st
     def join() -> Meeting:
         root, rank_0_hosts = open_store()
         root.set_timeout(timeout)
-        meeting = _join(launch, dist.PrefixStore(prefix, root), settings, shared, deadline, rank_0_hosts=rank_0_hosts)
-        is_launchers = stores.launcher_hosts_store(init_method) and not dist.is_initialized()
-        # Across hosts the store may be cut off, and writing to it would then keep a failed rank from ending.
-        is_local = meeting.local_world_size == meeting.world_size
-        return replace(meeting, launcher_store=root) if is_launchers and is_local else meeting
+        return _join(launch, dist.PrefixStore(prefix, root), settings, shared, deadline, rank_0_hosts=rank_0_hosts)
 
     return _with_deadline(join, deadline)
 
@@ -108,7 +90,7 @@ def _join(
     hosts, keepalive_socket = [host for host, _ in members.directory.addresses], None
     if rank_0_hosts and all(hosts):
         keepalive_socket = keepalive.connect(store, launch.rank, launch.world_size, hosts[0], deadline.seconds)
-    return Meeting(launch.rank, launch.world_size, store, members, None, keepalive_socket)
+    return Meeting(launch.rank, launch.world_size, store, members, keepalive_socket)
 
 
 def _with_deadline(join: Callable[[], Meeting], deadline: Deadline) -> Meeting:

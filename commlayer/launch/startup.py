@@ -18,7 +18,13 @@ from commlayer.backend import Backend, Group
 from commlayer.core import registry, world
 from commlayer.core.communicator import Communicator
 from commlayer.core.settings import Settings, load_settings
-from commlayer.environment import loopback_interface, register_torch_backend, unlink_mpich_segments
+from commlayer.environment import (
+    loopback_interface,
+    mark_for_launcher,
+    mark_leaving,
+    register_torch_backend,
+    unlink_mpich_segments,
+)
 from commlayer.errors import BackendUnavailableError, CommError, ConfigError, LaunchError, first_line
 from commlayer.launch import one_world, rendezvous, script_gpu, shutdown
 from commlayer.launch.addresses import LOOPBACK
@@ -163,7 +169,7 @@ def _open(
     *,
     for_torch: bool,
 ) -> Communicator:
-    one_world.mark(one_world.STARTED)
+    mark_for_launcher(one_world.STARTED)
     one_world.require_all_ranks(launch.world_size)
     name, adapter, device_type = choose_backend(settings)
     timeout = timedelta(seconds=settings["timeout"])
@@ -214,7 +220,7 @@ def _open(
     unlink_mpich_segments()
     comm.context.settings |= training
     comm.context.key, comm.context.opened_with = meeting.key, _effective(settings, name, device_type)
-    comm.context.before_close.append(lambda _: meeting.report_closing())
+    comm.context.before_close.append(lambda _: mark_leaving())
     comm.context.after_close.callback(world.set_current, None, for_torch=for_torch)
     world.set_current(comm, for_torch=for_torch)
     return comm

@@ -15,6 +15,7 @@ import time
 from collections.abc import Sequence
 from concurrent import futures
 
+from commlayer.environment import mark_leaving
 from commlayer.errors import CommError, MismatchError
 from commlayer.watch import exits, reports, stacks
 from commlayer.watch.flight_recorder import FlightRecorder, Snapshot
@@ -209,6 +210,7 @@ class Watchdog:
             f"commlayer.{type(diagnosis).__name__}: {monitor.report(wait.call, diagnosis)}\n"
             f"The library cannot be interrupted, so rank {monitor.rank} exits."
         )
+        mark_leaving()
         await asyncio.sleep(_GRACE_SECONDS)  # Give the peers time to print their own reports.
         exits.exit_now(1)
 

@@ -114,6 +114,29 @@ def test_a_host_whose_ranks_have_succeeded_restarts_with_the_others(plain_script
         assert [(done.returncode, done.stdout) for done in map(finished, (first, second))] == [(0, "0\n1\n")] * 2
 
 
+def test_all_hosts_name_the_rank_that_failed_first_though_it_ends_last(script):
+    program = script("""
+        comm = commlayer.init()
+        comm.barrier()
+        if comm.rank == 3:
+            comm.close()
+            time.sleep(1)
+            os._exit(7)
+        try:
+            comm.barrier()
+        finally:
+            comm.close()
+            os._exit(1)
+    """)
+    flags, port = ("-n", 2, "--backend", "gloo", program), free_port()
+    with (
+        on_two_launchers("--node-rank", 0, *flags, port=port) as first,
+        on_two_launchers("--node-rank", 1, *flags, port=port) as second,
+    ):
+        endings = [(done.returncode, done.stderr.splitlines()[-1]) for done in map(finished, (first, second))]
+    assert endings == [(7, "commlayer: rank 3 exited with status 7.")] * 2
+
+
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_lost_launcher_ends_the_job(plain_script, tmp_path, lost):
     program = plain_script("print()\nwhile not os.path.exists('fail'): time.sleep(0.05)\nsys.exit(3)")
