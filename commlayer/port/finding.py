@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from commlayer.port import syntax
-from commlayer.port.source import Source
+from commlayer.port.project import Project
 from commlayer.port.syntax import Node
 
-#: What a report yields: nodes, each with a message.
+#: What a report or a check yields: nodes, each with a message.
 Advice = Iterator[tuple[Node, str]]
 REDIRECT = "To change its backend without a port, start it with commlayer run --redirect."
 
@@ -26,8 +26,10 @@ class Finding(NamedTuple):
         return " ".join(filter(None, (f"{self.path}:{self.line}:", self.code, self.message)))
 
 
-def found(source: Source, node: Node, code: str, message: str) -> Finding:
-    return Finding(source.path, source.line(node), code, message)
+def found(project: Project, code: str, advice: Advice) -> Iterator[Finding]:
+    for node, message in advice:
+        source = project.home[node]
+        yield Finding(source.path, source.line(node), code, message)
 
 
 def shown(node: Node) -> str:

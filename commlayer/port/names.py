@@ -29,6 +29,10 @@ SET_DEVICE = frozenset({"torch.cuda.set_device", "torch.accelerator.set_device_i
 GPU_COUNT = frozenset({"torch.cuda.device_count", "torch.accelerator.device_count"})
 HAS_GPU = frozenset({"torch.cuda.is_available", "torch.accelerator.is_available"})
 
+#: The code that a port writes for the rank's device, and for a test that it is a GPU.
+DEVICE = "commlayer.get_device()"
+ON_GPU = f'{DEVICE}.type == "cuda"'
+
 #: Packages that are never one of the project's own modules.
 LIBRARIES = frozenset({"torch", "os", "sys", "bagua", "horovod", "commlayer", "mpi4py", "apex", "multiprocessing"})
 

@@ -14,12 +14,10 @@ import libcst as cst
 from commlayer.port import checks, files, names, reports, rules, syntax
 from commlayer.port.diff import Diff
 from commlayer.port.finding import Finding
-from commlayer.port.project import Project
 from commlayer.port.rewriting import rewritten
 from commlayer.port.source import Source
-from commlayer.port.survey import Site, Survey, Target
+from commlayer.port.survey import Survey, Target
 from commlayer.port.tidy import tidied
-from commlayer.port.values import Values
 
 UNREADABLE = "CL001"
 #: Most ports take two passes: one that edits, and one that finds nothing more.
@@ -49,8 +47,8 @@ class Outcome:
 
 def check(paths: Sequence[Path]) -> list[Finding]:
     with _large_trees():
-        _, values, unreadable = _analyse(paths)
-        return _in_order([*unreadable, *checks.findings(values)])
+        _, sources, unreadable = _read(paths)
+        return _in_order([*unreadable, *checks.findings(Survey(sources))])
 
 
 def port(paths: Sequence[Path]) -> Outcome:
@@ -59,26 +57,24 @@ def port(paths: Sequence[Path]) -> Outcome:
     One edit can enable another, so the rules repeat until nothing changes, and a port is idempotent.
     """
     with _large_trees():
-        contents, values, findings = _analyse(paths)
-        originals, survey = {source.path: raw for source, raw in contents.items()}, Survey(values)
+        originals, sources, findings = _read(paths)
+        contents, survey = dict(originals), Survey(sources)
         for _ in range(_MOST_PASSES):
             rules.apply(survey)
-            results = {}
+            ported = {}
             for source, target in survey.targets.items():
-                new, result = contents[source], source
                 try:
-                    if target.edits.changes:
-                        new, result = _ported(new, target)
+                    if target.edits.changes and (result := _ported(contents[source.path], target)):
+                        contents[source.path], ported[source] = result
                 except files.Unreadable as error:
                     findings.append(_left_alone(source.path, error))
-                results[result] = new
-            if results.keys() == contents.keys():
+            if not ported:
                 break
-            contents, survey = results, Survey(Values(Project(list(results))))
-        starts = [site for site in survey.leading_to(names.OUR_INIT, names.HOROVOD_INIT) if site[0] not in survey.held]
-        findings += [*reports.findings(survey), *checks.findings(survey.values)]
-        changed = {each.path: (originals[each.path], new) for each, new in contents.items()}
-        changed = {path: (old, new) for path, (old, new) in changed.items() if new != old}
+            survey = Survey([ported.get(source, source) for source in survey.targets])
+        starts = survey.leading_to(names.OUR_INIT, names.HOROVOD_INIT)
+        starts = {source: calls for source, calls in starts.items() if source not in survey.held}
+        findings += [*reports.findings(survey), *checks.findings(survey)]
+        changed = {path: (old, contents[path]) for path, old in originals.items() if contents[path] != old}
         return Outcome(changed, _in_order(findings), bool(starts), _entry_points(survey, starts))
 
 
@@ -96,54 +92,50 @@ def _large_trees() -> Iterator[None]:
             gc.enable()
 
 
-def _analyse(paths: Sequence[Path]) -> tuple[dict[Source, bytes], Values, list[Finding]]:
-    contents, unreadable = {}, []
+def _read(paths: Sequence[Path]) -> tuple[dict[Path, bytes], list[Source], list[Finding]]:
+    contents, sources, unreadable = {}, [], []
     for path in files.python_files(paths):
         try:
-            raw, module = files.read(path)
+            contents[path], module = files.read(path)
+            sources.append(Source(path, module))
         except files.Unreadable as error:
             unreadable.append(_left_alone(path, error))
-        else:
-            contents[Source(path, module)] = raw
-    return contents, Values(Project(list(contents))), unreadable
+    return contents, sources, unreadable
 
 
 def _left_alone(path: Path, error: files.Unreadable) -> Finding:
     return Finding(path, error.line, UNREADABLE, f"the file is left alone, since {error}.")
 
 
-def _ported(old: bytes, target: Target) -> tuple[bytes, Source]:
+def _ported(old: bytes, target: Target) -> tuple[bytes, Source] | None:
+    """Return a file's new content and tree, unless its edits leave it as it was."""
     source = target.source
     if any(variable.name == "commlayer" and not variable.is_import for variable in source.variables.values()):
         raise files.Unreadable("it uses the name commlayer for something else")
-    new = tidied(source, rewritten(target.edits), target.project.taken_from(source)).bytes
-    if source.module.bytes != old:
-        new = _with_same_ending(old, source.module.bytes, new)
+    # libcst drops the last line end from a file whose lines end in a bare CR. Any other difference is a loss.
+    if not old.startswith(printed := source.module.bytes):
+        raise files.Unreadable("libcst would not keep its layout")
+    new = tidied(source, rewritten(target.edits), target.project.taken_from(source)).bytes + old[len(printed) :]
     try:
-        return new, source if new == old else Source(source.path, files.parse(new))
+        return None if new == old else (new, Source(source.path, files.parse(new)))
     except files.Unreadable as error:
         raise files.Unreadable(f"its port would be faulty ({error}), which is a bug in commlayer") from None
 
 
-def _with_same_ending(old: bytes, printed: bytes, new: bytes) -> bytes:
-    """Restore the last line end, which libcst drops from a file whose lines end in a bare CR."""
-    if not old.startswith(printed):
-        raise files.Unreadable("libcst would not keep its layout")
-    return new + old[len(printed) :]
-
-
-def _entry_points(survey: Survey, starts: list[Site]) -> dict[Path, bool]:
+def _entry_points(survey: Survey, starts: dict[Source, list[cst.Call]]) -> dict[Path, bool]:
     """Return the scripts that reach the set-up when they are run, each with whether it starts its own ranks."""
+    targets = (target for source, target in survey.targets.items() if _is_started(target, starts.get(source, [])))
+    return {target.source.path: bool(target.calls(*names.SPAWN, names.RUN_RANKS)) for target in targets}
+
+
+def _is_started(target: Target, starts: list[cst.Call]) -> bool:
+    source = target.source
     # A call in a function counts too, since the script may give that to a library, as in app.run(main).
-    reach = {source for source, call in starts if source.scope[source.scope[call]] is source.module}
-    scripts = (target for source, target in survey.targets.items() if source in reach and _is_started(target))
-    return {script.source.path: bool(script.calls(*names.SPAWN, names.RUN_RANKS)) for script in scripts}
-
-
-def _is_started(target: Target) -> bool:
-    has_main = any(syntax.text(node) == "__main__" for node in target.source.all(cst.SimpleString))
+    if not any(source.scope[source.scope[call]] is source.module for call in starts):
+        return False
+    has_main = any(syntax.text(node) == "__main__" for node in source.all(cst.SimpleString))
     submits = any(module.partition(".")[0] in _SCHEDULERS for _, module in target.imports())
-    return not submits and (has_main or not target.project.importers[target.source])
+    return not submits and (has_main or not target.project.importers[source])
 
 
 def _in_order(findings: list[Finding]) -> list[Finding]:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import libcst as cst
-from libcst.helpers import get_full_name_for_node
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
 from commlayer.port import syntax
@@ -23,7 +22,6 @@ N = TypeVar("N", bound=Node)
 
 _PATTERNS = (cst.Tuple, cst.List, cst.Element, cst.StarredElement)
 _TARGETS = (cst.AssignTarget, cst.AnnAssign, cst.AugAssign, cst.For, cst.CompFor, cst.NamedExpr)
-_BLOCKS = (cst.IndentedBlock, cst.SimpleStatementSuite, cst.Module)
 _SCOPES = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
 
 
@@ -68,11 +66,17 @@ class Source:
             yield (node := self.parent[node])
 
     def within(self, node: Node, outer: Node) -> bool:
-        return node is outer or any(ancestor is outer for ancestor in self.ancestors(node))
+        return node is outer or outer in self.ancestors(node)
 
-    def block(self, node: Node) -> Node:
-        """Return the innermost block around a node, which may be the module."""
-        return next(outer for outer in self.ancestors(node) if isinstance(outer, _BLOCKS))
+    def enclosing(self, node: Node, *kinds: type[Node]) -> Node | None:
+        """Return the innermost node of one of these types around a node."""
+        return next((outer for outer in self.ancestors(node) if isinstance(outer, kinds)), None)
+
+    def is_tried(self, node: Node) -> bool:
+        return any(isinstance(outer, cst.Try) and outer.handlers for outer in self.ancestors(node))
+
+    def is_statement(self, call: Node) -> bool:
+        return isinstance(self.parent[call], cst.Expr)
 
     def conditions(self, node: Node) -> Iterator[tuple[Expression, bool]]:
         """Yield each test around a node in its own function, with the outcome that leads to the node."""
@@ -101,13 +105,6 @@ class Source:
             return values[targets.index(target)] if len(targets) == len(values) else None  # type: ignore[arg-type]
         holder = self.parent[parent] if isinstance(parent, cst.AssignTarget) else parent
         return holder.value if isinstance(holder, cst.Assign | cst.AnnAssign | cst.NamedExpr) else None
-
-    def imported(self, alias: cst.ImportAlias) -> tuple[int, str]:
-        """Return the number of leading dots and the dotted name of what an import binds."""
-        statement, name = self.parent[alias], alias.evaluated_name
-        if not isinstance(statement, cst.ImportFrom):
-            return 0, name if alias.asname else name.partition(".")[0]
-        return len(statement.relative), ".".join(filter(None, (module_name(statement), name)))
 
     def line(self, node: Node) -> int:
         return self._positions[node].start.line
@@ -169,7 +166,3 @@ class Source:
         if (scope, name) not in self.variables:
             self.variables[scope, name] = Variable(name, self, scope)
         return self.variables[scope, name]
-
-
-def module_name(statement: cst.ImportFrom) -> str:
-    return "" if statement.module is None else get_full_name_for_node(statement.module) or ""

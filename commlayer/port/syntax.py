@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import libcst as cst
+from libcst.helpers import get_full_name_for_node
 
 Node = cst.CSTNode
 Expression = cst.BaseExpression
 Function = cst.FunctionDef
+T = TypeVar("T")
 
 # Fields that hold only layout and punctuation. Skipping them makes a walk several times quicker than a visitor's.
 _LAYOUT = frozenset(
@@ -46,6 +48,16 @@ def walk(node: Node, *, layout: bool = False) -> Iterator[Node]:
     while stack:
         yield (node := stack.pop())
         stack.extend(reversed(list(children(node, layout=layout))))
+
+
+def reachable(start: Iterable[T], successors: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Yield the items at the start and all that they lead to, each once, in a graph that may have cycles."""
+    seen, stack = set(), list(start)
+    while stack:
+        if (item := stack.pop()) not in seen:
+            seen.add(item)
+            yield item
+            stack.extend(successors(item))
 
 
 def code(node: Node) -> str:
@@ -113,6 +125,35 @@ def argument(call: cst.Call, keyword: str, position: int | None = None) -> Expre
     return given[position] if position is not None and position < len(given) else None
 
 
+def converted(node: Node) -> Expression | None:
+    """Return ``x`` in ``int(x)``."""
+    if isinstance(node, cst.Call) and is_name(node.func, "int") and len(node.args) == 1:
+        return node.args[0].value
+    return None
+
+
+def aliases(statement: cst.ImportFrom) -> Sequence[cst.ImportAlias]:
+    """Return the names that an import takes. A star import lists none."""
+    return () if isinstance(statement.names, cst.ImportStar) else statement.names
+
+
+def module_name(statement: cst.ImportFrom) -> str:
+    return "" if statement.module is None else get_full_name_for_node(statement.module) or ""
+
+
+def device_name(node: Node) -> list[Expression] | None:
+    """Return the ``n`` in ``f"cuda:{n}"``, ``"cuda:%d" % n``, ``"cuda:{}".format(n)`` or ``"cuda:" + str(n)``."""
+    if isinstance(node, cst.FormattedString):
+        filled = [part.expression for part in node.parts if isinstance(part, cst.FormattedStringExpression)]
+        shape = "".join(part.value if isinstance(part, cst.FormattedStringText) else "{}" for part in node.parts)
+        return filled if shape == "cuda:{}" else None
+    if isinstance(node, cst.BinaryOperation) and re.fullmatch(r"cuda:(%[dis])?", text(node.left) or ""):
+        return elements(node.right) or [node.right]
+    if isinstance(node, cst.Call) and (template := text(receiver(node, "format"))):
+        return [arg.value for arg in node.args] if re.fullmatch(r"cuda:\{[\w:]*\}", template) else None
+    return None
+
+
 def comparison(node: Node) -> tuple[Expression, cst.BaseCompOp, Expression] | None:
     """Return the three parts of a comparison, unless it is a chain."""
     if isinstance(node, cst.Comparison) and len(node.comparisons) == 1:
@@ -120,9 +161,11 @@ def comparison(node: Node) -> tuple[Expression, cst.BaseCompOp, Expression] | No
     return None
 
 
-def arms(node: Node) -> list[Node]:
+def arms(node: Node | None) -> list[Node]:
     """Return the values that a conditional expression chooses from. Any other node is its own only arm."""
-    return [*arms(node.body), *arms(node.orelse)] if isinstance(node, cst.IfExp) else [node]
+    if isinstance(node, cst.IfExp):
+        return [*arms(node.body), *arms(node.orelse)]
+    return [node] if node else []
 
 
 def negated(node: Node) -> Expression | None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
 import libcst as cst
 
 from commlayer.port import names, syntax
-from commlayer.port.finding import Finding, found, shown
+from commlayer.port.finding import Advice, shown
 from commlayer.port.kinds import Kind
 from commlayer.port.script import Script
 
@@ -21,51 +19,35 @@ _DDP_DEFAULTS = {
 }
 
 
-def check(scripts: Sequence[Script]) -> Iterator[Finding]:
-    for script in scripts:
-        yield from _missing_module(script)
-        yield from _torch_ops(script)
-        yield from _silent_fallback(script)
-
-
-def _missing_module(script: Script) -> Iterator[Finding]:
+def missing_module(script: Script) -> Advice:
     source = script.source
     for node in source.all(cst.Attribute):
         if node.attr.value != "module" or source.is_target(node):
             continue
         if script.kind(node.value) & (Kind.WITH_BAGUA | Kind.WRAPPED) != Kind.WITH_BAGUA:
             continue
-        tried = any(isinstance(outer, cst.Try) and outer.handlers for outer in source.ancestors(node))
-        tested = (part for test, _ in source.conditions(node) for part in syntax.walk(test))
-        if not tried and not any(syntax.is_name(part, "hasattr", "isinstance", "type") for part in tested):
+        parts = (part for test, _ in source.conditions(node) for part in syntax.walk(test))
+        is_tested = any(syntax.is_name(part, "hasattr", "isinstance", "type") for part in parts)
+        if not is_tested and not source.is_tried(node):
             cause = f"{shown(node.value)} has no .module, since with_bagua returns the model itself"
-            yield found(source, node, "CL104", f"{cause}. Use it as it is, or wrap it in {names.OUR_DDP}.")
+            yield node, f"{cause}. Use it as it is, or wrap it in {names.OUR_DDP}."
 
 
-def _torch_ops(script: Script) -> Iterator[Finding]:
+def torch_op(script: Script) -> Advice:
     for call in script.calls_into(names.BAGUA):
         for arg in call.args:
             if script.kind(arg.value) & Kind.TORCH_OP:
-                yield found(
-                    script.source,
-                    call,
-                    "CL109",
-                    f"{shown(arg.value)} is torch's ReduceOp, whose numbers Bagua misreads: AVG multiplies, and MIN "
-                    "takes the maximum. Pass bagua.ReduceOp, or call comm.all_reduce.",
-                )
+                cause = f"{shown(arg.value)} is torch's ReduceOp, whose numbers Bagua misreads"
+                cure = "Pass bagua.ReduceOp, or call comm.all_reduce."
+                yield call, f"{cause}: AVG multiplies, and MIN takes the maximum. {cure}"
 
 
-def _silent_fallback(script: Script) -> Iterator[Finding]:
+def silent_fallback(script: Script) -> Advice:
     for call in script.calls(names.BAGUA_DDP):
         for (keyword, position), default in _DDP_DEFAULTS.items():
             value = syntax.argument(call, keyword, position)
             is_known = default == "None" or isinstance(value, cst.Integer) or syntax.is_name(value, "True", "False")
             if value is not None and is_known and syntax.code(value) != default:
-                yield found(
-                    script.source,
-                    call,
-                    "CL110",
-                    f"with {keyword}, Bagua's DistributedDataParallel returns torch's, and Bagua does nothing. "
-                    "Leave it out, or use commlayer.nn.DistributedDataParallel.",
-                )
+                cause = f"with {keyword}, Bagua's DistributedDataParallel returns torch's, and Bagua does nothing"
+                yield call, f"{cause}. Leave it out, or use {names.OUR_DDP}."
                 break

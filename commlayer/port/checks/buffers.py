@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import libcst as cst
 
 from commlayer.port import names, syntax
-from commlayer.port.finding import Finding, found, shown
+from commlayer.port.finding import Advice, shown
 from commlayer.port.kinds import Kind
 from commlayer.port.script import Script
 from commlayer.port.syntax import Node
@@ -28,37 +28,31 @@ _FRESH = frozenset(
     {"clone", "zeros", "empty", "ones", "zeros_like", "empty_like", "ones_like", "new_zeros", "new_empty"}
 )
 _SAME_MEMORY_OR_COPY = frozenset({"cuda", "to", "detach", "contiguous", "float"})
+_BLOCKS = (cst.IndentedBlock, cst.SimpleStatementSuite, cst.Module)
 _NO_USE = frozenset({"zero_", "fill_", "shape", "size", "dtype", "device", "numel"})
 
 
-def check(scripts: Sequence[Script]) -> Iterator[Finding]:
-    for script in scripts:
-        reductions = list(_reductions(script))
-        written = {result for _, _, result in reductions}
-        for call, given, result in reductions:
-            if _is_unused(script, call, result, written) and _is_used_after(script, call, given):
-                where = "a new tensor" if result is None or isinstance(result, cst.Call) else shown(result)
-                yield found(
-                    script.source,
-                    call,
-                    "CL102",
-                    f"the reduction goes into {where}, which is not used, while {shown(given)} stays unreduced. "
-                    "Use the result, or reduce in place with comm.all_reduce.",
-                )
-        yield from _lists(script)
+def unused_result(script: Script) -> Advice:
+    reductions = list(_reductions(script))
+    written = {result for _, _, result in reductions}
+    for call, given, result in reductions:
+        if _is_unused(script, call, result, written) and _is_used_after(script, call, given):
+            where = "a new tensor" if result is None or isinstance(result, cst.Call) else shown(result)
+            cause = f"the reduction goes into {where}, which is not used, while {shown(given)} stays unreduced"
+            yield call, f"{cause}. Use the result, or reduce in place with comm.all_reduce."
 
 
 def _reductions(script: Script) -> Iterator[tuple[cst.Call, Node, Node | None]]:
     """Yield each call with its input, and the buffer for its result if the caller provides one."""
     for call in script.source.all(cst.Call):
-        name, places = script.name(call.func), _INTO_BUFFER.get(script.name(call.func))
+        name, places = script.called(call), _INTO_BUFFER.get(script.called(call))
         if script.kind(syntax.receiver(call, "Allreduce", "Reduce")) & Kind.MPI_COMMUNICATOR:
             places = ("sendbuf", 0), ("recvbuf", 1)
         if places is not None:
             given, result = (_without_data(syntax.argument(call, *place)) for place in places)
             if given is not None and result is not None and not given.deep_equals(result):
                 yield call, given, result
-        elif name == f"{names.HOROVOD}allreduce" and script.statement(call) and call.args:
+        elif name == f"{names.HOROVOD}allreduce" and script.source.is_statement(call) and call.args:
             yield call, call.args[0].value, None
         elif name in _IN_PLACE and call.args:
             copy = _last_value(script, call.args[0].value, call)
@@ -76,9 +70,9 @@ def _span(script: Script, name: Node, call: Node) -> tuple[Node | None, list[cst
     place = source.order.__getitem__
     after = bisect.bisect(variable.bindings, place(call), key=place)
     binding = variable.bindings[after - 1] if after else None
-    blocks = set(source.ancestors(call))
+    around = set(source.ancestors(call))
     later = (variable.bindings[index] for index in range(after, len(variable.bindings)))
-    end = next((each for each in later if source.block(each) in blocks and source.assigned(each)), None)
+    end = next((each for each in later if source.enclosing(each, *_BLOCKS) in around and source.assigned(each)), None)
     start = bisect.bisect(variable.reads, place(binding) if binding else 0, key=place)
     stop = len(variable.reads)
     if end is not None:
@@ -104,16 +98,16 @@ def _is_unused(script: Script, call: cst.Call, result: Node | None, written: set
     if result is None:
         return True
     if isinstance(result, cst.Attribute):
-        key = script.key(result)
-        fresh = [_is_fresh(value) for _, value in script.values.assigned(key)]
-        return bool(fresh) and all(fresh) and all(read in written for _, read in script.values.reads(key))
+        key = script.values.key(result)
+        fresh = [_is_fresh(value) for value in script.values.assigned(key)]
+        return bool(fresh) and all(fresh) and written.issuperset(script.values.reads(key))
     if not _is_fresh(_last_value(script, result, call)):
         return False
     if result not in script.source.variable:
         return True
     variable = script.source.variable[result]
     if variable.scope is not script.source.scope[call]:
-        return all(read in written for _, read in script.values.reads(variable))
+        return written.issuperset(script.values.reads(variable))
     return all(read in written or _is_no_use(script, read) for read in _span(script, result, call)[1])
 
 
@@ -139,30 +133,19 @@ def _is_used_after(script: Script, call: cst.Call, given: Node) -> bool:
 
 
 def _is_sent(script: Script, read: Node) -> bool:
-    call = script.source.parent[script.source.parent[read]]
-    return isinstance(call, cst.Call) and script.name(call.func).startswith((names.BAGUA, names.DIST))
+    return script.called(script.source.parent[script.source.parent[read]]).startswith((names.BAGUA, names.DIST))
 
 
-def _lists(script: Script) -> Iterator[Finding]:
+def list_for_tensor(script: Script) -> Advice:
     bagua = script.calls(f"{names.BAGUA}reduce_scatter", f"{names.BAGUA}reduce_scatter_inplace")
-    ours = [
-        call
-        for call in script.source.all(cst.Call)
-        if script.kind(syntax.receiver(call, "reduce_scatter")) & Kind.COMMUNICATOR
-    ]
+    methods = script.method_calls("reduce_scatter")
+    ours = [call for call in methods if script.kind(syntax.receiver(call, "reduce_scatter")) & Kind.COMMUNICATOR]
     for call in (*bagua, *ours, *script.calls(*_TAKE_ONE_TENSOR)):
-        if listed := [
-            arg.value
-            for arg in call.args
-            if not syntax.is_name(arg.keyword, "splits") and _is_list(script, arg.value, call)
-        ]:
-            yield found(
-                script.source,
-                call,
-                "CL103",
-                f"{shown(listed[0])} is a list, but {shown(call.func)} takes one tensor with all ranks' shares. "
-                "Pass torch.cat of it, or call torch.distributed.reduce_scatter.",
-            )
+        for arg in call.args:
+            if not syntax.is_name(arg.keyword, "splits") and _is_list(script, arg.value, call):
+                cause = f"{shown(arg.value)} is a list, but {shown(call.func)} takes one tensor with all ranks' shares"
+                yield call, f"{cause}. Pass torch.cat of it, or call torch.distributed.reduce_scatter."
+                break
 
 
 def _is_list(script: Script, node: Node, call: Node) -> bool:

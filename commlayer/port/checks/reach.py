@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import libcst as cst
 
 from commlayer.port import kinds, names, syntax
-from commlayer.port.finding import Finding, found, shown
+from commlayer.port.finding import Advice, shown
 from commlayer.port.kinds import Kind
+from commlayer.port.project import Project
 from commlayer.port.script import Script
+from commlayer.port.survey import Survey
 from commlayer.port.syntax import Node
 
 _COLLECTIVE = (
@@ -29,62 +30,51 @@ _ASKS_IF_DISTRIBUTED = re.compile(r"is_initialized|is_available|is_dist|world_si
 _GROUP_AT = {"barrier": 0, "all_reduce": 2, "broadcast": 2, "all_gather": 2, "reduce": 3, "all_gather_object": 2}
 
 
-class _Guard(NamedTuple):
-    test: Node
-    #: Which ranks pass the test. For a test of a gradient, ON_FIRST stands for the ranks that have one.
-    ranks: Kind
-
-
 class Reach:
-    def __init__(self, scripts: Sequence[Script]) -> None:
-        self._scripts = scripts
+    def __init__(self, survey: Survey) -> None:
+        #: Each block's ``if`` statements that end in a return or a continue.
+        self._exits: dict[Node, list[cst.If]] = collections.defaultdict(list)
         #: The collective that each call makes, directly or within one of the project's functions.
         self._made: dict[cst.Call, str] = {}
-        self._exits: dict[Node, list[cst.If]] = {}
-        callers: dict[Node, list[tuple[Script, cst.Call]]] = collections.defaultdict(list)
-        stack = []
-        for script in scripts:
-            for call in script.source.all(cst.Call):
-                if name := _collective(script, call):
-                    self._made[call] = name
-                    stack.append((script, call))
-                elif (callee := script.project.callee(script.source, call.func)) and _is_certain(script, call):
-                    callers[callee[0]].append((script, call))
+        for source, script in survey.targets.items():
+            for branch in source.all(cst.If):
+                if isinstance(syntax.statements(branch.body)[-1], cst.Return | cst.Continue):
+                    self._exits[source.parent[branch]].append(branch)
+            self._made |= {call: name for call in source.all(cst.Call) if (name := _collective(script, call))}
+        stack, callers = list(self._made), dict(survey.callers)
         while stack:
-            script, call = stack.pop()
-            if script.source.scope[call] in callers and self._always_runs(script, call):
-                for caller in callers.pop(script.source.scope[call]):
-                    self._made[caller[1]] = self._made[call]
-                    stack.append(caller)
+            call = stack.pop()
+            script, function = survey.targets[survey.project.home[call]], survey.project.scope(call)
+            if callers.get(function) and self._always_runs(script, call):
+                for caller in callers.pop(function):
+                    if caller not in self._made and _is_certain(survey.project, caller):
+                        self._made[caller] = self._made[call]
+                        stack.append(caller)
 
-    def check(self) -> Iterator[Finding]:
-        for script in self._scripts:
-            source = script.source
-            guarded = [
-                (call, guard)
-                for call in source.all(cst.Call)
-                if call in self._made and (guard := next(self._guards(script, call), None))
-            ]
-            # The other ranks may make the same call elsewhere in the function, as in the "rank 0 goes first" barrier
-            # idiom.
-            reached: dict[tuple[Node, str], Kind] = collections.defaultdict(lambda: Kind.NONE)
-            for call, guard in guarded:
-                reached[_unit(script, call), self._made[call]] |= guard.ranks
-            for call, guard in guarded:
-                if reached[_unit(script, call), self._made[call]] != Kind.RANK_TEST:
-                    yield found(source, call, "CL108", self._message(script, call, guard))
+    def guarded_collective(self, script: Script) -> Advice:
+        calls = (call for call in script.source.all(cst.Call) if call in self._made)
+        guards = {call: guard for call in calls if (guard := self._guard(script, call))}
+        # The other ranks may make the same call elsewhere in the function, as in the "rank 0 goes first" idiom.
+        reached: dict[tuple[Node, str], Kind] = collections.defaultdict(lambda: Kind.NONE)
+        for call, (_, ranks) in guards.items():
+            reached[_unit(script, call), self._made[call]] |= ranks
+        for call, (test, _) in guards.items():
+            if reached[_unit(script, call), self._made[call]] != Kind.RANK_TEST:
+                yield call, self._message(script, call, test)
 
-    def _message(self, script: Script, call: cst.Call, guard: _Guard) -> str:
+    def _message(self, script: Script, call: cst.Call, test: Node) -> str:
         what = self._made[call] if _collective(script, call) else f"{shown(call.func)}, with its {self._made[call]},"
         remedy = "Make the call on every rank."
-        if any(map(_of_gradient, syntax.walk(guard.test))):
+        if any(map(_of_gradient, syntax.walk(test))):
             remedy = "commlayer.nn.average_gradients allows for missing gradients."
-        return f"only some ranks reach {what} past the test {shown(guard.test)}, and they wait for the rest. {remedy}"
+        return f"only some ranks reach {what} past the test {shown(test)}, and they wait for the rest. {remedy}"
 
-    def _guards(self, script: Script, call: Node) -> Iterator[_Guard]:
+    def _guard(self, script: Script, call: Node) -> tuple[Node, Kind] | None:
+        """Return the first test that lets only some ranks reach a call, with those ranks."""
         for test, outcome in self._conditions(script, call):
             if ranks := _passing(script, test, outcome):
-                yield _Guard(test, ranks)
+                return test, ranks
+        return None
 
     def _conditions(self, script: Script, node: Node) -> Iterator[tuple[Node, bool]]:
         """Yield the tests around a node, and the earlier tests that skip it with a return or a continue."""
@@ -94,27 +84,17 @@ class Reach:
             if block is source.scope[node]:
                 return
             if isinstance(block, cst.For):  # The loop may iterate only over the parameters that have a gradient.
-                lists = [block.iter, *(value for _, value in script.values.assigned(script.key(block.iter)))]
+                lists = [block.iter, *script.values.held_by(block.iter)]
                 filters = (each.test for made in lists if isinstance(made, cst.ListComp) for each in made.for_in.ifs)
                 yield from ((test, True) for test in filters if _of_gradient(test))
             if isinstance(block, cst.IndentedBlock):
-                for branch in self._exits_of(block):
+                for branch in self._exits.get(block, ()):
                     if source.order[branch] < source.order[node] and not source.within(node, branch):
                         yield branch.test, False
 
-    def _exits_of(self, block: cst.IndentedBlock) -> list[cst.If]:
-        if block not in self._exits:
-            self._exits[block] = [
-                branch
-                for branch in block.body
-                if isinstance(branch, cst.If)
-                and isinstance(syntax.statements(branch.body)[-1], cst.Return | cst.Continue)
-            ]
-        return self._exits[block]
-
     def _always_runs(self, script: Script, call: cst.Call) -> bool:
         """Whether a function makes this call whatever its arguments. A test for a distributed run counts as true."""
-        if next(self._guards(script, call), None):
+        if self._guard(script, call):
             return False
         tests = [test for test, _ in self._conditions(script, call)]
         switches = (script.source.variable.get(syntax.negated(test) or test) for test in tests)
@@ -132,16 +112,14 @@ def _unit(script: Script, call: cst.Call) -> Node:
 
 def _collective(script: Script, call: cst.Call) -> str | None:
     """Return the name of a collective over all ranks. A subgroup's collective is rightly made by only some."""
-    if match := _OF_A_LIBRARY.fullmatch(script.name(call.func)):
+    if match := _OF_A_LIBRARY.fullmatch(script.called(call)):
         name = match["name"]
         position = _GROUP_AT.get(name) if match[1] == "torch.distributed" else None
-        groups = [
-            syntax.argument(call, "group", position),
-            *(syntax.argument(call, k) for k in ("comm", "process_set")),
-        ]
+        groups = [syntax.argument(call, "group", position)]
+        groups += [syntax.argument(call, keyword) for keyword in ("comm", "process_set")]
         of_some = any(group and not re.search(r"^None$|WORLD$", syntax.code(group)) for group in groups)
         return None if of_some or syntax.argument(call, "use_local_synchronization") else name
-    if script.name(call.func) in (names.DDP, names.OUR_DDP):
+    if script.called(call) in (names.DDP, names.OUR_DDP):
         return None if syntax.argument(call, "process_group") or syntax.argument(call, "comm") else "DDP's broadcast"
     if isinstance(call.func, cst.Attribute) and _OF_A_COMMUNICATOR.fullmatch(call.func.attr.value):
         is_ours = script.kind(call.func.value) & (Kind.COMMUNICATOR | Kind.MPI_COMMUNICATOR)
@@ -149,10 +127,11 @@ def _collective(script: Script, call: cst.Call) -> str | None:
     return None
 
 
-def _is_certain(script: Script, call: cst.Call) -> bool:
+def _is_certain(project: Project, call: cst.Call) -> bool:
     """Return whether the callee is certain. A method is found by name only, which is safe only on ``self``."""
     on_self = isinstance(call.func, cst.Attribute) and syntax.is_name(call.func.value, "self")
-    return on_self or script.project.meaning(script.source, call.func) is not None
+    is_direct = project.callee(call.func) is not None  # A spawn also counts among a function's callers.
+    return is_direct and (on_self or project.meaning(call.func) is not None)
 
 
 def _passing(script: Script, test: Node, outcome: bool) -> Kind:
@@ -172,12 +151,8 @@ def _passing(script: Script, test: Node, outcome: bool) -> Kind:
 
 
 def _of_gradient(test: Node) -> Kind:
-    parts = syntax.comparison(test)
-    if (
-        parts
-        and isinstance(parts[0], cst.Attribute)
-        and parts[0].attr.value == "grad"
-        and syntax.is_name(parts[2], "None")
-    ):
-        return Kind.ON_FIRST if isinstance(parts[1], cst.IsNot | cst.NotEqual) else Kind.ON_OTHERS
+    """Classify a test of ``p.grad`` against None. ON_FIRST stands for the ranks that have a gradient."""
+    match syntax.comparison(test):
+        case cst.Attribute(attr=cst.Name(value="grad")), operator, cst.Name(value="None"):
+            return Kind.ON_FIRST if isinstance(operator, cst.IsNot | cst.NotEqual) else Kind.ON_OTHERS
     return Kind.NONE

@@ -13,7 +13,7 @@ from commlayer.port.survey import Survey
 
 
 def findings(survey: Survey) -> Iterator[Finding]:
-    for source, target in survey.targets.items():
+    for target in survey.targets.values():
         for report in (startup.report, libraries.report, horovod.report, wrappers.report, gpus.report):
-            yield from (found(source, node, "", advice) for node, advice in report(target))
-    yield from gates.findings(survey)
+            yield from found(survey.project, "", report(target))
+    yield from found(survey.project, "", gates.report(survey))

@@ -1,7 +1,4 @@
-"""Reports each use of a GPU that the port leaves.
-
-The rest of the program moves to the rank's device, which may differ.
-"""
+"""Reports each use of a GPU that the port leaves, since the rest of the program moves to the rank's device."""
 
 from __future__ import annotations
 
@@ -9,10 +6,10 @@ import re
 
 import libcst as cst
 
-from commlayer.port import names, placements, syntax
+from commlayer.port import names, syntax
 from commlayer.port.finding import Advice, shown
 from commlayer.port.kinds import Kind
-from commlayer.port.placements import DEVICE, ON_GPU
+from commlayer.port.names import DEVICE, ON_GPU
 from commlayer.port.survey import Target
 from commlayer.port.syntax import Node
 
@@ -41,15 +38,12 @@ def report(target: Target) -> Advice:
 
 def _indices(target: Target) -> Advice:
     """Yield advice for each remaining expression that is recognised as a GPU index."""
-    project, source = target.project, target.source
-    certain = [syntax.argument(call, "device", 0) for call in target.calls(*names.SET_DEVICE, "torch.cuda.device")]
-    certain += [syntax.argument(call, "device", 0) for call in source.all(cst.Call) if syntax.method(call) == "cuda"]
-    for call in target.calls(names.DDP, names.OUR_DDP):
-        certain += placements.wrapped_devices(call)
-    possible = [arm for node in placements.device_arguments(project, source) for arm in syntax.arms(node)]
-    possible += _passed_on(target)
-    for node, index in placements.device_constructions(project, source):
-        is_name = placements.device_name(node) or (isinstance(node, cst.Call) and len(node.args) > 1)
+    calls = (*target.calls(*names.SET_DEVICE, "torch.cuda.device"), *target.method_calls("cuda"))
+    certain: list[Node | None] = [syntax.argument(call, "device", 0) for call in calls]
+    certain += target.wrapped_devices(names.DDP, names.OUR_DDP)
+    possible = [arm for node in target.device_arguments() for arm in syntax.arms(node)] + _passed_on(target)
+    for node, index in target.device_constructions().items():
+        is_name = syntax.device_name(node) or (isinstance(node, cst.Call) and len(node.args) > 1)
         if not _is_key(target, node):
             (certain if is_name else possible).append(index)
     indices = set(certain)
@@ -59,7 +53,7 @@ def _indices(target: Target) -> Advice:
         parts = syntax.walk(given) if isinstance(given, cst.FormattedString | cst.BinaryOperation) else [given]
         is_index = any(target.kind(part) & Kind.OWN_GPU for part in parts)
         is_index |= bool(kind & Kind.OWN and re.search("gpu|rank|_id", name, re.IGNORECASE))
-        is_index |= any(syntax.number(value) is not None for _, value in target.values.assigned(target.key(given)))
+        is_index |= any(syntax.number(value) is not None for value in target.values.held_by(given))
         if syntax.number(given) is not None:
             yield given, _FIXED
         elif (is_tensors and isinstance(given, cst.Attribute)) or (target.is_own(given) and not kind & Kind.OWN_GPU):
@@ -75,7 +69,7 @@ def _passed_on(target: Target) -> list[Node]:
     source = target.source
     given = [item.value for item in source.all(cst.DictElement) if syntax.text(item.key) in _DEVICE_KEYWORDS]
     for call in source.all(cst.Call):
-        if target.project.callee(source, call.func) is None:
+        if target.project.callee(call.func) is None:
             given += [arg.value for arg in call.args if syntax.is_name(arg.keyword, *_DEVICE_KEYWORDS)]
     parts = (part for value in given for arm in syntax.arms(value) for part in (arm, *(syntax.elements(arm) or ())))
     return [part for part in parts if target.kind(part) & Kind.OWN_GPU]
@@ -127,13 +121,13 @@ def _needs_gpu(target: Target, node: Node) -> bool:
     if name == "device" and isinstance(parent, cst.Call):  # The CPU's index is None, and the context then does nothing.
         return syntax.last_name(syntax.argument(parent, "device", 0)) != "index"
     if name == "is_available":
-        return any(isinstance(outer, cst.Assert) for outer in target.source.ancestors(node))
+        return target.source.enclosing(node, cst.Assert) is not None
     return not _FINE_WITHOUT_GPU.fullmatch(name)
 
 
 def _scaler_state(target: Target) -> Advice:
     for node in target.source.all(cst.Subscript):
         if syntax.last_name(node) in _SCALER_STATE and not target.runs_on_gpu_only(node):
-            values = [node.value, *(value for _, value in target.values.assigned(target.key(node.value)))]
+            values = [node.value, *target.values.held_by(node.value)]
             if any(syntax.receiver(value, "state_dict") for value in values):
                 yield node, "a GradScaler turns itself off on the CPU, and its state is then empty. Use get_scale()."

@@ -35,16 +35,15 @@ def report(target: Target) -> Advice:
             yield node, _missing(name)
     for call in target.calls_into(names.HOROVOD):
         sets = syntax.argument(call, "process_set") or syntax.argument(call, "process_sets")
-        if sets is not None or (target.name(call.func) == names.HOROVOD_INIT and call.args):
+        if sets is not None or (target.called(call) == names.HOROVOD_INIT and call.args):
             yield sets or call, _missing("process_set")
     for call in target.calls(names.HOROVOD_INIT):
         scope, tests = source.scope[call], set(source.conditions(call))
-        later = (each for each in target.survey.starts[source] if source.order[each] > source.order[call])
+        later = (each for each in target.survey.starts.get(source, ()) if source.order[each] > source.order[call])
         if any(source.scope[each] is scope and set(source.conditions(each)) <= tests for each in later):
             yield call, "this starts commlayer, so a later commlayer.init() raises. Move that call above it."
     for node, module in target.imports():
-        is_tried = any(isinstance(outer, cst.Try) and outer.handlers for outer in source.ancestors(node))
-        if module.startswith(names.OUR_HOROVOD) and is_tried and target.program.inits:
+        if module.startswith(names.OUR_HOROVOD) and source.is_tried(node) and target.program.inits:
             yield node, "this import no longer fails. Check what is chosen by whether it succeeds, and remove the try."
 
 

@@ -30,15 +30,15 @@ def report(target: Target) -> Advice:
         package = module.partition(".")[0].removesuffix("_core")
         if package in _PACKAGES:
             yield node, f"{module} still needs {package.title()}. {_PACKAGES[package]}"
-    for name, calls in target.project.library_calls(source).items():
+    for name, calls in target.calls_by_name.items():
         if _FRAMEWORK.fullmatch(name):
             yield calls[0], f"{syntax.code(calls[0].func)} connects the ranks itself, and stays. {REDIRECT}"
         elif name.startswith("apex.parallel."):
             ours = names.OUR_DDP if name.endswith("Parallel") else names.OUR_SYNC_BATCH_NORM
             yield calls[0], f"{syntax.code(calls[0].func)} needs Apex. Write {ours}."
-    for call in source.all(cst.Call):
-        if syntax.method(call) == "with_bagua":
-            yield call, f"with_bagua needs Bagua. Write {names.OUR_DDP}(model)."
-    for node in source.all(cst.Attribute) if source in survey.on_horovod or source in survey.distributed else ():
-        if target.kind(node.value) & Kind.MPI_COMMUNICATOR:
-            yield node, f"{syntax.code(node)} needs mpiexec. {_BY_HAND}"
+    for call in target.method_calls("with_bagua"):
+        yield call, f"with_bagua needs Bagua. Write {names.OUR_DDP}(model)."
+    if source in survey.on_horovod or source in survey.distributed:
+        for node in source.all(cst.Attribute):
+            if target.kind(node.value) & Kind.MPI_COMMUNICATOR:
+                yield node, f"{syntax.code(node)} needs mpiexec. {_BY_HAND}"

@@ -51,13 +51,13 @@ def _arguments(target: Target) -> Advice:
 
 
 def _settings(target: Target) -> Advice:
-    for statement, written in target.environ.assignments.items():
+    for statement, written in target.environ_writes.items():
         is_first = target.source.scope[statement] is target.source.module and syntax.text(written.get(names.VISIBLE))
         if names.VISIBLE in written and not is_first:
             cure = "Set it before the script starts, or use the devices setting."
             yield statement, f"{names.VISIBLE} has no effect once commlayer has looked for GPUs. {cure}"
     for node in target.source.all(cst.Comparison):
-        asks_torch = isinstance(node.left, cst.Call) and target.name(node.left.func) == f"{names.DIST}get_backend"
+        asks_torch = target.called(node.left) == f"{names.DIST}get_backend"
         if asks_torch or (target.program.backend_is_flag and target.kind(node.left) & Kind.BACKEND_FLAG):
             cure = "commlayer.current().backend names that, and commlayer.get_device().type tells the GPU from the CPU."
             yield node, f"this need not be the backend that runs. {cure}"
@@ -69,7 +69,7 @@ def _launcher_tests(target: Target) -> Advice:
     """Yield each test for one launcher that guards the set-up or a rank, if no other branch serves the others."""
     source = target.source
     served = {source.scope[call] for call in target.calls(names.IS_LAUNCHED)}
-    calls = (*target.calls_into("commlayer.get_"), *target.survey.starts[source])
+    calls = (*target.calls_into("commlayer.get_"), *target.survey.starts.get(source, ()))
     tests = {test for call in calls if source.scope[call] not in served for test in source.conditions(call)}
     for test, outcome in tests:
         if (test, not outcome) not in tests and (variables := target.environ.asks_for(test, present=outcome)):
@@ -78,8 +78,8 @@ def _launcher_tests(target: Target) -> Advice:
 
 
 def _variables(target: Target) -> Advice:
-    source, environ = target.source, target.environ
-    for node, read in environ.reads.items():
+    source = target.source
+    for node, read in target.environ_reads.items():
         if not read.optional and (names.FOREIGN.fullmatch(read.variable) or read.variable in names.ADDRESS):
             tests = (syntax.code(test) for test, _ in source.conditions(node))
             if not any(map(names.FOREIGN.search, tests)):
@@ -91,5 +91,5 @@ def _variables(target: Target) -> Advice:
                 yield string, _NOT_ALWAYS_SET.format(variable)
         elif variable in names.GETTER_FOR and not isinstance(parent, cst.Comparison):
             cure = f"Use commlayer.{names.GETTER_FOR[variable]}() in its place."
-            if not any(outer in environ.assignments for outer in source.ancestors(string)):
+            if not any(outer in target.environ_writes for outer in source.ancestors(string)):
                 yield string, f"{variable} is one launcher's only. {cure}"

@@ -10,10 +10,9 @@ from commlayer.port.survey import Survey
 
 
 def apply(survey: Survey) -> None:
-    """Record each file's edits in its target. A rule sees what earlier rules have removed, in every file."""
-    for rule in (startup.port, wrappers.port, devices.port, ranks.port, flags.port):
-        for source, target in survey.targets.items():
-            if source in survey.ported:
+    """Record each file's edits in its target. The order matters, since the first edit of a node wins."""
+    for source, target in survey.targets.items():
+        if source in survey.ported:
+            for rule in (startup.port, wrappers.port, devices.port, ranks.port, flags.port):
                 rule(target)
-    for target in survey.targets.values():
         horovod.port(target)

@@ -31,14 +31,14 @@ def _chooses_backend(target: Target, flag: Flag) -> bool:
 def _port_local_rank(target: Target, flag: Flag) -> None:
     """Fix the flag's default, since only torch.distributed.launch passes it, and add the spelling ``--local-rank``."""
     default, required, added = flag.option("default"), flag.option("required"), []
-    is_read = target.values.reads(target.values.attribute(target.source, flag.dest))
+    is_read = target.values.reads(target.values.attribute(flag.call, flag.dest))
     if (is_read or required) and not target.kind(default) & Kind.LOCAL_RANK:
         code = with_fallback("get_local_rank", default or (None if required else cst.Name("None")))
         if default is None:
             added.append(f"default={code}")
         else:
             target.edits.replace(default, code)
-    others = (other for each in target.program.targets for other in each.flags)
+    others = target.program.flags
     is_taken = any(_DASHED in other.spellings and flag.spelling not in other.spellings for other in others)
     if _DASHED not in flag.spellings and not is_taken:
         added.append(syntax.code(flag.call.args[flag.spellings.index(flag.spelling)].value).replace("_", "-"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import libcst as cst
 
 from commlayer.port import names, syntax
-from commlayer.port.source import module_name
 from commlayer.port.survey import Target
 
 _MODULES = frozenset({names.HOROVOD.rstrip("."), *(names.HOROVOD + module for module in names.HOROVOD_MODULES)})
@@ -19,11 +18,11 @@ def port(target: Target) -> None:
     for statement in target.source.all(cst.ImportFrom):
         if statement.module is None or statement.relative:
             continue
-        aliases = () if isinstance(statement.names, cst.ImportStar) else statement.names
-        takes_module = any(target.source.imported(alias)[1] in _MODULES for alias in aliases)
+        module, aliases = syntax.module_name(statement), syntax.aliases(statement)
+        takes_module = any(f"{module}.{alias.evaluated_name}" in _MODULES for alias in aliases)
         if takes_module and len(aliases) == 1:
             _import_whole(target, statement, aliases[0].evaluated_alias or aliases[0].evaluated_name)
-        elif not takes_module and module_name(statement) in _MODULES:
+        elif not takes_module and module in _MODULES:
             target.edits.replace(statement.module, names.OUR_HOROVOD)
 
 

@@ -13,9 +13,9 @@ from commlayer.port.syntax import Node
 
 def port(target: Target) -> None:
     source = target.source
-    for test in (*source.all_of(cst.BooleanOperation, cst.Comparison), *target.environ.reads):
+    for test in (*source.all_of(cst.BooleanOperation, cst.Comparison), *target.environ_reads):
         _port_presence(target, test)
-    for node, read in target.environ.reads.items():
+    for node, read in target.environ_reads.items():
         if read.variable in names.GETTER_FOR and not target.edits.is_gone(node):
             _port_read(target, node, read)
     for node in source.all(cst.BinaryOperation):
@@ -31,7 +31,8 @@ def with_fallback(getter: str, default: Node | None, *, as_text: bool = False) -
     call = f"str(commlayer.{getter}())" if as_text else f"commlayer.{getter}()"
     # An int default must stay: scripts rely on os.getenv("RANK", 0) == 0 without a launcher.
     is_same_type = not as_text or syntax.text(default) is not None
-    if default is None or (is_same_type and syntax.literal(default) == getter.endswith("size")):
+    when_alone = 1 if getter.endswith("size") else 0
+    if default is None or (is_same_type and syntax.literal(default) == when_alone):
         return call
     fallback = syntax.code(default) if as_text or syntax.literal(default) is None else syntax.literal(default)
     return f"{call} if commlayer.is_launched() else {fallback}"
@@ -50,22 +51,26 @@ def _only_compares(target: Target, test: Node) -> bool:
     """Whether a test's value is a bool, and never a variable's text."""
     if isinstance(test, cst.BooleanOperation):
         return _only_compares(target, test.left) and _only_compares(target, test.right)
-    return test not in target.environ.reads
+    return test not in target.environ_reads
+
+
+def _when_missing(read: Read) -> Node | None:
+    """Return the expression that a read gives for a missing variable, unless it raises KeyError."""
+    return (read.default or cst.Name("None")) if read.optional else None
 
 
 def _port_read(target: Target, node: Node, read: Read) -> None:
-    parents, reads = target.source.parent, target.environ.reads
-    default: Node | None = (read.default or cst.Name("None")) if read.optional else None
+    parents, reads = target.source.parent, target.environ_reads
+    default = _when_missing(read)
     while isinstance(outer := parents[node], cst.BooleanOperation) and isinstance(outer.operator, cst.Or):
         if outer.left is not node:
             break
         node, default = outer, outer.right
     while default in reads and reads[default].variable in names.GETTER_FOR:
-        inner = reads[default]
-        default = (inner.default or cst.Name("None")) if inner.optional else None
+        default = _when_missing(reads[default])
     call = parents[parents[node]] if isinstance(parents[node], cst.Arg) else None
     as_text = not (isinstance(call, cst.Call) and syntax.method(call) == "add_argument")
-    if isinstance(call, cst.Call) and target.name(call.func) == "int" and len(call.args) == 1:
+    if isinstance(call, cst.Call) and target.called(call) == "int" and len(call.args) == 1:
         node, as_text = call, False
         if syntax.is_name(default, "None"):
             default = None

@@ -35,7 +35,7 @@ def port(target: Target) -> None:
         edits.replace(call.func, names.RUN_RANKS)
         options = (("join", 3), ("daemon", 4), ("start_method", 5))
         edits.drop_arguments(call, [syntax.argument(call, *option) for option in options])
-    writes = target.environ.assignments
+    writes = target.environ_writes
     keeps_address = not program.spawns and any(_chooses_address(target, *write) for write in writes.items())
     for statement, written in writes.items():
         if written.keys() <= _OF_A_LAUNCHER and not (keeps_address and written.keys() & names.ADDRESS):
@@ -61,18 +61,19 @@ def _is_needed(target: Target, name: str, value: Expression) -> bool:
     """Whether an argument of ``init_process_group`` says something that the launcher and the settings do not."""
     program, kind = target.program, target.kind(value)
     if name == "backend":
-        return not kind & Kind.BACKEND_FLAG and not all(_is_fixed_backend(*each) for each in target.choices(value))
+        choices = target.survey.choices(value)
+        return not kind & Kind.BACKEND_FLAG and not all(_is_fixed_backend(target, each) for each in choices)
     if name not in ("rank", "world_size", "init_method"):
         return name == "timeout"
     if program.numbers_itself:
         return True
     if name == "init_method":
-        codes = (syntax.code(node) for _, node in target.choices(value))
+        codes = map(syntax.code, target.survey.choices(value))
         return not program.spawns and not all(re.search("env://|MASTER_ADDR", code) for code in codes)
     return not program.spawns and not kind & (Kind.ANY_RANK | Kind.WORLD_SIZE | Kind.GPU_COUNT)
 
 
 def _is_fixed_backend(target: Target, node: Node) -> bool:
-    name = target.name(node.func if isinstance(node, cst.Call) else node)
+    name = target.called(node) or target.name(node)
     is_torchs = name.startswith((f"{names.DIST}Backend.", f"{names.DIST}get_default_backend_for_device"))
     return is_torchs or name == "None" or syntax.text(node) is not None

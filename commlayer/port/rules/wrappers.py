@@ -6,7 +6,7 @@ import libcst as cst
 
 from commlayer.port import names, syntax
 from commlayer.port.kinds import Kind
-from commlayer.port.placements import DEVICE, ON_GPU
+from commlayer.port.names import DEVICE, ON_GPU
 from commlayer.port.survey import Target
 
 
@@ -24,7 +24,7 @@ def port(target: Target) -> None:
 def _port_devices(target: Target, call: cst.Call, *, is_ours: bool) -> None:
     """Port DDP's devices. commlayer's DDP ignores ``device_ids`` on the CPU, but torch's refuses it and needs None."""
     ids, output = syntax.argument(call, "device_ids", 1), syntax.argument(call, "output_device", 2)
-    for arm in syntax.arms(ids) if ids else ():
+    for arm in syntax.arms(ids):
         devices = syntax.elements(arm) or []
         if len(devices) == 1 and target.is_own(devices[0]) and target.kind(devices[0]) & Kind.OWN_GPU:
             target.edits.replace(arm, f"[{DEVICE}]" if is_ours else f"[{DEVICE}] if {ON_GPU} else None")
