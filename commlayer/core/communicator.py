@@ -13,7 +13,7 @@ import torch
 
 from commlayer import dynamo
 from commlayer.backend import Backend
-from commlayer.core import buckets, collectives, custom_ops, objects, pickles, traced
+from commlayer.core import buckets, collectives, custom_ops, pickles, traced
 from commlayer.core.arguments import WithSplits
 from commlayer.core.context import Context
 from commlayer.core.operands import Operand
@@ -99,7 +99,7 @@ class Communicator:
     @dynamo.inlined
     def all_reduce(self, t: Any, op: Op = "sum", *, async_op: bool = False) -> Any:
         """Overwrite ``t`` with the reduction over all ranks, and return it. For a scalar, return the reduced one."""
-        # collectives.all_reduce only prepares the call, which the context caches and runs. None is for out.
+        # collectives.all_reduce only prepares the call, which the context caches and runs. None stands for out.
         return self.context.call(collectives.all_reduce, t, None, op, async_op)
 
     allreduce = all_reduce
@@ -283,10 +283,9 @@ class Communicator:
     @dynamo.untraced
     def broadcast_object(self, obj: Any, src: int = 0) -> Any:
         """Return rank ``src``'s object. It travels pickled, and signed with the job's secret."""
-        check = self._checks["broadcast_object"]
-        src = check.root(src, "src")
-        payload = objects.pickled(obj, self.context.key, check) if src == self.rank else bytearray()
-        step = functools.partial(objects.broadcast_bytes, self._transport, src)
+        src = self._checks["broadcast_object"].root(src, "src")
+        payload = self._pickled("broadcast_object", obj) if src == self.rank else bytearray()
+        step = functools.partial(self._transport.broadcast_bytes, src)
         received = self.context.collective(("broadcast_object", src), step, payload, len(payload))
         return obj if src == self.rank else pickles.loads(received, self.context.key, src)
 
@@ -296,10 +295,15 @@ class Communicator:
         return self._all_gather_object("all_gather_object", obj)
 
     def _all_gather_object(self, call: str, obj: T) -> list[T]:
-        payload = objects.pickled(obj, self.context.key, self._checks[call])
-        step = functools.partial(objects.all_gather_bytes, self._transport)
-        payloads = self.context.collective((call,), step, payload, len(payload))
+        payload = self._pickled(call, obj)
+        payloads = self.context.collective((call,), self._transport.all_gather_bytes, payload, len(payload))
         return [pickles.loads(each, self.context.key, rank) for rank, each in enumerate(payloads)]
+
+    def _pickled(self, call: str, obj: object) -> memoryview:
+        try:
+            return pickles.dumps(obj, self.context.key)
+        except Exception as error:
+            raise self._checks[call].wrong_type(f"obj cannot be pickled ({error}). Send plain data instead.") from error
 
     @dynamo.untraced
     def split(self, color: int | str | None, key: int | None = None) -> Communicator | None:

@@ -18,7 +18,6 @@ from commlayer import compat
 from commlayer.backend import Pending
 from commlayer.core import streams
 from commlayer.core.call import Call
-from commlayer.core.objects import all_gather_bytes
 from commlayer.core.rows import OutDoesNotFit
 from commlayer.core.transport import Transport
 from commlayer.core.work import Launched, Work, WorkQueue
@@ -39,7 +38,8 @@ from commlayer.watch.watchdog import Watchdog
 
 T = TypeVar("T")
 
-_CHECK, _UNTIMED = timings.Call.of(("check",), 0), contextlib.nullcontext()
+_CHECK = timings.Call.of(("check",), 0)
+_UNTIMED = contextlib.nullcontext()
 _OUT_OF_DESCRIPTORS = "Close the communicators that are no longer used, or raise the limit with ulimit -n."
 _REMEDIES: dict[type[CommError], str] = {
     CommTimeoutError: " A rank is late or skipped the call: set check = true to find it, or raise the timeout setting.",
@@ -97,7 +97,7 @@ class Executor:
         return value if call.returns_value else t if out is None else out
 
     def start(self, call: Call, t: Any, out: Any) -> Work[Any]:
-        """Start a collective and return its handle: in the library if that can run it alone, or else on the queue."""
+        """Start a collective and return its handle. It goes on the queue unless the library can run it by itself."""
         pending = self._launch(call, t, out) if self._adapter.asynchronous else None
         if pending is None:
             work = self.submit(call.signature[0], self.run, (call, t, out))
@@ -114,7 +114,7 @@ class Executor:
         """
         if self._monitor.state is not OPEN:
             self.require_open(name)
-        # A handle's callback is calling. It runs on the queue, so waiting for the queue would deadlock.
+        # A handle's callback runs on the queue. A call that it makes runs at once, since queuing would deadlock.
         if self.queue.runner == threading.get_ident():
             work: Work[T] = Work(lambda _: None)
             work.finish(function(*arguments))
@@ -187,7 +187,7 @@ class Executor:
         """Implement ``barrier``: exchange the digests of the ranks' calls so far, and raise if they differ."""
         everyone = self._transport.all_gather_integers(list(self._recorder.summary()[:2]))
         if everyone.count(everyone[0]) < len(everyone):
-            logs = all_gather_bytes(self._transport, bytearray(json.dumps(self._recorder.snapshot()), "utf-8"))
+            logs = self._transport.all_gather_bytes(bytearray(json.dumps(self._recorder.snapshot()), "utf-8"))
             by_rank = dict(zip(self._monitor.group.ranks, (json.loads(bytes(log)) for log in logs), strict=True))
             self._recorder.forget(max(count for count, _ in everyone))
             raise MismatchError(f"barrier on rank {self._monitor.rank}: {reports.difference(by_rank, final=True)}")
@@ -290,7 +290,7 @@ class Executor:
     def _compare(self, signature: Signature) -> None:
         line = self._line if self.queue.runner == threading.get_ident() else signatures.source_line()
         self._adapter.signature = 0  # The exchange below must match on all ranks, even if their calls differ.
-        everyone = all_gather_bytes(self._transport, bytearray(f"{signatures.describe(signature)}\n{line}", "utf-8"))
+        everyone = self._transport.all_gather_bytes(bytearray(f"{signatures.describe(signature)}\n{line}", "utf-8"))
         signatures.compare(self._recorder.count, [bytes(call).decode().split("\n", 1) for call in everyone])
 
     def _raise_call_error(self, signature: Signature, error: BaseException) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +19,8 @@ from commlayer.core.operands import Operand, operand, overlap, plain_alias
 from commlayer.core.routes import Function, Request, Routes
 
 T = TypeVar("T")
+#: Bytes to send. They must be writable and not empty, as ``torch.frombuffer`` requires.
+Payload = bytearray | memoryview
 
 _CPU = torch.device("cpu")
 _CACHED_ROUTES = 256
@@ -68,6 +71,22 @@ class Transport:
         one_sided = {"send": (True, False), "recv": (False, True), "broadcast": (is_root, not is_root)}
         return one_sided.get(primitive, (True, is_root or primitive != "reduce"))
 
+    def broadcast_bytes(self, src: int, payload: Payload) -> Payload:
+        """Return rank ``src``'s payload."""
+        size = torch.tensor([len(payload)], device="cpu")
+        self.run("broadcast", (size,), (src,))
+        data = payload if self.rank == src else np.empty(int(size), np.uint8).data
+        self.run("broadcast", (torch.frombuffer(data, dtype=torch.uint8),), (src,))
+        return data
+
+    def all_gather_bytes(self, payload: Payload) -> list[memoryview]:
+        """Return every rank's payload."""
+        sizes = tuple(size for (size,) in self.all_gather_integers([len(payload)]))
+        joined = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        self.run("all_gather_uneven", (joined, torch.frombuffer(payload, dtype=torch.uint8)), (sizes,))
+        memory = joined.numpy().data
+        return [memory[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
     def all_gather_integers(self, mine: list[int]) -> list[list[int]]:
         """Return every rank's equally long list of integers."""
         return self.exchange_integers("all_gather", len(mine))(mine)
@@ -96,11 +115,14 @@ class Transport:
 
     def close(self, *, abort: bool = False) -> None:
         self._route_cache.clear()
-        self.adapter.abort() if abort else self.adapter.close()
+        if abort:
+            self.adapter.abort()
+        else:
+            self.adapter.close()
 
     def _route(self, primitive: str, tensors: tuple[Any, ...], arguments: tuple[Any, ...], op: Op | None) -> Route:
         key: tuple[Any, ...] = (primitive, arguments, op)
-        for x in tensors:
+        for x in tensors:  # Tensors, flat operands and other operands each need a route of their own.
             key += (x.dtype, x.nbytes, x.device, isinstance(x, Operand) and (x.flat is None,))
         route: Route | None = self._route_cache.get(key)
         return route or self._cache(key, self._build_route(primitive, tensors, arguments, op, is_repeated=False))
