@@ -175,9 +175,10 @@ class ArgumentChecker:
 
         Plain integers are not checked here: the collective checks them when the cache misses.
         """
-        if counts is None or (type(counts) in (list, tuple) and _INT.issuperset(map(type, counts))):
-            return counts if counts is None else tuple(counts)
-        return tuple(self.counts(counts, name))
+        if counts is None:
+            return None
+        is_plain = type(counts) in (list, tuple) and _INT.issuperset(map(type, counts))
+        return tuple(counts if is_plain else self.counts(counts, name))
 
     def splits(self, value: Any, x: Operand) -> list[int]:
         """Check row counts that divide ``x`` among the ranks, or make even ones."""

@@ -16,7 +16,7 @@ from commlayer.core.arguments import ArgumentChecker, WithSplits
 from commlayer.core.call import Call, Route
 from commlayer.core.context import Context
 from commlayer.core.transport import Transport
-from commlayer.watch.signatures import Listed
+from commlayer.watch.signatures import Listed, Signature
 
 Counts = Sequence[int] | None
 
@@ -76,21 +76,21 @@ def all_to_all(
 ) -> Call:
     """``counts`` is the rows to send, the rows to receive, and whether the peers must confirm the rows to receive."""
     x = check.tensor(t)
-    sent, row, confirm = check.splits(counts[0], x), x.shape[1:], counts[2]
-    signature = ("all_to_all", x.dtype, ("*", *row), *([] if counts[1] is None else ["recv_splits"]))
-    if counts[1] is None:
+    splits, recv_splits, confirm = counts
+    sent, row = check.splits(splits, x), x.shape[1:]
+    signature: Signature = ("all_to_all", x.dtype, ("*", *row))
+    if recv_splits is None:
         check.out(out, x, (None, *row))
         return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent), returns_value=True)
-    expected = check.counts(counts[1], "recv_splits")
+    signature += ("recv_splits",)
+    expected = check.counts(recv_splits, "recv_splits")
     if expected[check.rank] != sent[check.rank]:
         raise check.wrong_value(f"splits {sent} and recv_splits {expected} disagree on what this rank keeps.")
     shape = check.out(out, x, (sum(expected), *row))
     if confirm:
         return Call(signature, x.nbytes, rows.all_to_all(transport, x, sent, expected), returns_value=True)
-    choose_route = transport.route_chooser(
-        "all_to_all", (rows.elements(expected, x.shape), rows.elements(sent, x.shape))
-    )
-    return Call(signature, x.nbytes, choose_route, shape)
+    elements = rows.elements(expected, x.shape), rows.elements(sent, x.shape)
+    return Call(signature, x.nbytes, transport.route_chooser("all_to_all", elements), shape)
 
 
 def gather(transport: Transport, check: ArgumentChecker, t: Any, out: Any, dst: Any) -> Call:
@@ -105,16 +105,12 @@ def scatter(transport: Transport, check: ArgumentChecker, t: Any, out: Any, src:
     counts = check.splits(None, x)
     shape = check.out(out, x, (counts[check.rank], *x.shape[1:]))
     elements = rows.elements(counts, x.shape)
-    sent = elements if src == check.rank else (0,) * check.world_size
-    choose_route = transport.route_chooser(
-        "all_to_all", (rows.counts_for_peer(src, elements[check.rank], check.world_size), sent)
-    )
-    return Call(
-        ("scatter", x.dtype, x.shape, src),
-        x.nbytes,
-        choose_route if src == check.rank else _sending_nothing(choose_route),
-        shape,
-    )
+    arriving = rows.counts_for_peer(src, elements[check.rank], check.world_size)
+    if src == check.rank:
+        choose_route = transport.route_chooser("all_to_all", (arriving, elements))
+    else:
+        choose_route = _sending_nothing(transport.route_chooser("all_to_all", (arriving, (0,) * check.world_size)))
+    return Call(("scatter", x.dtype, x.shape, src), x.nbytes, choose_route, shape)
 
 
 def _sending_nothing(choose_route: Callable[..., Route]) -> Callable[..., Route]:

@@ -41,7 +41,7 @@ Prepare = Callable[[Transport, ArgumentChecker, Any, Any, Any], Call]
 
 _CACHED_CALLS = 4096
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
-# The cache's key does not show a complex tensor's lazy conjugation.
+# Complex tensors go the way of operands, because the cache's key does not show their lazy conjugation.
 _PLAIN_DTYPES = frozenset(dtype for dtype in DTYPES if not dtype.is_complex)
 _PROFILER = compat.profiler
 _NO_TIMEOUT = timedelta(days=400)
@@ -49,6 +49,7 @@ _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
 def _disown_all() -> None:
+    """Close every context in a forked child. Python cannot remove a fork hook, so all contexts share this one."""
     for context in _contexts:
         context.monitor.disown()
         context.executor.queue.last = None
@@ -89,7 +90,7 @@ class Context:
         self.after_close = contextlib.ExitStack()
         self._calls: dict[object, Call] = {}
         self._enqueues = self.transport.enqueues
-        self._children: dict[Context, None] = {}
+        self._children: list[Context] = []
         self._on_host: Context | None = None
         self._times_connected = collections.Counter[object]()
         self._closing = threading.Lock()
@@ -196,7 +197,8 @@ class Context:
         return next(filter(None, (context.monitor.failure for context in self.with_subgroups())), None)
 
     def is_held_by_a_graph(self) -> bool:
-        """Decide whether to leave the library open. Calls in torch's own group may have been captured unseen."""
+        """Decide whether a CUDA graph may hold this context's calls, in which case the library must stay open."""
+        # The executor does not see a capture of the calls in torch's own group.
         is_possible = self.executor.was_captured or (self._enqueues and self.process_group is not None)
         self.executor.is_in_a_graph = is_possible and streams.graphs_are_alive()
         return self.executor.is_in_a_graph
@@ -217,17 +219,20 @@ class Context:
             steps.callback(self._calls.clear)
             steps.callback(lambda: self.messages.close(abort=self.monitor.gave_up))
             steps.callback(self.executor.close, abort=abort, others_are_idle=self.messages.is_idle)
-            steps.callback(self.messages.finish, abort=abort)
+            if not abort:
+                steps.callback(self.messages.finish)
             for child in list(self._children):
                 steps.callback(child.close, wait=not abort)
             for callback in self.before_close:
                 steps.callback(callback, abort)
-            groups = [context.process_group for context in free if context.process_group is not None]
-            adapters = [each for context in free for each in (context.adapter, *context.messages.links())]
-            for kind in {type(adapter) for adapter in adapters if abort}:
-                kind.abort_together(adapters, groups)
-        for context in with_subgroups if wait else ():
-            context.executor.raise_unseen("close")
+            if abort:
+                groups = [context.process_group for context in free if context.process_group is not None]
+                adapters = [each for context in free for each in (context.adapter, *context.messages.links())]
+                for kind in {type(adapter) for adapter in adapters}:
+                    kind.abort_together(adapters, groups)
+        if wait:
+            for context in with_subgroups:
+                context.executor.raise_unseen("close")
 
     def _prepared(self, key: object, prepare: Prepare, t: Any, out: Any, argument: Any) -> Call:
         try:
@@ -264,7 +269,7 @@ class Context:
     ) -> Context:
         adapter.group = dataclasses.replace(adapter.group, timeout=timeout or adapter.group.timeout)
         child = Context(adapter, backend, self.compares_ranks, watchdog, counters)
-        self._children[child], child.settings, child.key = None, self.settings, self.key
-        child.executor.timings = self.executor.timings
-        child.after_close.callback(self._children.pop, child)
+        child.settings, child.key, child.executor.timings = self.settings, self.key, self.executor.timings
+        self._children.append(child)
+        child.after_close.callback(self._children.remove, child)
         return child

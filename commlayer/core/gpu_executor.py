@@ -23,7 +23,7 @@ def executor_for(transport: Transport) -> type[Executor]:
 
 
 class HostBoundExecutor(Executor):
-    """For a library that blocks the host. A graph would replay the staging copies without the call between them."""
+    """For a library that blocks the host. It refuses a capture, since a graph would replay only the copies."""
 
     def run(self, call: Call, t: Any, out: Any = None) -> Any:
         self.require_no_capture(call.signature[0])
@@ -45,6 +45,7 @@ class EnqueuingExecutor(Executor):
         is_captured = streams.is_capturing()
         if is_captured and (reason := self._obstacle_to_capture(call)):
             raise streams.capture_refusal(call.signature[0], self._monitor.rank, reason)
+        # A blocking call comes after the earlier async ones. An async call is on the lane, so join does nothing.
         if self._lane.flights:
             self._lane.join()
         value = super().run(call, t, out)
@@ -55,6 +56,7 @@ class EnqueuingExecutor(Executor):
         return value
 
     def start(self, call: Call, t: Any, out: Any) -> Work[Any]:
+        """Enqueue the call now, on the lane's stream. The handle's ``wait`` orders the caller's stream after it."""
         work = self.submit(call.signature[0], self.run, (call, t, out))
         work.name, work.allocates = call.signature[0], call.returns_value
         return work

@@ -44,16 +44,15 @@ class Messages:
         self._device, self._numbers = transport.adapter.group.device, itertools.count()
         self._is_on_gpu = self._device.type == "cuda"
 
-    def run(self, primitive: str, x: Operand, peer: int) -> Operand | None:
+    def run(self, primitive: str, x: Operand, peer: int) -> None:
         """Send or receive on this thread and stream, after the earlier messages in that direction."""
         direction = self._direction(primitive, x, peer)
         if direction.queue.last is not None:
             direction.queue.drain()
         if direction.queue.lane.flights:
             direction.queue.lane.join()
-        result = self._transfer(direction, primitive, x, peer)
+        self._transfer(direction, primitive, x, peer)
         x.result()  # For a CuPy array, this orders CuPy's stream after the call.
-        return result
 
     def start(self, primitive: str, x: Operand, peer: int) -> Work[Operand | None]:
         self._executor.require_open(primitive)
@@ -81,9 +80,9 @@ class Messages:
         transports = (direction.transport for direction in list(self._directions.values()))
         return [each.adapter for each in transports if each is not None and each is not self._transport]
 
-    def finish(self, *, abort: bool) -> None:
-        """Finish the pending messages, unless the communicator is being aborted."""
-        for direction in [] if abort else list(self._directions.values()):
+    def finish(self) -> None:
+        """Wait for the pending messages."""
+        for direction in list(self._directions.values()):
             direction.queue.drain()
 
     def is_idle(self) -> bool:

@@ -18,9 +18,10 @@ SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 #: The dtypes that can be reduced.
 DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in (*DTYPES, *UNSIGNED)}
-#: The dtype of a NumPy array whose own has no equal in torch. Each of its elements is a row of bytes.
+#: Stands for a NumPy dtype that torch lacks. Each element of such an array travels as a row of bytes.
 _BYTES = torch.bits8
 _MOVED = {each for each in vars(torch).values() if isinstance(each, torch.dtype) and "torch.q" not in str(each)}
+#: Every dtype that can be moved, in one order on all ranks, so that an index can name one.
 ALL_DTYPES = (*DTYPES, *sorted(_MOVED.difference(DTYPES), key=str))
 _CARRIERS = {dtype: SIGNED[dtype.itemsize] for dtype in ALL_DTYPES[len(DTYPES) :]} | {each: each for each in DTYPES}
 _STRIDED = torch.strided
@@ -67,7 +68,8 @@ class Operand:
         return Operand(tensor, tensor)
 
     def read_into(self, flat: Tensor) -> None:
-        flat.view(self.shape).copy_(self.tensor) if self.flat is None else flat.copy_(self.flat)
+        target, values = (flat.view(self.shape), self.tensor) if self.flat is None else (flat, self.flat)
+        target.copy_(values)
 
     def write_from(self, flat: Tensor) -> None:
         target, values = (self.tensor, flat.view(self.shape)) if self.flat is None else (self.flat, flat)

@@ -136,12 +136,14 @@ class Routes:
         function: Function = step.function
         if not (step.native and self._adapter.asynchronous):
             return function
+        # An adapter that enqueues returns None for a call that is on the current stream already.
         return lambda *tensors: (pending := function(*tensors)) and pending.wait()
 
     def _native(self, request: Request) -> Step:
         adapter, primitive = self._adapter, request.primitive
         arguments = [list(each) if isinstance(each, tuple) else each for each in request.arguments]
-        arguments += [] if request.op is None else [request.op]
+        if request.op is not None:
+            arguments.append(request.op)
         can_bind = adapter.defines("bind") and (self.enqueues or not adapter.asynchronous)
         if request.use_bind and can_bind and primitive in adapter.binds:
             samples = (_SAMPLES[request.dtype].expand(length) for length in request.lengths)

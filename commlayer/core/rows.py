@@ -96,28 +96,27 @@ def _after_counts(
     headers, row = [header(x, rows) for rows in sent or [x.shape[0] if x.shape else 1]], x.shape[1:]
     mine, width = [number for each in headers for number in each], len(headers[0])
     is_gathered = len(headers) <= _GATHERED_HEADERS
-    meant_for_me = slice(start := width * transport.rank if is_gathered and sent else 0, start + width)
+    # An all_gather brings each rank the headers for all peers, so the rank picks out its own.
+    start = width * transport.rank if is_gathered and sent else 0
 
     def choose_route(*_: Any) -> Route:
         exchange = transport.exchange_integers(*(("all_gather", len(mine)) if is_gathered else ("all_to_all", width)))
         move: Any
-        planned_for = counts = total = shape = move = None
+        planned_for = counts = total = shape = move = None  # The plan is kept while the same headers arrive.
 
         def run(*tensors: Any) -> Any:
             nonlocal planned_for, counts, total, shape, move
-            arrived, t, route_chooser = exchange(mine), tensors[-1], None
-            if arrived != planned_for or plan_each_time:
-                counts = rows_in([theirs[meant_for_me] for theirs in arrived], name)
+            arrived, t = exchange(mine), tensors[-1]
+            needs_plan = arrived != planned_for or plan_each_time
+            if needs_plan:
+                counts = rows_in([theirs[start : start + width] for theirs in arrived], name)
                 total, primitive, arguments = plan(counts)
-                planned_for, shape, route_chooser = (
-                    arrived,
-                    (total or 0, *row),
-                    transport.route_chooser(primitive, arguments),
-                )
+                shape = (total or 0, *row)
             fits = len(tensors) == 2 and tensors[0].shape == shape
             # Finish the call even if out does not fit, since the peers are waiting in it.
             out = tensors[0] if fits else t.new_empty(shape)
-            move = move if route_chooser is None else route_chooser(out, t).run
+            if needs_plan:
+                planned_for, move = arrived, transport.route_chooser(primitive, arguments)(out, t).run
             move(out, t)
             if len(tensors) == 2 and not fits:
                 raise OutDoesNotFit(

@@ -15,22 +15,20 @@ def connect(parent: Backend, parent_name: str, ranks: Sequence[int], name: str) 
     """Connect some of a group's ranks, and return the adapter and its backend's name. Only those ranks call this."""
     if parent.defines("subgroup"):
         return parent.subgroup(ranks, name), parent_name
-    return _on_default_backend(parent, ranks, name)
+    return _on_default_backend(parent.group.subgroup(ranks, name))
 
 
 def link(parent: Backend, parent_name: str, ranks: Sequence[int], name: str) -> tuple[Backend, str]:
     """Like `connect`, but the adapter has ``send`` and ``recv``."""
-    return (
-        connect(parent, parent_name, ranks, name)
-        if parent.defines("send")
-        else _on_default_backend(parent, ranks, name)
-    )
+    if parent.defines("send"):
+        return connect(parent, parent_name, ranks, name)
+    return _on_default_backend(parent.group.subgroup(ranks, name))
 
 
 def on_cpu(parent: Backend, name: str) -> tuple[Backend, str]:
     """Connect all of a group's ranks on the CPU's default backend."""
     group = parent.group.subgroup(range(parent.group.world_size), name)
-    return _default_for(dataclasses.replace(group, device=torch.device("cpu"), all_on_gpus=False))
+    return _on_default_backend(dataclasses.replace(group, device=torch.device("cpu"), all_on_gpus=False))
 
 
 def duplicate(parent: Backend, name: str) -> Backend:
@@ -41,11 +39,7 @@ def duplicate(parent: Backend, name: str) -> Backend:
     return type(parent)(parent.group.subgroup(everyone, name))
 
 
-def _on_default_backend(parent: Backend, ranks: Sequence[int], name: str) -> tuple[Backend, str]:
-    return _default_for(parent.group.subgroup(ranks, name))
-
-
-def _default_for(group: Group) -> tuple[Backend, str]:
+def _on_default_backend(group: Group) -> tuple[Backend, str]:
     default = registry.DEFAULTS[group.device.type]
     adapter = registry.load_usable(default)
     options = {key: option.default for key, option in adapter.options.items()}
