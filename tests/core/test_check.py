@@ -26,6 +26,15 @@ MISMATCHES = {
 DTYPES = (torch.float32, torch.float32, torch.int32)
 
 
+@pytest.fixture(scope="module")
+def checked_ranks():
+    """Return three ranks of a backend under ``check``. Only this file uses them, so they end with it."""
+    pools = {}
+    yield lambda backend: pools.setdefault(backend, pool(3, backend, check=True))
+    for ranks in pools.values():
+        ranks.close()
+
+
 def mismatch(comm, name):
     comm.all_reduce(torch.ones(2))  # An earlier, equal call must not open a way around the check.
     with pytest.raises(commlayer.MismatchError) as raised:
@@ -41,14 +50,13 @@ def wrong_recv_splits(comm):
     return str(raised.value)
 
 
-def test_every_rank_sees_each_ranks_call_and_line_and_can_go_on(backend):
-    ranks = pool(3, backend, check=True)
+def test_every_rank_sees_each_ranks_call_and_line_and_can_go_on(backend, checked_ranks):
+    ranks = checked_ranks(backend)
     for name, (_, *shown) in MISMATCHES.items():
         (message,) = set(ranks.run(mismatch, name))
         for line, who, call in zip(message.splitlines()[1:3], ("ranks 0, 1:", "rank 2:"), shown, strict=True):
             assert all(part in line for part in (who, call, "test_check.py:")), (name, message)
     assert all("rank 1 passed recv_splits [3, 1, 1]" in message for message in ranks.run(wrong_recv_splits))
-    ranks.close()
 
 
 def never_waited_for(comm):
@@ -68,9 +76,9 @@ def never_waited_for(comm):
     torch.distributed.barrier()
 
 
-@pytest.mark.parametrize(("backend", "settings"), [("shm", {}), ("mpi", {"check": True})])
-def test_an_async_call_that_differs_is_reported_without_its_handle(backend, settings):
-    pool(3, backend, **settings).run(never_waited_for)
+@pytest.mark.parametrize(("backend", "check"), [("shm", False), ("mpi", True)])
+def test_an_async_call_that_differs_is_reported_without_its_handle(backend, check, checked_ranks):
+    (checked_ranks(backend) if check else pool(3, backend)).run(never_waited_for)
 
 
 def let_through(comm, calls_after):
@@ -96,7 +104,8 @@ def closed_in_turn(comm):
     part.all_reduce(torch.ones(3, 2) if comm.rank == 2 else torch.ones(2, 3))
     for turn in range(3):
         try:
-            part.close() if turn == comm.rank else None
+            if turn == comm.rank:
+                part.close()
         except commlayer.MismatchError as error:
             message = str(error)
         comm.barrier()
@@ -161,5 +170,5 @@ def through_torch(comm):
     return matrix.tolist()
 
 
-def test_torchs_calls_on_gloo_are_compared_and_take_a_strided_view():
-    assert pool(3, "gloo", check=True).run(through_torch) == [[[0, 1], [6, 3], [12, 5]]] * 3
+def test_torchs_calls_on_gloo_are_compared_and_take_a_strided_view(checked_ranks):
+    assert checked_ranks("gloo").run(through_torch) == [[[0, 1], [6, 3], [12, 5]]] * 3

@@ -17,7 +17,7 @@ from tests.support import clusters
 from tests.support.programs import finished
 
 #: Each rank's host. The ranks of the first are dealt out in turn, and rank 0 of the second is not on the small host.
-LAYOUTS = {"2+2": (0, 1, 0, 1), "1+3": (0, 0, 1, 0), "3+3": (0, 0, 0, 1, 1, 1), "2+3": (0, 1, 1, 0, 1)}
+LAYOUTS = {"2+2": (0, 1, 0, 1), "1+3": (0, 0, 1, 0), "3+3": (0, 0, 0, 1, 1, 1)}
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +29,10 @@ def hosts():
 @pytest.mark.root
 class TestConformance(Conformance):
     examples = 60
+    layouts = ("2+2", "1+3")
 
     def pytest_generate_tests(self, metafunc):
-        metafunc.parametrize("layout", ["2+2", "1+3", "3+3"], scope="class")
+        metafunc.parametrize("layout", self.layouts, scope="class")
         metafunc.parametrize("backend", ["shm+gloo", "shm+mpi"], scope="class")
 
     @pytest.fixture(scope="class")
@@ -70,36 +71,42 @@ def shares_sent(comm):
     return shares
 
 
-@pytest.mark.root
-@pytest.mark.parametrize("backend", ["shm+gloo", "shm+mpi"])
-def test_each_byte_crosses_the_link_once(hosts, backend):
-    with clusters.PoolOnHosts(hosts, LAYOUTS["3+3"], backend) as pool:
-        by_rank = pool.run(shares_sent)
-    for name in by_rank[0]:
-        least, most = (0.49, 0.53) if re.search("all_gather|reduce_scatter", name) else (0.99, 1.05)
-        assert least < max(shares[name] for shares in by_rank) <= most, name
+def group_of(comm, members):
+    return comm.split(0, members.index(comm.rank)) if comm.rank in members else comm.split(None)
 
 
-def in_subgroups(comm):
+def in_subgroups(world):
     """Check each call on groups of several shapes, and name the adapters that they get."""
+    if (comm := group_of(world, (0, 3, 4, 1, 5))) is None:  # Its ranks are on hosts 0, 1, 1, 0 and 1.
+        return []
     cases = [Case(call, torch.float32, (60_000, 2), root=1) for call in (*MOVEMENTS, *REDUCTIONS)]
     cases.append(Case("all_reduce", torch.int32, (1_200_001,)))  # It is pipelined in three pieces or more.
     adapters = []
-    for members in ((0, 1, 2, 3, 4), (4, 3, 1), (1, 2), (0, 4)):
-        part = comm.split(0 if comm.rank in members else None, members.index(comm.rank) if comm.rank in members else 0)
-        if part is not None:
-            with part:
-                check_cases(part, cases)
-                adapters.append((members, part.backend, type(part.context.adapter).__name__))
+    with comm:
+        for members in ((0, 1, 2, 3, 4), (4, 3, 1), (1, 2), (0, 4)):
+            if (part := group_of(comm, members)) is not None:
+                with part:
+                    check_cases(part, cases)
+                    adapters.append((members, part.backend, type(part.context.adapter).__name__))
     return adapters
 
 
-@pytest.mark.root
-def test_a_subgroup_uses_only_the_parts_that_it_needs(hosts):
-    with clusters.PoolOnHosts(hosts, LAYOUTS["2+3"], "shm+gloo") as pool:
-        found = {each for adapters in pool.run(in_subgroups) for each in adapters}
-    expected = {(0, 1, 2, 3, 4): "ShmAndGloo", (4, 3, 1): "ShmAndGloo", (1, 2): "Shm", (0, 4): "Gloo"}
-    assert found == {(members, "shm+gloo", adapter) for members, adapter in expected.items()}
+class TestThreeRanksOnEachHost(TestConformance):
+    """The tests that need six ranks share those of the conformance suite."""
+
+    layouts = ("3+3",)
+
+    def test_each_byte_crosses_the_link_once(self, ranks):
+        by_rank = ranks.run(shares_sent)
+        for name in by_rank[0]:
+            least, most = (0.49, 0.53) if re.search("all_gather|reduce_scatter", name) else (0.99, 1.05)
+            assert least < max(shares[name] for shares in by_rank) <= most, name
+
+    def test_a_subgroup_uses_only_the_parts_that_it_needs(self, ranks, backend):
+        found = {each for adapters in ranks.run(in_subgroups) for each in adapters}
+        outer = backend.removeprefix("shm+").title()
+        expected = {(0, 1, 2, 3, 4): f"ShmAnd{outer}", (4, 3, 1): f"ShmAnd{outer}", (1, 2): "Shm", (0, 4): outer}
+        assert found == {(members, backend, adapter) for members, adapter in expected.items()}
 
 
 @pytest.mark.root

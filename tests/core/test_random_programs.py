@@ -52,7 +52,8 @@ def chain_of_calls(comm, draw):
         call = draw.choice(("all_reduce", "reduce", "reduce", "broadcast"))
         arguments = {"all_reduce": (op,), "reduce": (root, op), "broadcast": (root,)}[call]
         outcome = getattr(comm, call)(t, *arguments, async_op=is_async)
-        works += [outcome] * is_async
+        if is_async:
+            works.append(outcome)
         total = everyone[root] if call == "broadcast" else reduced(everyone, op)
         everyone = [own if call == "reduce" and rank != root else total for rank, own in enumerate(everyone)]
 
