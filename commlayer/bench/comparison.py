@@ -27,33 +27,26 @@ class Topic(NamedTuple):
         return printable(f"{self.collective}, {self.dtype}{op}, {counted(self.world_size, 'rank')}")
 
 
-class Winner(NamedTuple):
-    label: str
-    example: Result
-    #: How many times as long each other series takes, as the geometric mean over the cases that all have.
-    others: dict[str, float]
-
-
 class Comparison:
-    """The results of some runs, as series.
-
-    A series is a backend, labelled with its device or file if that is needed.
-    """
+    """The results of some runs, as series. A series is a backend, labelled with its device or file where needed."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = runs
         rows = [(run, result) for run in runs for result in run.results]
-        self.devices_differ = len({result.device for _, result in rows}) > 1
+        devices_differ = len({result.device for _, result in rows}) > 1
         repeated = {case[0] for case, times in Counter(_case(result) for _, result in rows).items() if times > 1}
         #: The results by topic, series and size.
         self.tables: dict[Topic, dict[str, dict[int, Result]]] = defaultdict(lambda: defaultdict(dict))
-        self._unfit: set[str] = set()
+        examples, unfit = {}, set()
         for run, result in rows:
-            label = result.backend + (f" on {result.device}" if self.devices_differ else "")
+            label = result.backend + (f" on {result.device}" if devices_differ else "")
             label = printable(label + (f" ({run.name})" if result.backend in repeated else ""))
             self.tables[topic_of(result)][label][result.size_bytes] = result
+            examples[label] = result
             if result.wrong or result.backend in run.failures:
-                self._unfit.add(label)
+                unfit.add(label)
+        #: A result of each series that can win. One that failed or had a wrong element cannot.
+        self.candidates = {label: result for label, result in examples.items() if label not in unfit}
 
     def changes(self) -> Iterator[tuple[Run, Result, Run, Result]]:
         """Yield each result that repeats a case of an earlier run, together with that case's first result."""
@@ -64,24 +57,17 @@ class Comparison:
                 if earlier[0] is not run:
                     yield *earlier, run, result
 
-    def has_candidates(self) -> bool:
-        """Return whether any series can win. One that failed or had a wrong element cannot."""
-        return any(table.keys() - self._unfit for table in self.tables.values())
-
-    def winner(self) -> Winner | None:
-        """Return the fastest series, or None if the candidates have no case on two or more ranks in common."""
-        series: dict[str, dict[object, Result]] = defaultdict(dict)
+    def mean_times(self) -> dict[str, float]:
+        """Return each candidate's geometric mean time, over the cases on two or more ranks that all of them have."""
+        series: dict[str, dict[object, float]] = defaultdict(dict)
         for topic, table in self.tables.items():
-            for label in table.keys() - self._unfit if topic.world_size > 1 else ():
-                series[label] |= {(topic, size): result for size, result in table[label].items()}
+            for label, results in table.items():
+                if topic.world_size > 1 and label in self.candidates:
+                    series[label] |= {(topic, size): result.time_us for size, result in results.items()}
         common = set.intersection(*map(set, series.values())) if series else set()
         if not common:
-            return None
-        means = {
-            label: statistics.geometric_mean(own[case].time_us for case in common) for label, own in series.items()
-        }
-        best, *rest = sorted(means, key=lambda label: (means[label], label))
-        return Winner(best, series[best][common.pop()], {label: means[label] / means[best] for label in rest})
+            return {}
+        return {label: statistics.geometric_mean(own[case] for case in common) for label, own in series.items()}
 
 
 def differ(one: Result | Step, other: Result | Step) -> bool:

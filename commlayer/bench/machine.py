@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import platform
 import re
 from datetime import datetime, timezone
@@ -11,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from commlayer.environment import usable_cores
@@ -61,8 +61,7 @@ def require_memory(size: int, local_ranks: int, device: torch.device) -> None:
 
 
 def _free_host_bytes() -> int:
-    available = re.search(r"^MemAvailable:\s*(\d+) kB", _text("/proc/meminfo"), re.MULTILINE)
-    limits = [int(available[1]) * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [psutil.virtual_memory().available]
     # A container's or a Slurm job's limit is on this process's control group, or on one above it.
     for controllers, group in re.findall(r"^\d+:(|memory):/(.*)", _text("/proc/self/cgroup"), re.MULTILINE):
         for folder in (Path(group), *Path(group).parents):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from commlayer.bench import plot, replay, report, results, training_report
+from commlayer.bench import plot, replay_report, report, results, training_report
 from commlayer.bench.results import Replayed, Result, Run, Step
 from commlayer.environment import is_writable
 from commlayer.errors import ConfigError
@@ -17,7 +17,7 @@ from commlayer.errors import ConfigError
 _PRESENTED: dict[type, tuple[Callable[..., Iterable[str]], Callable[..., None]]] = {
     Result: (report.summary, plot.write_plot),
     Step: (training_report.summary, training_report.write_plot),
-    Replayed: (replay.summary, replay.write_plot),
+    Replayed: (replay_report.summary, replay_report.write_plot),
 }
 
 
@@ -26,10 +26,12 @@ class Outputs:
     json: Path | None = None
     csv: Path | None = None
     plot: Path | None = None
+    #: The files that the command reads, and so must not overwrite.
+    inputs: Sequence[Path] = ()
 
-    def require_possible(self, topics: int, inputs: Iterable[Path] = ()) -> None:
+    def require_possible(self, topics: int) -> None:
         """Refuse output paths that would fail or overwrite an input, before any time is spent on measuring."""
-        taken = {path.resolve() for path in inputs}
+        taken = {path.resolve() for path in self.inputs}
         for flag, path in (("--json", self.json), ("--csv", self.csv), ("--plot", self.plot)):
             if path is None:
                 continue

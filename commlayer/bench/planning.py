@@ -1,32 +1,22 @@
-"""Turns a run's flags into the ranks to start, and their task."""
+"""Turns a run's flags into the ranks to measure on."""
 
 from __future__ import annotations
 
 import itertools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from commlayer.bench.cases import Case, choices
+import torch
+
+from commlayer.bench.cases import choices
 from commlayer.core import registry
 from commlayer.core.settings import Settings, load_settings
 from commlayer.errors import LaunchError
 from commlayer.launch import detect
 
 _TIMEOUT_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Task:
-    cases: list[Case]
-    seconds: float
-    bare: bool
-
-    @property
-    def largest(self) -> int:
-        return max(case.size_bytes for case in self.cases)
 
 
 class Ranks(NamedTuple):
@@ -44,12 +34,7 @@ class Ranks(NamedTuple):
 
 
 def choose_ranks(
-    nprocs: int | None,
-    backends: str | None,
-    flags: Mapping[str, Any],
-    config: Path | None,
-    gpu_count: int,
-    usual: int | None = None,
+    nprocs: int | None, backends: str | None, flags: Mapping[str, Any], config: Path | None, usual: int | None = None
 ) -> Ranks:
     """``usual`` is the number of ranks to start without ``-n``, if that is not one for each GPU."""
     # These are for the user's program. They would change the baseline, and overwrite a profile.
@@ -66,7 +51,7 @@ def choose_ranks(
                 "-n, make a run with --json for each backend, and join them with commlayer bench compare."
             )
         return Ranks(place.world_size, place.rank, named, arguments)
-    gpus = 0 if settings["device"] == "cpu" else len(settings["devices"] or ()) or gpu_count
+    gpus = 0 if settings["device"] == "cpu" else len(settings["devices"] or ()) or torch.cuda.device_count()
     world_size = nprocs or usual or max(gpus, 1 if settings["device"] == "cuda" else 2)
     if 0 < gpus < world_size and settings["device"] == "auto" and settings["devices"] is None:
         arguments["device"] = "cpu"

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import collections
 import functools
-import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +21,16 @@ import torch
 from torch import Tensor
 
 from commlayer.backend import ReduceOp
-from commlayer.bench import plot, report, timing
-from commlayer.bench.comparison import LEAST_DIFFERENCE
-from commlayer.bench.results import Replayed, Run
+from commlayer.bench import timing
+from commlayer.bench.results import Replayed
 from commlayer.core.communicator import Communicator
 from commlayer.errors import ConfigError
 from commlayer.profile.report import label
 from commlayer.profile.results import LONGEST_GAP_SECONDS, Calls, Profile
 from commlayer.profile.timings import Timings
-from commlayer.tables import aligned, counted, printable, size_text
+from commlayer.tables import printable
 
 _LEAST_ROUNDS, _ROUNDS_AIMED_AT, _MOST_CALLS_IN_A_ROUND = 3, 10, 500
-_MOST_ROWS = 12
 #: A rank that has waited for this long is asleep, so a longer wait would change nothing.
 _LONGEST_LEAD_SECONDS = 0.002
 
@@ -82,7 +79,7 @@ def memory_of(profile: Profile) -> int:
     return sum(calls.bytes // calls.count for calls in profile.calls)
 
 
-def measure_all(comm: Communicator, profile: Profile, seconds: float) -> list[Replayed]:
+def measure_all(profile: Profile, seconds: float, comm: Communicator, _heartbeat: timing.Call) -> list[Replayed]:
     kinds = profile.calls
     sizes = [comm.world_size if k.ranks == profile.world_size and k.name != "send" else k.ranks for k in kinds]
     sizes = [min(size, comm.world_size) for size in sizes]
@@ -99,7 +96,8 @@ def measure_all(comm: Communicator, profile: Profile, seconds: float) -> list[Re
         for place, step in own:
             step(is_last=place % sizes[order[place]] == comm.rank)
         timing.synchronise(comm.device)
-        records = sorted((each for records in timings.take(sys.maxsize).values() for each in records), key=_start)
+        records = [record for channel in timings.take(sys.maxsize).values() for record in channel]
+        records.sort(key=lambda record: record[2])  # Sort by the start.
         times = np.full(len(order), math.inf)
         times[[place for place, _ in own]] = [seconds for _, _, _, seconds, *_ in records]
         return -timing.slowest(comm, -times)
@@ -120,10 +118,6 @@ def measure_all(comm: Communicator, profile: Profile, seconds: float) -> list[Re
 
 def _dtype(calls: Calls) -> Any:
     return getattr(torch, calls.dtype or "uint8", None)
-
-
-def _start(record: tuple[Any, ...]) -> Any:
-    return record[2]
 
 
 def _step(comm: Communicator | None, calls: Calls, compute: Callable[..., None]) -> Callable[..., None] | None:
@@ -174,37 +168,3 @@ def _computation() -> Callable[..., None]:
             pieces.rotate()
 
     return compute
-
-
-def summary(runs: Sequence[Run[Replayed]]) -> Iterator[str]:
-    series = report.by_job(runs)
-    kinds = [[(row.call, row.count, row.size_bytes) for row in rows] for rows in series.values()]
-    if kinds.count(kinds[0]) < len(kinds):
-        raise ConfigError("These files replay different profiles, so their times cannot be compared.")
-    totals = {name: sum(row.seconds for row in rows) for name, rows in series.items()}
-    table = [["call", "count", "mean size", *series]]
-    for rows in list(zip(*series.values(), strict=True))[:_MOST_ROWS]:
-        call = printable(rows[0].call), f"{rows[0].count:,}", size_text(rows[0].size_bytes)
-        table.append([*call, *(f"{row.seconds:.3f}" for row in rows)])
-    if (rest := len(kinds[0]) - _MOST_ROWS) > 0:
-        sums = (sum(row.seconds for row in rows[_MOST_ROWS:]) for rows in series.values())
-        table.append([counted(rest, "other kind"), "", "", *(f"{seconds:.3f}" for seconds in sums)])
-    table.append(["all", "", "", *(f"{total:.3f}" for total in totals.values())])
-    yield from ("The seconds that the profile's calls would spend in transfer:", "", *aligned(table, left=1), "")
-    best, *others = sorted(totals, key=totals.__getitem__)
-    if others:
-        ties = [name for name in others if totals[name] < LEAST_DIFFERENCE * totals[best]]
-        savings = ", ".join(f"{totals[name] - totals[best]:.3f} s over {name}" for name in others)
-        yield f"{best} is fastest{report.tied_with(ties)}. It would save {savings}."
-    yield f"To use {best}, put this in commlayer.toml:"
-    yield from report.device_setting(runs, series[best][0].device)
-    yield f"backend = {json.dumps(series[best][0].backend)}"
-
-
-def write_plot(runs: Sequence[Run[Replayed]], path: Path) -> None:
-    def draw(figure: Any) -> None:
-        axes, series = figure.subplots(), report.by_job(runs)
-        axes.barh(list(series), [sum(row.seconds for row in rows) for rows in series.values()])
-        axes.set(xlabel="the profile's calls in transfer, s", ylim=(len(series) - 0.5, -0.5))
-
-    plot.write_figure(path, (6, 3), draw)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from commlayer.bench.comparison import LEAST_DIFFERENCE, Comparison, differ, topic_of
-from commlayer.bench.results import Result, Row, Run
+from commlayer.bench.results import Replayed, Result, Row, Run, Step
 from commlayer.tables import aligned, printable, size_text
 
 # After the collective's name, the columns up to #wrong are those of nccl-tests.
@@ -37,7 +37,7 @@ def summary(runs: Sequence[Run]) -> Iterator[str]:
     comparison = Comparison(runs)
     yield "Times are in us. * marks the fastest, ~ one within the noise of it, ! wrong elements."
     tables = [[str(topic), *_table(table)] for topic, table in comparison.tables.items()]
-    for section in (*tables, *(list(part(comparison)) for part in (_changes, _wrong_elements, _advice))):
+    for section in (*tables, list(_changes(comparison)), list(_wrong_elements(runs)), list(_advice(comparison))):
         if section:
             yield from ("", *section)
 
@@ -65,11 +65,12 @@ def tied_with(others: Sequence[str]) -> str:
     return f", but within the noise of {' and '.join(others)}" if others else ""
 
 
-def device_setting(runs: Sequence[Run[Any]], device: str) -> Iterator[str]:
-    """Yield the setting for the device, unless that is the default and the only one measured."""
-    is_not_default = device == "cpu" and any(run.machine.get("gpus") for run in runs)
-    if is_not_default or any(result.device != device for run in runs for result in run.results):
-        yield f"device = {json.dumps(device)}"
+def settings(runs: Sequence[Run[Any]], row: Result | Step | Replayed) -> Iterator[str]:
+    """Yield the settings that choose a row's job. The device is left out if it is the default and the only one."""
+    is_not_default = row.device == "cpu" and any(run.machine.get("gpus") for run in runs)
+    if is_not_default or any(result.device != row.device for run in runs for result in run.results):
+        yield f"device = {json.dumps(row.device)}"
+    yield f"backend = {json.dumps(row.backend)}"
 
 
 def _where(run: Run[Any]) -> str:
@@ -104,26 +105,26 @@ def _changes(comparison: Comparison) -> Iterator[str]:
         )
 
 
-def _wrong_elements(comparison: Comparison) -> Iterator[str]:
-    for run in comparison.runs:
+def _wrong_elements(runs: Sequence[Run]) -> Iterator[str]:
+    for run in runs:
         for backend in dict.fromkeys(result.backend for result in run.results if result.wrong):
             wrong = sum(result.wrong for result in run.results if result.backend == backend)
             yield printable(f"{backend} gave {wrong:,} wrong elements{_where(run)}.")
 
 
 def _advice(comparison: Comparison) -> Iterator[str]:
-    if not comparison.has_candidates():
+    if not comparison.candidates:
         return
-    if (winner := comparison.winner()) is None:
+    if not (means := comparison.mean_times()):
         yield "No backend is named the fastest: that takes a case on two or more ranks that all have in common."
         return
-    if winner.others:
-        ties = [label for label, ratio in winner.others.items() if ratio < LEAST_DIFFERENCE]
-        verdict = f"{winner.label} is fastest overall{tied_with(ties)}"
-        others = ", ".join(f"{label} {ratio:.2f}" for label, ratio in winner.others.items())
-        yield f"{verdict}. The others' times over its own, as geometric means: {others}."
+    best, *others = sorted(means, key=lambda label: (means[label], label))
+    if others:
+        ties = [label for label in others if means[label] < LEAST_DIFFERENCE * means[best]]
+        verdict = f"{best} is fastest overall{tied_with(ties)}"
+        ratios = ", ".join(f"{label} {means[label] / means[best]:.2f}" for label in others)
+        yield f"{verdict}. The others' times over its own, as geometric means: {ratios}."
         if len({(result.backend, result.device) for run in comparison.runs for result in run.results}) == 1:
             return  # These are runs of one backend, so there is nothing to choose.
-    yield f"To use {'it' if winner.others else winner.label}, put this in commlayer.toml:"
-    yield from device_setting(comparison.runs, winner.example.device)
-    yield f"backend = {json.dumps(winner.example.backend)}"
+    yield f"To use {'it' if others else best}, put this in commlayer.toml:"
+    yield from settings(comparison.runs, comparison.candidates[best])

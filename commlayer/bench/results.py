@@ -16,6 +16,8 @@ from typing_extensions import TypeVar
 from commlayer.errors import ConfigError, first_line
 
 _VERSION = 1
+#: Two values of `Step.algorithm`: the row that the others are compared with, and commlayer's with the same gradients.
+BASELINE, EXACT = "torch's DDP", "gradient_allreduce"
 Row = TypeVar("Row", default="Result")
 
 
@@ -103,8 +105,11 @@ class Run(Generic[Row]):
     name: str = ""
 
 
-#: The other kinds of row, each by a field that it alone has.
-_KINDS = {"algorithm": Step, "call": Replayed}
+def kind_of(row: object) -> type[Any]:
+    """Tell the class of a row in JSON by a field that it alone has."""
+    if isinstance(row, dict) and "algorithm" in row:
+        return Step
+    return Replayed if isinstance(row, dict) and "call" in row else Result
 
 
 def write_json(run: Run[Any], path: Path) -> None:
@@ -131,8 +136,7 @@ def read_json(path: Path) -> Run[Any]:
             raise ValueError("it has no list of results")
         if content.get("version", _VERSION) != _VERSION:
             raise ConfigError(f"{path} has format version {content['version']!r}. Upgrade commlayer to read it.")
-        first = next(iter(content["results"]), None)
-        kind = next((kind for key, kind in _KINDS.items() if isinstance(first, dict) and key in first), Result)
+        kind = kind_of(next(iter(content["results"]), None))
         results = [_row(kind, row, number) for number, row in enumerate(content["results"], 1)]
         return Run(dict(content.get("machine") or {}), results, dict(content.get("failures") or {}), str(path))
     except OSError as error:

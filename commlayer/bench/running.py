@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import json
+import signal
 import socket
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from commlayer.bench import machine, report, timing
-from commlayer.bench.planning import Ranks, Task
-from commlayer.bench.results import Result, Run
+from commlayer.bench import machine, report
+from commlayer.bench.cases import Case
+from commlayer.bench.outputs import Outputs
+from commlayer.bench.planning import Ranks
+from commlayer.bench.results import Result, Run, kind_of
 from commlayer.core import registry
 from commlayer.core.communicator import Communicator
 from commlayer.environment import usable_cores
@@ -31,41 +34,49 @@ _POLL_SECONDS = 0.25
 _INTERRUPTED = "it was interrupted."
 
 
-def on_this_host(run: Run, task: Task, ranks: Ranks) -> None:
-    """Add to ``run`` the results of the named backends, or of all that can start here."""
-    for backend in _startable(run, ranks, task.largest):
-        _announce(run, task, backend, ranks.world_size)
-        run.failures[backend] = _INTERRUPTED
-        _conclude(run, task, backend, _supervise(run, task, backend, ranks))
+class Task(NamedTuple):
+    """A benchmark, as each rank runs it."""
+
+    #: Returns the rows, given the communicator and the function that sends a heartbeat.
+    measure: Callable[[Communicator, Callable[[], object]], Iterable[Any]]
+    #: The largest buffer of a rank.
+    nbytes: int
+    #: Only the benchmark of collectives has cases. It sends heartbeats, and each row is printed as its case ends.
+    cases: Sequence[Case] = ()
+    bare: bool = False
+
+    @property
+    def topics(self) -> int:
+        return len({(case.collective, case.dtype, case.op) for case in self.cases})
 
 
-def on_each_backend(
-    run: Run[Any], ranks: Ranks, nbytes: int, check_outputs: Callable[[], None], measure: Callable[..., Any], *args: Any
-) -> None:
-    """Add ``measure(comm, *args)``'s rows to ``run``, for each backend. Under a launcher, only rank 0 gets them."""
-    if ranks.own_rank is not None:
-        with startup.init(ranks.backends[0] if ranks.backends else None, **ranks.settings) as comm:
-            _require_on_all(comm, check_outputs if comm.rank == 0 else lambda: None)
-            _require_on_all(comm, lambda: machine.require_memory(nbytes, comm.local_world_size, comm.device))
-            rows = measure(comm, *args)
-            run.results += rows if comm.rank == 0 else []
-        return
-    check_outputs()
-    for backend in _startable(run, ranks, nbytes):
-        print(f"# Measuring {backend}.", flush=True)
-        try:
-            run.results += spawning.spawn(measure, ranks.world_size, args, backend=backend, **ranks.settings)[0]
-        except CommError as error:
-            run.failures[backend] = str(error).strip().splitlines()[-1]
-            print(f"# {backend} failed: {run.failures[backend]}", flush=True)
+def benchmark(task: Task, ranks: Ranks, outputs: Outputs) -> bool:
+    """Measure, write the files and print the summary. Return whether every backend finished with right results."""
+    run = Run[Any](machine.describe())
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if ranks.own_rank in (None, 0) and signal.getsignal(signum) is signal.SIG_DFL:
+            signal.signal(signum, lambda number, _: sys.exit(128 + number))
+    try:
+        if ranks.own_rank is None:
+            outputs.require_possible(task.topics)
+            for backend in _startable(run, ranks, task.nbytes):
+                _announce(run, task, backend, ranks.world_size)
+                run.failures[backend] = _INTERRUPTED
+                _conclude(run, task, backend, _supervise(run, task, backend, ranks))
+        else:
+            _as_a_rank(run, task, ranks, outputs)
+    finally:  # After a signal or an error too, so that what was measured is kept.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if run.results or (run.failures and ranks.own_rank is None):
+            outputs.finish([run])
+    return not run.failures and not any(isinstance(row, Result) and row.wrong for row in run.results)
 
 
 def _startable(run: Run[Any], ranks: Ranks, nbytes: int) -> list[str]:
     """Return the backends that can start here. One that the user named and that cannot is added to the failures."""
-    backends, nprocs = ranks.backends, ranks.world_size
-    machine.require_memory(nbytes, nprocs, torch.device("cpu"))
+    machine.require_memory(nbytes, ranks.world_size, torch.device("cpu"))
     usable, obstacles = [], {}
-    for backend in backends or registry.backend_names():
+    for backend in ranks.backends or registry.backend_names():
         try:
             startup.choose_backend(ranks.settings_for(backend))
             usable.append(backend)
@@ -73,88 +84,28 @@ def _startable(run: Run[Any], ranks: Ranks, nbytes: int) -> list[str]:
             obstacles[backend] = str(error)
     if not usable:
         raise ConfigError(next(iter(obstacles.values())))
-    if backends:
+    if ranks.backends:
         run.failures |= obstacles
     elif obstacles:
         print(f"# Not usable here: {', '.join(obstacles)}. commlayer doctor says why.")
-    _warn(machine.crowding(nprocs, len(usable_cores())))
+    _warn_of_crowding([(ranks.world_size, len(usable_cores()))])
     return usable
 
 
-def as_a_rank(run: Run, task: Task, ranks: Ranks, check_outputs: Callable[[], None]) -> None:
-    """Take part in a launcher's job. Only rank 0 prints rows, and only its ``run`` gets results."""
-    with startup.init(ranks.backends[0] if ranks.backends else None, **ranks.settings) as comm:
-        _require_on_all(comm, check_outputs if comm.rank == 0 else lambda: None)
-        hosts: dict[str, list[set[int]]] = defaultdict(list)
-        for host, cores in comm.all_gather_object((socket.gethostname(), usable_cores())):
-            hosts[host].append(cores)
-        if comm.rank == 0:
-            usable = [(len(ranks), len(set().union(*ranks))) for ranks in hosts.values()]
-            run.machine |= {"hosts": len(hosts), "cores": usable[0][1]}
-            _warn(next(filter(None, (machine.crowding(*host) for host in usable)), None))
-            _announce(run, task, comm.backend, comm.world_size)
-        run.failures[comm.backend], reason = _INTERRUPTED, None
-        try:
-            _measure_all(comm, task, lambda result: _record(run, task, result), lambda: None)
-        except CommError as error:
-            if isinstance(error, ConfigError):
-                raise
-            reason = str(error)
-        _conclude(run, task, comm.backend, reason)
-
-
-def _conclude(run: Run, task: Task, backend: str, reason: str | None) -> None:
-    if reason is None:
-        del run.failures[backend]
-        return
-    done = sum(result.backend == backend for result in run.results)
-    run.failures[backend] = reason + (f" The next case was {task.cases[done]}." if 0 < done < len(task.cases) else "")
-    print(f"# {backend} failed: {run.failures[backend]}", flush=True)
-
-
-def _measure_all(comm: Communicator, task: Task, record: Callable[[Result], None], on_round: timing.Call) -> None:
-    _require_on_all(comm, lambda: machine.require_memory(task.largest, comm.local_world_size, comm.device))
-    for case in task.cases:
-        result = timing.measure(comm, case, task.seconds, bare=task.bare, on_round=on_round)
-        if comm.rank == 0:
-            record(result)
-
-
-def _require_on_all(comm: Communicator, check: Callable[[], None]) -> None:
-    """Run a check on every rank, and raise on all of them if it fails on any, since hosts may differ."""
-    problem = None
-    try:
-        check()
-    except ConfigError as error:
-        problem = str(error)
-    if problems := list(filter(None, comm.all_gather_object(problem))):
-        raise ConfigError(problems[0])
-
-
-def _spawned_rank(comm: Communicator, task: Task, path: Path) -> None:
-    """Measure on one spawned rank. Rank 0 writes a line for each result, and empty lines as a heartbeat."""
-    with path.open("a", buffering=1) as file:
-        _measure_all(
-            comm,
-            task,
-            lambda result: print(json.dumps(asdict(result)), file=file),
-            lambda: comm.rank or print(file=file),
-        )
-
-
-def _supervise(run: Run, task: Task, backend: str, ranks: Ranks) -> str | None:
+def _supervise(run: Run[Any], task: Task, backend: str, ranks: Ranks) -> str | None:
     """Run one backend's job, and return the reason if it fails."""
     limit = ranks.settings_for(backend)["timeout"] + _SILENCE_SECONDS
-    heard_at, unfinished = time.monotonic(), ""
+    heard_at, unfinished, rows_before = time.monotonic(), "", len(run.results)
 
     def has_gone_silent() -> bool:
         nonlocal heard_at, unfinished
         time.sleep(_POLL_SECONDS)  # Sleep, so that this process does not compete with the ranks for cores.
         if news := channel.read():
-            heard_at, (*lines, unfinished) = time.monotonic(), (unfinished + news).split("\n")
-            for line in filter(None, lines):
-                _record(run, task, Result(**json.loads(line)))
-        return bool(time.monotonic() - heard_at > limit)
+            heard_at = time.monotonic()
+            *lines, unfinished = (unfinished + news).split("\n")
+            for row in map(json.loads, filter(None, lines)):
+                _record(run, task, kind_of(row)(**row))
+        return bool(task.cases and time.monotonic() - heard_at > limit)
 
     with tempfile.NamedTemporaryFile("r", prefix="commlayer-") as channel:
         try:
@@ -168,19 +119,87 @@ def _supervise(run: Run, task: Task, backend: str, ranks: Ranks) -> str | None:
             has_gone_silent()
             if failure is not None:
                 return str(spawning.error_of(job, failure)).strip().splitlines()[-1].removeprefix("spawn: ")
-            return f"it hung, and was ended after {limit:.0f} s." if job.running() else None
+            if job.running():
+                return f"it hung, and was ended after {limit:.0f} s."
+            if len(run.results) - rows_before < max(len(task.cases), 1):
+                return "its ranks exited before they had finished."
+            return None
 
 
-def _announce(run: Run, task: Task, backend: str, world_size: int) -> None:
+def _spawned_rank(comm: Communicator, task: Task, path: Path) -> None:
+    """Measure on one spawned rank. Rank 0 writes a line for each row, and empty lines as a heartbeat."""
+    with path.open("a", buffering=1) as file:
+
+        def send(line: str = "") -> None:
+            if comm.rank == 0:
+                print(line, file=file)
+
+        for row in _rows(comm, task, send):
+            send(json.dumps(asdict(row)))
+
+
+def _as_a_rank(run: Run[Any], task: Task, ranks: Ranks, outputs: Outputs) -> None:
+    """Take part in a launcher's job. Only rank 0 prints rows, and only its ``run`` gets results."""
+    with startup.init(ranks.backends[0] if ranks.backends else None, **ranks.settings) as comm:
+        _require_on_all(comm, lambda: outputs.require_possible(task.topics) if comm.rank == 0 else None)
+        hosts: dict[str, list[set[int]]] = defaultdict(list)
+        for host, cores in comm.all_gather_object((socket.gethostname(), usable_cores())):
+            hosts[host].append(cores)
+        if comm.rank == 0:
+            loads = [(len(own), len(set().union(*own))) for own in hosts.values()]
+            run.machine |= {"hosts": len(hosts), "cores": loads[0][1]}
+            _warn_of_crowding(loads)
+            _announce(run, task, comm.backend, comm.world_size)
+        run.failures[comm.backend], reason = _INTERRUPTED, None
+        try:
+            for row in _rows(comm, task, lambda: None):
+                if comm.rank == 0:
+                    _record(run, task, row)
+        except ConfigError:
+            raise
+        except CommError as error:
+            reason = str(error)
+        _conclude(run, task, comm.backend, reason)
+
+
+def _rows(comm: Communicator, task: Task, heartbeat: Callable[[], object]) -> Iterable[Any]:
+    _require_on_all(comm, lambda: machine.require_memory(task.nbytes, comm.local_world_size, comm.device))
+    return task.measure(comm, heartbeat)
+
+
+def _require_on_all(comm: Communicator, check: Callable[[], None]) -> None:
+    """Run a check on every rank, and raise on all of them if it fails on any, since hosts may differ."""
+    problem = None
+    try:
+        check()
+    except ConfigError as error:
+        problem = str(error)
+    if problems := list(filter(None, comm.all_gather_object(problem))):
+        raise ConfigError(problems[0])
+
+
+def _warn_of_crowding(loads: Iterable[tuple[int, int]]) -> None:
+    """``loads`` has each host's numbers of ranks and of cores."""
+    if warnings := [warning for load in loads if (warning := machine.crowding(*load))]:
+        print(f"commlayer: warning: {warnings[0]}", file=sys.stderr)
+
+
+def _announce(run: Run[Any], task: Task, backend: str, world_size: int) -> None:
     library = run.machine["libraries"][backend] = registry.load(backend).probe()
-    print(report.heading(backend, library, world_size, bare=task.bare), flush=True)
+    heading = report.heading(backend, library, world_size, bare=task.bare) if task.cases else f"# Measuring {backend}."
+    print(heading, flush=True)
 
 
-def _record(run: Run, task: Task, result: Result) -> None:
-    run.results.append(result)
-    print(report.row(result, bare=task.bare), flush=True)
+def _record(run: Run[Any], task: Task, row: Any) -> None:
+    run.results.append(row)
+    if task.cases:
+        print(report.row(row, bare=task.bare), flush=True)
 
 
-def _warn(warning: str | None) -> None:
-    if warning is not None:
-        print(f"commlayer: warning: {warning}", file=sys.stderr)
+def _conclude(run: Run[Any], task: Task, backend: str, reason: str | None) -> None:
+    if reason is None:
+        del run.failures[backend]
+        return
+    done = sum(result.backend == backend for result in run.results)
+    run.failures[backend] = reason + (f" The next case was {task.cases[done]}." if 0 < done < len(task.cases) else "")
+    print(f"# {backend} failed: {run.failures[backend]}", flush=True)

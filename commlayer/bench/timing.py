@@ -1,11 +1,11 @@
-"""Measures one case on every rank."""
+"""Times the collectives, on every rank."""
 
 from __future__ import annotations
 
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import numpy.typing as npt
@@ -24,24 +24,28 @@ _LONGEST_ROUND_SECONDS = 0.05
 Call = Callable[[], object]
 
 
-def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_round: Call = lambda: None) -> Result:
+def measure_all(
+    cases: Iterable[Case], seconds: float, bare: bool, comm: Communicator, heartbeat: Call
+) -> Iterator[Result]:
+    return (_measure(comm, case, seconds, bare, heartbeat) for case in cases)
+
+
+def _measure(comm: Communicator, case: Case, seconds: float, bare: bool, heartbeat: Call) -> Result:
     """Time the case for about ``seconds``, and as long again for the library's own call, in alternating rounds."""
     collective = COLLECTIVES[case.collective]
     out, t = buffers(comm, case)
     ours = functools.partial(collective.call, comm, out, t, case.op)
-    contenders: list[Call] = [ours, *filter(None, [bare_call(comm, case, out, t)] if bare else [])]
+    theirs = bare_call(comm, case, out, t) if bare else None
+    contenders: list[Call] = [ours] if theirs is None else [ours, theirs]
 
     def calls_in_a_round(call: Call) -> tuple[int, float]:
-        """Find how many calls fill a round, which also warms up.
-
-        The first call is not timed: it connects and allocates.
-        """
-        call()
-        on_round()
+        """Find how many calls fill a round, which also warms up."""
+        call()  # The first call is not timed, since it connects and allocates.
+        heartbeat()
         calls, aim = 1, min(seconds / _ROUNDS_AIMED_AT, _LONGEST_ROUND_SECONDS)
         while (taken := slowest(comm, [time_calls(comm, call, calls)])[0]) < aim / 2:
             calls = math.ceil(calls * min(aim / max(taken, 1e-9), 100))
-        on_round()
+        heartbeat()
         return calls, taken
 
     counts, durations = zip(*map(calls_in_a_round, contenders), strict=True)
@@ -49,7 +53,7 @@ def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_ro
     for number in range(times.shape[1]):
         for which in range(len(contenders))[:: -1 if number % 2 else 1]:
             times[which, number] = time_calls(comm, contenders[which], counts[which]) / counts[which]
-            on_round()
+            heartbeat()
     quartiles = np.quantile(slowest(comm, times) * 1e6, [0.25, 0.5, 0.75], axis=1).T.tolist()
     low, median, high = quartiles[0]
 
@@ -57,7 +61,7 @@ def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_ro
     checking.fill(t, comm.rank, comm.world_size, case.op)
     result, pieces = ours(), collective.pieces(comm.rank, comm.world_size)
     wrong = checking.count_wrong(result, pieces, comm.world_size, case.op) if result is not None else 0
-    on_round()
+    heartbeat()
     algbw = case.size_bytes / median / 1e3
     return Result(
         backend=comm.backend,
@@ -76,7 +80,7 @@ def measure(comm: Communicator, case: Case, seconds: float, *, bare: bool, on_ro
         time_high_us=high,
         rounds=times.shape[1],
         calls_per_round=counts[0],
-        bare_time_us=quartiles[1][1] if len(quartiles) > 1 else None,
+        bare_time_us=quartiles[1][1] if theirs is not None else None,
     )
 
 
@@ -113,10 +117,7 @@ def time_calls(comm: Communicator, call: Call, calls: int, *, lead_in: bool = Fa
 
 
 def slowest(comm: Communicator, seconds: npt.ArrayLike) -> npt.NDArray[np.float64]:
-    """Return the maximum over ranks.
-
-    It uses a gather, so that ranks agree even if the backend's reductions are wrong.
-    """
+    """Return the maximum over ranks. A gather makes the ranks agree even if the backend's reductions are wrong."""
     highest: npt.NDArray[np.float64] = comm.all_gather(np.array([seconds], np.float64)).max(0)
     return highest
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +12,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from commlayer import nn
-from commlayer.bench.results import Step
-from commlayer.bench.timing import slowest
+from commlayer.bench.results import BASELINE, EXACT, Step
+from commlayer.bench.timing import Call, slowest, time_calls
 from commlayer.core import registry
 from commlayer.core.communicator import Communicator
-from commlayer.core.settings import ALGORITHMS
 from commlayer.nn.algorithms import PowerSGD, interval_of
 
-#: The name of the row that the others are compared with.
-BASELINE = "torch's DDP"
 _WIDTH, _ROUNDS = 1024, 5
 
 
@@ -33,70 +29,58 @@ class Workload(NamedTuple):
     steps: int
 
 
-def measure_all(comm: Communicator, workload: Workload) -> list[Step]:
-    """Measure the baseline and each algorithm.
+class _Round(NamedTuple):
+    parameters: int
+    steps: int
+    step_ms: float
+    bytes_sent: int | None
 
-    The baseline uses torch's own library for the device on every backend.
-    """
-    with comm.context.group.using_interface(f"{(own := registry.DEFAULTS[comm.device.type]).upper()}_SOCKET_IFNAME"):
-        group = dist.new_group(backend=own)
-    wrappers: dict[str, Callable[[torch.nn.Module], Any]] = {BASELINE: lambda m: TorchDDP(m, process_group=group)}
-    wrappers |= {name: _wrapper(comm, name) for name in workload.algorithms}
-    workloads = {}
-    for name in wrappers:  # A round has whole intervals, or it could miss every average of the weights.
-        interval = interval_of(name, comm.context.settings)
-        workloads[name] = workload._replace(steps=math.ceil(workload.steps / interval) * interval)
+
+def measure_all(workload: Workload, comm: Communicator, _heartbeat: Call) -> list[Step]:
+    """Measure each algorithm, and the baseline. That uses torch's own library for the device, on every backend."""
+    library = registry.DEFAULTS[comm.device.type]
+    with comm.context.group.using_interface(f"{library.upper()}_SOCKET_IFNAME"):
+        group = dist.new_group(backend=library)
+    rounds: dict[str, list[_Round]] = {name: [] for name in (BASELINE, *workload.algorithms)}
     # The contenders take turns, so that the machine's drift shows in their spreads. Only one model is alive at a time.
-    rounds = [
-        [
-            _measure(comm, workloads[name], wrap, is_plain=name in (BASELINE, ALGORITHMS[0]))
-            for name, wrap in wrappers.items()
-        ]
-        for _ in range(_ROUNDS)
-    ]
+    for _ in range(_ROUNDS):
+        for name, own in rounds.items():
+            own.append(_round(comm, workload, name, group))
     results: list[Step] = []
-    for name, measured in zip(wrappers, zip(*rounds, strict=True), strict=True):
-        (parameters, *_), times, (sent, *_) = zip(*measured, strict=True)
-        low, median, high = np.quantile(times, [0.25, 0.5, 0.75]).tolist()
-        job = comm.backend, name, comm.world_size, comm.device.type, parameters, workload.batch_size
+    for name, own in rounds.items():
+        low, median, high = np.quantile([each.step_ms for each in own], [0.25, 0.5, 0.75]).tolist()
+        job = comm.backend, name, comm.world_size, comm.device.type, own[0].parameters, workload.batch_size
         speed_up = results[0].step_ms / median if results else 1.0
-        results.append(Step(*job, workloads[name].steps, median, speed_up, sent, low, high))
+        results.append(Step(*job, own[0].steps, median, speed_up, own[0].bytes_sent, low, high))
     return results
 
 
-def _wrapper(comm: Communicator, name: str) -> Callable[[torch.nn.Module], Any]:
-    def wrap(module: torch.nn.Module) -> Any:
-        comm.context.settings["algorithm"] = name  # Change the setting, as a user's config would.
-        return nn.DistributedDataParallel(module, comm=comm)
-
-    return wrap
-
-
-def _measure(
-    comm: Communicator, workload: Workload, wrap: Callable[[torch.nn.Module], Any], *, is_plain: bool
-) -> tuple[int, float, int | None]:
-    """Return the number of parameters, and a step's milliseconds and bytes sent."""
+def _round(comm: Communicator, workload: Workload, name: str, baseline_group: dist.ProcessGroup) -> _Round:
+    settings = comm.context.settings
     torch.manual_seed(comm.rank)
     layers = [torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(max(round(workload.nbytes / (4 * _WIDTH**2)), 1))]
-    model = wrap(torch.nn.Sequential(*(part for each in layers for part in (each, torch.nn.Tanh()))).to(comm.device))
+    model: Any = torch.nn.Sequential(*(part for each in layers for part in (each, torch.nn.Tanh()))).to(comm.device)
+    if name == BASELINE:
+        model = TorchDDP(model, process_group=baseline_group)
+    else:
+        settings["algorithm"] = name  # Change the setting, as a user's config would.
+        model = nn.DistributedDataParallel(model, comm=comm)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     batch, algorithm = torch.randn(workload.batch_size, _WIDTH, device=comm.device), getattr(model, "algorithm", None)
 
-    def run(steps: int) -> float:
-        comm.barrier()
-        start = time.perf_counter()
-        for _ in range(steps):
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
-        if comm.device.type == "cuda":
-            torch.cuda.synchronize(comm.device)
-        return float(slowest(comm, time.perf_counter() - start)) / steps * 1e3
+    def step() -> None:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
 
     # Warm up: DDP rebuilds its buckets after the first step, and PowerSGD starts compressing later still.
-    run(1 + (comm.context.settings["powersgd_start"] if isinstance(algorithm, PowerSGD) else 1))
-    before, milliseconds = getattr(algorithm, "bytes_sent", 0), run(workload.steps)
-    parameters, size = sum(p.numel() for p in model.parameters()), comm.world_size
+    time_calls(comm, step, 1 + (settings["powersgd_start"] if isinstance(algorithm, PowerSGD) else 1))
+    interval = interval_of(name, settings)  # A round has whole intervals, or it could miss every average of weights.
+    steps, before = math.ceil(workload.steps / interval) * interval, getattr(algorithm, "bytes_sent", 0)
+    step_ms = float(slowest(comm, time_calls(comm, step, steps))) / steps * 1e3
+    parameters, sent = sum(p.numel() for p in model.parameters()), None
     if algorithm is not None:
-        return parameters, milliseconds, round((algorithm.bytes_sent - before) / workload.steps)
-    return parameters, milliseconds, 2 * 4 * parameters * (size - 1) // size if is_plain else None
+        sent = round((algorithm.bytes_sent - before) / steps)
+    elif name in (BASELINE, EXACT):
+        sent = 2 * 4 * parameters * (comm.world_size - 1) // comm.world_size
+    return _Round(parameters, steps, step_ms, sent)

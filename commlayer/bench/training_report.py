@@ -10,9 +10,7 @@ from typing import Any
 
 from commlayer.bench import plot, report
 from commlayer.bench.comparison import differ
-from commlayer.bench.results import Run, Step
-from commlayer.bench.training import BASELINE
-from commlayer.core.settings import ALGORITHMS
+from commlayer.bench.results import BASELINE, EXACT, Run, Step
 from commlayer.tables import aligned, counted, printable
 
 #: Each backend's job, by its label. A job's first row is its baseline.
@@ -54,19 +52,18 @@ def _verdict(runs: Sequence[Run[Step]], jobs: Jobs) -> Iterator[str]:
     if not faster:
         yield f"Nothing is faster than {BASELINE} beyond the noise."
         return
-    best, exact = faster[0], next((name for name in faster if choices[name].algorithm == ALGORITHMS[0]), None)
+    best, exact = faster[0], next((name for name in faster if choices[name].algorithm == EXACT), None)
     if exact is not None and not _beats(choices[best], choices[exact]):
         best = exact
     chosen = choices[best]
     ties = [name for name in faster if name != best and not differ(choices[name], chosen)]
     yield f"{best} is fastest, at {chosen.speed_up:.2f} times the speed of {BASELINE}{report.tied_with(ties)}."
-    if chosen.algorithm != ALGORITHMS[0]:
+    if chosen.algorithm != EXACT:
         other = f"{exact} has {choices[exact].speed_up:.2f}" if exact else f"nothing beats {BASELINE}"
         yield f"That algorithm changes the training, so check your accuracy. With exact gradients, {other}."
     yield "To use it, put this in commlayer.toml. A script that was written for torch's DDP also needs --redirect."
-    yield from report.device_setting(runs, chosen.device)
-    yield f"backend = {json.dumps(chosen.backend)}"
-    if chosen.algorithm != ALGORITHMS[0]:
+    yield from report.settings(runs, chosen)
+    if chosen.algorithm != EXACT:
         yield f"algorithm = {json.dumps(chosen.algorithm)}"
 
 

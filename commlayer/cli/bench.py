@@ -1,20 +1,17 @@
-"""``commlayer bench`` and ``commlayer bench compare``."""
+"""``commlayer bench``, with ``ddp`` and ``compare``."""
 
 import functools
-import signal
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from commlayer.cli.bench_ddp import ddp
+from commlayer.bench.sizes import parse_size, size_range
 from commlayer.cli.flags import Backends, BenchRanks, Config, Csv, Device, Devices
 from commlayer.cli.help import Command, Group
 from commlayer.errors import ConfigError
 
 app = typer.Typer(cls=Group, rich_markup_mode=None, subcommand_metavar="[compare FILE... | ddp]")
-app.command(cls=Command)(ddp)
 
 _REPLAY_SECONDS = 3.0
 
@@ -67,48 +64,61 @@ def bench(
         return
     if replay is not None and given & {"collectives", "dtypes", "ops", "minbytes", "maxbytes", "factor", "bare"}:
         raise ConfigError("--replay takes its calls from the file, so leave out the flags that choose calls.")
-    from commlayer.bench.sizes import size_range
-
     sizes = size_range(minbytes, maxbytes, factor)
     if not 0 < seconds <= 3600:
         raise ConfigError(f"--seconds is {seconds}, but must be above 0 and at most 3600.")
 
-    from commlayer.bench import cases, machine, planning, running
+    from commlayer.bench import cases, planning, running, timing
     from commlayer.bench import replay as replaying
     from commlayer.bench.outputs import Outputs
-    from commlayer.bench.results import Run
 
-    run, outputs = Run[Any](machine.describe()), Outputs(json, csv, plot)
-    flags, gpus = {"device": device, "devices": devices, "timeout": timeout}, len(run.machine["gpus"])
+    flags = {"device": device, "devices": devices, "timeout": timeout}
     if replay is None:
-        ranks = planning.choose_ranks(nprocs, backends, flags, config, gpus)
-        task = planning.Task(cases.make_cases(collectives, dtypes, ops, sizes, ranks.world_size), seconds, bare)
-        topics = len({(case.collective, case.dtype, case.op) for case in task.cases})
+        ranks = planning.choose_ranks(nprocs, backends, flags, config)
+        chosen = cases.make_cases(collectives, dtypes, ops, sizes, ranks.world_size)
+        measure = functools.partial(timing.measure_all, chosen, seconds, bare)
+        task = running.Task(measure, max(case.size_bytes for case in chosen), chosen, bare)
     else:
-        profile, topics = replaying.read(replay), 1
+        profile, seconds = replaying.read(replay), seconds if "seconds" in given else _REPLAY_SECONDS
         flags |= {"device": device or profile.device, "check": "off"}  # The profile holds any checks as calls.
-        ranks = planning.choose_ranks(nprocs, backends, flags, config, gpus, profile.world_size)
+        ranks = planning.choose_ranks(nprocs, backends, flags, config, profile.world_size)
         if ranks.world_size < 2:
             raise ConfigError("--replay needs two ranks or more.")
-    check_outputs = functools.partial(outputs.require_possible, topics, [replay] if replay else [])
-    for signum in (signal.SIGTERM, signal.SIGHUP):
-        if ranks.own_rank in (None, 0) and signal.getsignal(signum) is signal.SIG_DFL:
-            signal.signal(signum, lambda number, _: sys.exit(128 + number))
-    try:
-        if replay is not None:
-            arguments = profile, seconds if "seconds" in given else _REPLAY_SECONDS
-            nbytes = replaying.memory_of(profile)
-            running.on_each_backend(run, ranks, nbytes, check_outputs, replaying.measure_all, *arguments)
-        elif ranks.own_rank is None:
-            check_outputs()
-            running.on_this_host(run, task, ranks)
-        else:
-            running.as_a_rank(run, task, ranks, check_outputs)
-    finally:  # After a signal or an error too, so that what was measured is kept.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if run.results or (run.failures and ranks.own_rank is None):
-            outputs.finish([run])
-    if run.failures or (replay is None and any(result.wrong for result in run.results)):
+        task = running.Task(functools.partial(replaying.measure_all, profile, seconds), replaying.memory_of(profile))
+    if not running.benchmark(task, ranks, Outputs(json, csv, plot, inputs=[replay] if replay else [])):
+        raise typer.Exit(1)
+
+
+@app.command(cls=Command)
+def ddp(
+    nprocs: BenchRanks = None,
+    backends: Backends = None,
+    algorithms: Annotated[str, typer.Option(metavar="LIST", help="Such as bytegrad,local_sgd.")] = "all",
+    size: Annotated[str, typer.Option(metavar="BYTES", help="That of the model's float32 weights.")] = "32M",
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples for each rank.")] = 16,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Steps in each of five rounds.")] = 16,
+    device: Device = None,
+    devices: Devices = None,
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="The limit for a call.")] = None,
+    config: Config = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results.")] = None,
+    csv: Csv = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw time and bytes, as .png or .svg.")] = None,
+) -> None:
+    """Time a training step under each backend and algorithm, beside torch's DDP, and name the fastest.
+
+    Under srun, mpiexec or torchrun it measures one backend on the launcher's ranks, and so on your network. The exit
+    status is 1 if a backend failed.
+    """
+    from commlayer.bench import cases, planning, running, training
+    from commlayer.bench.outputs import Outputs
+    from commlayer.core.settings import ALGORITHMS
+
+    names = cases.choices(algorithms, ALGORITHMS, "--algorithms")
+    workload = training.Workload(names, parse_size(size, "--size"), batch_size, steps)
+    task = running.Task(functools.partial(training.measure_all, workload), workload.nbytes)
+    ranks = planning.choose_ranks(nprocs, backends, {"device": device, "devices": devices, "timeout": timeout}, config)
+    if not running.benchmark(task, ranks, Outputs(json, csv, plot)):
         raise typer.Exit(1)
 
 
@@ -125,8 +135,8 @@ def compare(
     from commlayer.bench.outputs import Outputs
     from commlayer.bench.results import Result, read_json
 
-    runs, outputs = [read_json(path) for path in dict.fromkeys(files)], Outputs(csv=csv, plot=plot)
+    runs, outputs = [read_json(path) for path in dict.fromkeys(files)], Outputs(None, csv, plot, inputs=files)
     if not (rows := [result for run in runs for result in run.results]):
         raise ConfigError("These files hold no results.")
-    outputs.require_possible(len({topic_of(row) for row in rows if isinstance(row, Result)}), files)
+    outputs.require_possible(len({topic_of(row) for row in rows if isinstance(row, Result)}))
     outputs.finish(runs)

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ BUS_FACTORS = {"all_reduce": 4 / 3, "broadcast": 1, "reduce": 1}
 
 
 def measure_all(comm, *flags):
-    return [timing.measure(comm, case, 1e-6, bare=True) for case in cases.make_cases(*flags, comm.world_size)]
+    return list(timing.measure_all(cases.make_cases(*flags, comm.world_size), 1e-6, True, comm, lambda: None))
 
 
 def test_every_collective_is_right_and_has_the_formulas_of_nccl_tests(three_ranks):
@@ -133,6 +134,21 @@ def test_a_backend_that_fails_or_hangs_is_reported_and_the_others_run(faulty, tm
     assert hang in done.stdout
     assert done.returncode == 1
     assert done.stdout.splitlines()[-1].startswith('backend = "gloo"' if nprocs > 1 else "No backend is named")
+
+
+@pytest.mark.slow
+def test_ranks_that_exit_early_with_status_0_have_failed(script):
+    program = script("""
+        from commlayer.bench import outputs, planning, running
+
+        def measure(comm, heartbeat):
+            os._exit(0)
+
+        if __name__ == "__main__":
+            ranks = planning.choose_ranks(1, "shm", {}, None)
+            assert not running.benchmark(running.Task(measure, 1), ranks, outputs.Outputs())
+    """)
+    assert "shm failed: its ranks exited before" in succeeds(sys.executable, program).stdout
 
 
 @pytest.mark.matrix

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -72,6 +73,13 @@ def test_a_device_is_part_of_the_advice_where_devices_differ(tmp_path):
 def test_a_terminal_without_a_names_letters_still_gets_the_table(tmp_path):
     name = write(tmp_path / "a.json", row("é", 8, 50))
     assert "size ?" in lines(succeeds(*COMPARE, name, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"}))
+
+
+def test_it_does_not_import_torch(tmp_path):
+    done = succeeds(
+        *COMPARE, write(tmp_path / "a.json", row("one", 8, 50)), cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"}
+    )
+    assert re.findall(r"(?m)\| +(typer|torch)$", done.stderr) == ["typer"]
 
 
 def test_text_from_files_stays_text(tmp_path):

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import signal
 import sys
 
 import pytest
@@ -36,9 +37,21 @@ def test_a_table_json_csv_and_a_plot(tmp_path):
     assert len(list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))) == 7
 
 
-def test_under_a_launcher_it_prints_one_table():
-    done = succeeds(*launcher("mpiexec"), "-m", "commlayer", *SMALL, "--backend", "mpi", "--algorithms", "half")
+def test_under_a_launcher_it_prints_one_table(tmp_path):
+    flags = ["--backend", "mpi", "--algorithms", "half", "--json", tmp_path / "a.json"]
+    done = succeeds(*launcher("mpiexec"), "-m", "commlayer", *SMALL, *flags)
     assert done.stdout.count("# mpi, 2 ranks") == done.stdout.count("\nhalf") == 1
+    assert list(json.loads((tmp_path / "a.json").read_text())["machine"]["libraries"]) == ["mpi"]
+
+
+@pytest.mark.matrix
+def test_sigterm_keeps_what_was_measured(tmp_path):
+    flags = ["-n", 1, "--backends", "shm,gloo", "--algorithms", "half", "--json", tmp_path / "a.json"]
+    with started(*COMMLAYER, *SMALL, *flags) as process:
+        next(line for line in process.stdout if line == "# Measuring gloo.\n")
+        process.send_signal(signal.SIGTERM)
+        assert finished(process).returncode == 128 + signal.SIGTERM
+    assert [row["backend"] for row in json.loads((tmp_path / "a.json").read_text())["results"]] == ["shm"] * 2
 
 
 @pytest.mark.parametrize(
