@@ -10,6 +10,7 @@ import typer
 from commlayer import __version__, patches
 from commlayer.cli.flags import Config
 from commlayer.errors import BackendUnavailableError, CommError, LaunchError
+from commlayer.tables import aligned
 
 
 def doctor(
@@ -102,5 +103,4 @@ def _shown(value: object) -> str:
 
 
 def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
-    first, second = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
-    return [f"  {a:{first}}  {b:{second}}  {c}" for a, b, c in rows]
+    return [f"  {line}" for line in aligned(rows, left=3)]

@@ -83,7 +83,8 @@ class Collector:
                 batch = encode(self._rank, taken, is_last=is_last and not is_full)
                 self._store.set(str(self._store.add("batches", 1)), batch)  # type: ignore[arg-type]
             if self._rank == 0:
-                self._summary.seconds += (now := time.monotonic()) - self._counted_until
+                now = time.monotonic()
+                self._summary.seconds += now - self._counted_until
                 self._counted_until = now
                 self._receive()
 

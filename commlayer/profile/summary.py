@@ -60,7 +60,8 @@ class Summary:
         #: The ranks that have posted their last batch.
         self.finished: set[int] = set()
         self._unmatched: dict[Channel, dict[int, Rows]] = collections.defaultdict(dict)
-        self._calls: dict[tuple[int, int, int], Calls] = {}
+        #: The sums that `Calls` has, by the kind, the power of two of the size, and the number of ranks.
+        self._sums: dict[tuple[int, int, int], npt.NDArray[np.float64]] = collections.defaultdict(lambda: np.zeros(7))
         self._waits = np.zeros(world_size)
         self._squared_waits = 0.0
         #: The calls with the longest waits: the others' mean wait, and each rank's.
@@ -96,11 +97,16 @@ class Summary:
 
     def profile(self) -> Profile:
         stragglers, by_line = self._stragglers(), collections.defaultdict[str, float](float)
+        kinds: list[Kind] = list(self.kinds)
         lines = list(self.lines)
         for (rank, line), seconds in self._waits_by_place.items():
             if rank in stragglers and lines[line]:
                 by_line[lines[line]] += seconds
-        calls = sorted(self._calls.values(), key=lambda each: -each.transfer_seconds - each.wait_seconds)
+        calls = []
+        for (kind, _, ranks), sums in self._sums.items():
+            count, tensors, nbytes, *seconds = sums.tolist()
+            calls.append(Calls(*kinds[kind], ranks, int(count), int(tensors), int(nbytes), *seconds))
+        calls.sort(key=lambda each: -each.transfer_seconds - each.wait_seconds)
         worst = max(by_line, key=by_line.__getitem__, default="")
         return Profile(*self._job, self.seconds, calls, self._waits.tolist(), stragglers, worst)
 
@@ -112,22 +118,15 @@ class Summary:
         self._waits[ranks] += waits.sum(1)
         self._squared_waits += float(others_wait @ others_wait)
         for index in np.argsort(others_wait)[-_PAUSES:]:
-            (own := np.zeros_like(self._waits))[ranks] = waits[:, index]
+            own = np.zeros_like(self._waits)
+            own[ranks] = waits[:, index]
             self._longest = sorted([*self._longest, (others_wait[index], own)], key=lambda call: call[0])[-_PAUSES:]
 
-        kinds: list[Kind] = list(self.kinds)
         size_classes = np.frexp(nbytes)[1]
         columns: tuple[Any, ...] = np.ones(len(last)), rows["tensors"][0], nbytes, transfer, others_wait
         columns += lasts["gap"].clip(0, LONGEST_GAP_SECONDS), lasts["overlap"]
         for (kind, size_class), sums in _grouped(rows["kind"][0], size_classes, columns):
-            calls = self._calls.setdefault((kind, size_class, len(ranks)), Calls(*kinds[kind], len(ranks)))
-            calls.count += int(sums[0])
-            calls.tensors += int(sums[1])
-            calls.bytes += int(sums[2])
-            calls.transfer_seconds += sums[3]
-            calls.wait_seconds += sums[4]
-            calls.gap_seconds += sums[5]
-            calls.overlap_seconds += sums[6]
+            self._sums[kind, size_class, len(ranks)] += sums
         for place, sums in _grouped(np.broadcast_to(ranks[last], waits.shape), rows["line"], [waits]):
             self._waits_by_place[place] += sums[0]
 
@@ -140,7 +139,7 @@ class Summary:
     def _late(self, waits: npt.NDArray[np.float64], squared_waits: float) -> list[int]:
         """Return the ranks that wait far less than the others. Where ranks are late by chance, all wait alike."""
         others = (waits.sum() - waits) / max(len(waits) - 1, 1)
-        # Equal waits pass the second bound from the fifth on.
+        # Recurring waits may add up to less than a second: five equal ones exceed twice the root of their squares.
         least = max(_LEAST_SHARE * self.seconds, min(_LEAST_SINGLE_SECONDS, 2 * math.sqrt(squared_waits)))
         late = np.flatnonzero((waits < others / 2) & (others - waits > least)).tolist()
         return late if len(late) <= len(waits) / 2 else []
