@@ -1,4 +1,4 @@
-"""The contract's promises about values and arguments, each as a function that every rank runs."""
+"""The contract's promises about values and arguments, as functions that every rank runs. Each is a test."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,25 +15,10 @@ import torch.distributed as dist
 from commlayer.backend import ReduceOp
 from commlayer.core.communicator import Communicator
 from commlayer.errors import MismatchError
-from commlayer.testing.cases import Case, reduced, values
+from commlayer.testing.cases import Case, raises, rank_sum, reduced, values
 from commlayer.testing.layouts import LAYOUTS, Placed, on_host, same_bits
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-@contextlib.contextmanager
-def raises(kind: type[Exception], *words: str) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        message = str(error)
-    else:
-        raise AssertionError(f"no {kind.__name__} was raised")
-    assert all(word in message for word in words), f"{message!r} lacks one of {words}"
-
-
-def rank_sum(comm: Communicator) -> int:
-    return sum(range(comm.world_size))
 
 
 def nan_on_any_rank_reaches_all(comm: Communicator) -> None:
@@ -132,7 +116,9 @@ def half_averages_do_not_overflow(comm: Communicator) -> None:
 
 
 def half_sums_of_unlike_magnitudes_are_right(comm: Communicator) -> None:
-    t = torch.tensor([1.0, 15360.0] * 20, dtype=torch.float16, device=comm.device).roll(comm.rank) * (comm.rank < 2)
+    t = torch.tensor([1.0, 15360.0] * 20, dtype=torch.float16, device=comm.device).roll(comm.rank)
+    if comm.rank > 1:
+        t.zero_()
     expected = [1.0, 15360.0] * 20 if comm.world_size == 1 else [15360.0] * 40
     assert comm.all_reduce(t).tolist() == expected, t
 
@@ -203,7 +189,7 @@ def bad_arguments_raise_before_anything_is_sent(comm: Communicator) -> None:
 
 
 def rows_of_different_width_are_refused_on_all_ranks(comm: Communicator) -> None:
-    t = torch.ones(comm.world_size, 2 + (comm.rank == 1), device=comm.device)
+    t = torch.ones(comm.world_size, 3 if comm.rank == 1 else 2, device=comm.device)
     for call, kwargs in (("all_gather", {"uneven": True}), ("all_to_all", {}), ("gather", {})):
         with raises(MismatchError, call, "rank 1") if comm.world_size > 1 else contextlib.nullcontext():
             getattr(comm, call)(t, **kwargs)
@@ -319,27 +305,3 @@ def stats_count_each_call_once(comm: Communicator) -> None:
     after = comm.stats()["all_reduce"]
     assert (after["calls"] - before["calls"], after["bytes"] - before["bytes"]) == (3, 100), after
     assert after["seconds"] > before["seconds"]
-
-
-BEHAVIOURS = (
-    nan_on_any_rank_reaches_all,
-    infinities_survive_max_and_min,
-    a_large_max_is_exact_and_spreads_either_nan,
-    unsigned_integers_reduce,
-    every_plain_dtype_moves,
-    scalars_reduce_to_their_own_type,
-    half_averages_do_not_overflow,
-    half_sums_of_unlike_magnitudes_are_right,
-    no_dtype_is_narrowed,
-    ops_take_every_spelling,
-    bad_arguments_raise_before_anything_is_sent,
-    rows_of_different_width_are_refused_on_all_ranks,
-    autograd_sees_nothing,
-    inference_mode_makes_no_difference,
-    out_may_overlap_the_input,
-    expanded_and_unusual_inputs_are_read,
-    scatter_takes_a_meta_tensor,
-    many_tensors_equal_one_by_one,
-    objects_arrive_whole,
-    stats_count_each_call_once,
-)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from commlayer.testing.layouts import Placed, on_host, same_bits
 
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 MOVEMENTS = ("broadcast", "all_gather", "all_to_all", "gather", "scatter")
+_IN_PLACE = ("broadcast", "all_reduce", "reduce")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,21 @@ class Case:
     kind: str = "torch"
     async_op: bool = False
     seed: int = 0
+
+
+@contextlib.contextmanager
+def raises(kind: type[Exception], *words: str) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        message = str(error)
+    else:
+        raise AssertionError(f"no {kind.__name__} was raised")
+    assert all(word in message for word in words), f"{message!r} lacks one of {words}"
+
+
+def rank_sum(comm: Communicator) -> int:
+    return sum(range(comm.world_size))
 
 
 def ops_for(dtype: torch.dtype) -> tuple[str, ...]:
@@ -87,42 +104,34 @@ def start_case(comm: Communicator, case: Case) -> Callable[[], Tensor | None]:
     given = Placed(inputs[comm.rank], case.layouts[comm.rank % len(case.layouts)], case.kind, comm.device)
     arguments = _arguments(case, comm.rank, comm.world_size)
     out = None
-    if case.out_layout is not None and case.call not in ("broadcast", "all_reduce", "reduce") and expected is not None:
+    if case.out_layout is not None and case.call not in _IN_PLACE and expected is not None:
         out = Placed(torch.zeros_like(expected), case.out_layout, case.kind, comm.device)
         arguments["out"] = out.array
 
-    result = getattr(comm, case.call)(given.array, **arguments, async_op=case.async_op)
-    return lambda: _checked(comm, case, result, given, out, inputs[comm.rank], expected)
+    returned = getattr(comm, case.call)(given.array, **arguments, async_op=case.async_op)
+    mine = inputs[comm.rank]
 
+    def finish() -> Tensor | None:
+        result = returned.wait() if case.async_op else returned
+        if case.async_op:
+            assert returned.wait() is result or case.kind == "cupy", "a second wait() gave another result"
+        if case.call in _IN_PLACE:
+            assert result is given.array, "an in-place call must return its argument"
+        else:
+            assert same_bits(on_host(given.array), mine), "the input changed"
+        assert given.surroundings_intact(), "memory outside the input's view changed"
+        if out is not None:
+            assert result is out.array, "the call must return out"
+            assert out.surroundings_intact(), "memory outside the view of out changed"
+        if expected is None:
+            assert result is None, "only dst gets a result"
+            return None
+        assert type(result) is type(given.array), f"a {type(given.array)} went in, and a {type(result)} came out"
+        assert getattr(result, "device", None) == getattr(given.array, "device", None), "the result has another device"
+        _compare(case, actual := on_host(result), expected, comm)
+        return actual
 
-def _checked(
-    comm: Communicator,
-    case: Case,
-    result: Any,
-    given: Placed,
-    out: Placed | None,
-    mine: Tensor,
-    expected: Tensor | None,
-) -> Tensor | None:
-    if case.async_op:
-        work, result = result, result.wait()
-        assert work.wait() is result or case.kind == "cupy", "a second wait() gave another result"
-
-    if case.call in ("broadcast", "all_reduce", "reduce"):
-        assert result is given.array, "an in-place call must return its argument"
-    else:
-        assert same_bits(on_host(given.array), mine), "the input changed"
-    assert given.surroundings_intact(), "memory outside the input's view changed"
-    if out is not None:
-        assert result is out.array, "the call must return out"
-        assert out.surroundings_intact(), "memory outside the view of out changed"
-    if expected is None:
-        assert result is None, "only dst gets a result"
-        return None
-    assert type(result) is type(given.array), f"a {type(given.array)} went in, and a {type(result)} came out"
-    assert getattr(result, "device", None) == getattr(given.array, "device", None), "the result is on another device"
-    _compare(case, actual := on_host(result), expected, comm)
-    return actual
+    return finish
 
 
 def _compare(case: Case, actual: Tensor, expected: Tensor, comm: Communicator) -> None:

@@ -1,4 +1,4 @@
-"""The contract's promises about time and groups, each as a function that every rank runs."""
+"""The contract's promises about time and groups, as functions that every rank runs. Each is a test."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from commlayer.backend import DTYPES
 from commlayer.core.communicator import Communicator
 from commlayer.errors import ConfigError
 from commlayer.nn import DistributedDataParallel
-from commlayer.testing.behaviours import raises, rank_sum
-from commlayer.testing.cases import MOVEMENTS, REDUCTIONS, Case, check_cases, start_case, values
+from commlayer.testing.cases import MOVEMENTS, REDUCTIONS, Case, check_cases, raises, rank_sum, start_case, values
 from commlayer.testing.layouts import Placed, on_host, same_bits
 
 
@@ -126,12 +125,12 @@ def messages_may_outgrow_a_sockets_buffers(comm: Communicator) -> None:
     size, count = comm.world_size, 10 << 20
     before, after = (comm.rank - 1) % size, (comm.rank + 1) % size
     t = torch.full((count,), float(comm.rank), device=comm.device)
-    assert comm.all_to_all(t, [count * (rank == after) for rank in range(size)]).eq(before).all()
+    assert comm.all_to_all(t, [count if rank == after else 0 for rank in range(size)]).eq(before).all()
     assert all(part.eq(rank).all() for rank, part in enumerate(comm.all_gather(t).chunk(size)))
 
 
 def barrier_holds_until_the_last_rank(comm: Communicator) -> None:
-    time.sleep(0.2 * (comm.rank == comm.world_size - 1))
+    time.sleep(0.2 if comm.rank == comm.world_size - 1 else 0)
     arrived = time.time()
     comm.barrier()
     left = time.time()
@@ -191,20 +190,3 @@ def data_parallel_averages_gradients(comm: Communicator) -> None:
                 layer.zero_grad()
                 model(torch.full((1, 2), float(comm.rank), device=comm.device)).sum().backward()
                 torch.testing.assert_close(layer.weight.grad, torch.full_like(layer.weight, sum(ranks) / len(ranks)))
-
-
-ORDERINGS = (
-    async_calls_keep_their_order,
-    async_calls_progress_unattended,
-    async_calls_return_while_a_peer_is_late,
-    point_to_point_overtakes_pending_calls,
-    messages_pass_around_a_ring,
-    a_ring_of_async_messages_never_deadlocks,
-    sendrecv_rotates_a_ring,
-    messages_may_outgrow_a_sockets_buffers,
-    barrier_holds_until_the_last_rank,
-    split_orders_by_key_and_counts_roots_within,
-    split_leaves_ranks_out_and_nests,
-    torch_distributed_is_initialised,
-    data_parallel_averages_gradients,
-)

@@ -10,7 +10,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Client, Connection, wait
 from typing import Any, TypeVar
 
 from commlayer.core.communicator import Communicator
@@ -105,9 +105,7 @@ class RankPool:
 
 
 def _serve(comm: Communicator, address: str) -> None:
-    client = socket.socket(socket.AF_UNIX)
-    client.connect(address)
-    with Connection(client.detach()) as pool, contextlib.suppress(EOFError):
+    with Client(address) as pool, contextlib.suppress(EOFError):
         pool.send(comm.rank)
         while True:
             task = pool.recv_bytes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,14 +14,20 @@ from hypothesis import strategies as st
 
 from commlayer.backend import DTYPES
 from commlayer.core.communicator import Communicator
-from commlayer.testing.behaviours import BEHAVIOURS
+from commlayer.testing import behaviours, ordering
 from commlayer.testing.cases import MOVEMENTS, REDUCTIONS, Case, check_cases, ops_for
 from commlayer.testing.layouts import LAYOUTS
-from commlayer.testing.ordering import ORDERINGS
 from commlayer.testing.pool import RankPool
 
 _CALLS = (*MOVEMENTS, *REDUCTIONS)
 _NEED_ROWS = ("reduce_scatter", "all_to_all", "scatter")
+#: Each public function of these modules is a test.
+_PROMISES = [
+    function
+    for module in (behaviours, ordering)
+    for name, function in vars(module).items()
+    if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
+]
 
 
 @st.composite
@@ -115,6 +122,6 @@ class Conformance:
 
         check()
 
-    @pytest.mark.parametrize("promise", [*BEHAVIOURS, *ORDERINGS], ids=lambda promise: promise.__name__)
+    @pytest.mark.parametrize("promise", _PROMISES, ids=lambda promise: promise.__name__)
     def test_promise(self, ranks: RankPool, promise: Callable[[Communicator], None]) -> None:
         ranks.run(promise)
