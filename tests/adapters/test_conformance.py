@@ -5,14 +5,23 @@ import pytest
 from commlayer.backend import variables
 from commlayer.jobs import mpiexec
 from commlayer.testing import Conformance, RankPool
-from tests.support import clusters
+from tests.support import backends, clusters
 
 
-class TestGloo(Conformance):
+class OnSharedRanks(Conformance):
+    """Uses the ranks that other tests use too, since starting them takes seconds."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ranks(cls, world_size):
+        return backends.pool(world_size, cls.backend)
+
+
+class TestGloo(OnSharedRanks):
     backend = "gloo"
 
 
-class TestMpi(Conformance):
+class TestMpi(OnSharedRanks):
     backend = "mpi"
 
 
@@ -42,7 +51,7 @@ class TestOpenMpi(Conformance):
             yield pool
 
 
-class TestShm(Conformance):
+class TestShm(OnSharedRanks):
     backend = "shm"
 
 
