@@ -165,9 +165,13 @@ def test_no_page_has_code_that_nothing_runs():
 # Commands.
 
 #: What is added to a command to make it short. A later flag overrides an earlier one.
+#: Each backend costs a start of ranks, and `tests/bench` and `tests/profile` run `bench` and its replay on all.
 SHORTER = {
     "commlayer bench -n": "-b 1K -e 1K --seconds 0.001",
-    "commlayer bench --replay": "--seconds 0.001",
+    "commlayer bench -n 2": "--backends gloo",
+    "commlayer bench -n 4": "-n 2",
+    "commlayer bench --replay": "--seconds 0.001 --backends shm",
+    "commlayer bench ddp -n": "--backends gloo",
     "benchmarks/profiling.py": "--share 0.001 --backends shm --only cost",
     "commlayer bench ddp": "--size 4M --steps 1 --algorithms local_sgd",
     "benchmarks/slow_link.py": "--size 4M --steps 1 --algorithms half",
