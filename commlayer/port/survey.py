@@ -161,9 +161,20 @@ class Survey:
         """Whether the code shows every value of a variable, so that no file or command line can give it another."""
         if any(isinstance(binding, cst.Param) for binding in variable.bindings):
             calls = self.callers[variable.scope]
-            return bool(calls) and not any(arg.star for call in calls for arg in call.args)
+            return bool(calls) and all(map(self._shows_arguments, calls))
         is_open = self.targets[variable.source].calls("globals", "exec")
         return not is_open and len(self.values.assigned(variable)) >= max(len(variable.bindings), 1)
+
+    def _shows_arguments(self, call: cst.Call) -> bool:
+        """Whether a call, or a spawn, writes out each argument that it passes to its function."""
+        if any(arg.star for arg in call.args):
+            return False
+        if self.project.called(call) not in (*names.SPAWN, names.RUN_RANKS):
+            return True
+        worker, given = syntax.argument(call, "fn", 0), syntax.argument(call, "args", 1) or cst.Tuple([])
+        if worker is None or not self.project.callee(worker) or not isinstance(given, cst.Tuple | cst.List):
+            return False
+        return not any(isinstance(element, cst.StarredElement) for element in given.elements)
 
     def _suspects(self) -> Iterator[Source]:
         """Yield the unconnected files that are distributed, or whose folder and name are part of a rank's import."""

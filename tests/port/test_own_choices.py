@@ -91,6 +91,21 @@ def test_a_backend_that_the_user_may_choose_still_counts(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize(
+    ("arguments", "stays"),
+    [
+        ("go, args=given", True),
+        ("go, args=('gloo', *given)", True),
+        ("functools.partial(go, library=chosen)", True),
+        ("go, args=(1, 'gloo')", False),
+    ],
+)
+def test_a_backend_that_a_spawn_passes_unseen_still_counts(tmp_path, arguments, stays):
+    worker = "import functools\ndef go(rank, size=1, library='nccl'):\n    dist.init_process_group(library)\n"
+    text, report = after(tmp_path, f"{worker}torch.multiprocessing.spawn({arguments}, nprocs=2)\n")
+    assert ("commlayer.init()" not in text, "still chooses the backend" in report) == (stays, stays)
+
+
+@pytest.mark.parametrize(
     "script",
     [
         "library = 'nccl' if fast else 'gloo'\ndist.init_process_group(library)",
