@@ -56,7 +56,7 @@ def require_memory(size: int, local_ranks: int, device: torch.device) -> None:
         if _BUFFERS * ranks * size > free:
             raise ConfigError(
                 f"A size of {size_text(size)} needs about {size_text(_BUFFERS * ranks * size)} of memory on {place}, "
-                f"but {size_text(free)} is free. Keep -b and -e to {free // (_BUFFERS * ranks) >> 20}M or less."
+                f"but {size_text(free)} is free. Keep the size to {free // (_BUFFERS * ranks) >> 20}M or less."
             )
 
 

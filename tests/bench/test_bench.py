@@ -194,7 +194,7 @@ def test_more_ranks_than_cores_are_warned_of():
     [
         (["-e", "lots"], "-e is 'lots'"),
         (["-b", "2M", "-e", "1M"], "above -e"),
-        (["-e", "64T"], "Keep -b and -e to"),
+        (["-e", "64T"], "Keep the size to"),
         (["-e", "1"], "nothing to measure"),
         (["--backends", "glo"], "did you mean 'gloo'"),
         (["--backends", "nccl"], "nccl"),
