@@ -7,6 +7,7 @@ import ctypes
 import functools
 import itertools
 import pickle
+import re
 import sys
 import traceback
 import types
@@ -348,6 +349,11 @@ def load_data(path: Path) -> Any:
     try:
         return torch.load(str(path), map_location="cpu", weights_only=True, mmap=is_zip)
     except (pickle.UnpicklingError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "weights_only" not in str(error):
+        if "not in the zipfile format" in str(error):
+            raise ValueError(
+                f"torch {torch.__version__} reads only zip files safely, and pickled code is not run. If it is from "
+                "before torch 1.6 and you trust it, load it with weights_only=False and save it again"
+            ) from None
+        if isinstance(error, RuntimeError) and not re.search("weights_only|TorchScript", str(error)):
             raise
         raise ValueError("it holds more than tensors and plain data, and pickled code is not run") from None

@@ -70,9 +70,15 @@ class _PlainUnpickler(pickle._Unpickler):  # noqa: SLF001  # Only the Python ver
 
 @functools.cache
 def _with_plain_arrays(kind: Any) -> Any:
-    """Return a pickler that sends arrays as bytes. NumPy's own reconstructors can be made to follow any address."""
+    """Return a pickler whose arrays and tensors can be read safely.
+
+    NumPy's own reconstructors can be made to follow any address, and torch's unpickles a storage without limits.
+    """
 
     def reducer_override(self: Any, obj: Any) -> Any:
+        if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
+            torch.save(obj, file := io.BytesIO())
+            return _storage, (file.getvalue(),)
         if (type(obj) is np.ndarray or isinstance(obj, np.generic)) and obj.dtype.kind in "biufcSUMm":
             order: Any = "F" if (array := np.asarray(obj)).flags.fnc else "C"
             data = pickle.PickleBuffer(array.ravel(order).view(np.uint8).data)
@@ -89,7 +95,6 @@ def _array(data: bytes, dtype: str, shape: tuple[int, ...], order: Any, is_scala
 
 
 def _storage(data: bytes) -> Any:
-    """Stand in for torch's function, which unpickles ``data`` without limits."""
     try:
         return torch.load(io.BytesIO(data), weights_only=True)
     except pickle.UnpicklingError:
@@ -99,9 +104,6 @@ def _storage(data: bytes) -> Any:
 _BUILT_IN = (bool, int, float, str, list, dict, frozenset, range, slice)
 _WITH_ATTRIBUTES: set[type] = {collections.OrderedDict}
 _PLAIN: dict[str, Any] = {
-    "torch.storage._load_from_bytes": _storage,
-    **{
-        f"{each.__module__}.{each.__qualname__}": each
-        for each in (*_BUILT_IN, _array, collections.defaultdict, pathlib.PosixPath, pathlib.PurePosixPath)
-    },
+    f"{each.__module__}.{each.__qualname__}": each
+    for each in (*_BUILT_IN, _array, _storage, collections.defaultdict, pathlib.PosixPath, pathlib.PurePosixPath)
 }

@@ -42,7 +42,7 @@ def call(context: Any, prepare: Any, t: Any, out: Any, argument: Any, async_op: 
 
 
 def many(context: Any, name: str, tensors: Any, async_op: bool, **arguments: Any) -> Any:
-    tensors = tensors if hasattr(tensors, "shape") else list(tensors)
+    tensors = tensors if hasattr(type(tensors), "shape") else list(tensors)
     result = through_op(context, name, tensors, tensors=tensors, **arguments)
     return Finished(result) if async_op else result
 

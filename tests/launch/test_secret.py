@@ -1,6 +1,7 @@
 """Without the job's secret, a process can neither read a rank's stack nor have a rank unpickle code."""
 
 import collections
+import io
 import json
 import pickle
 import re
@@ -76,6 +77,7 @@ PLAIN = [
     collections.OrderedDict(a=collections.Counter("aab"), b=collections.defaultdict(list, c=[1])),
     [torch.float16, torch.device("cpu"), torch.Size([2])],
     torch.arange(6).view(2, 3).T,
+    [torch.empty(0, 2), torch.ones(2, dtype=torch.uint16), torch.ones(2, dtype=torch.float8_e5m2)],
     torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16)),
     np.arange(6).reshape(2, 3).T,
     np.arange(9.0)[::2],
@@ -103,7 +105,13 @@ class InAStorage(Touches):
         return torch.storage._load_from_bytes, (pickle.dumps(Touches(self.path), 2),)
 
 
-@pytest.mark.parametrize("wrap", [Touches, InAStorage, lambda path: np.array([Touches(path)])])
+class InOurStorage(Touches):
+    def __reduce__(self):
+        torch.save(Touches(self.path), file := io.BytesIO())
+        return vars(pickles)["_storage"], (file.getvalue(),)
+
+
+@pytest.mark.parametrize("wrap", [Touches, InAStorage, InOurStorage, lambda path: np.array([Touches(path)])])
 def test_anything_else_needs_it(tmp_path, wrap):
     with pytest.raises(commlayer.ConfigError, match=r"Rank 1 has sent more than .* COMMLAYER_SECRET"):
         pickles.loads(pickles.dumps(wrap(tmp_path / "ran"), THEIRS), OURS, 1)

@@ -2,8 +2,9 @@
 
 import io
 import os
+import pickle
 import tarfile
-import warnings
+import zipfile
 
 import pytest
 import torch
@@ -71,6 +72,11 @@ def test_the_older_layouts(tmp_path, zipped, prefix):
     for rank, rows in enumerate(WEIGHT.tensor_split(3)):
         for name, t in (("weight", rows.clone()), ("weight_mom", -rows)):
             torch.save(t, tmp_path / f"{prefix}{rank}_softmax_{name}.pt", _use_new_zipfile_serialization=zipped)
+    try:
+        torch.load(tmp_path / f"{prefix}0_softmax_weight.pt", weights_only=True)
+    except pickle.UnpicklingError:  # torch 2.16 refuses the format from before 1.6.
+        assert_refused(tmp_path, "load it with weights_only=False and save it again")
+        return
     torch.testing.assert_close(loaded(tmp_path), (WEIGHT.double(), {"momentum_buffer": -WEIGHT.double()}))
     (tmp_path / f"{prefix}1_softmax_weight_mom.pt").unlink()
     assert_refused(tmp_path, f"{prefix}1_softmax_weight_mom.pt is missing")
@@ -110,9 +116,10 @@ def pickled_call(path):
 
 
 def torchscript(path):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(str(path))
+    """torch knows such an archive by this one entry."""
+    torch.save({}, path)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr(f"{path.stem}/constants.pkl", b"")
 
 
 def tar_file(path):
