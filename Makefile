@@ -123,22 +123,26 @@ newest: $(NEWEST)/.ready
 	$(STAND_IN) -o $*/lib/nccl_stand_in.so
 	touch $@
 
-# conda-forge has each Python, with small CPU builds of torch. The arguments are the versions of both.
+# conda-forge has each Python, and small CPU builds of torch.
 define from_conda
 	@test -n "$(CONDA)" || { echo "This needs micromamba, mamba or conda on PATH."; exit 2; }
 	test -x $(@D)/bin/python || "$(CONDA)" create --quiet --yes --prefix "$(abspath $(@D))" \
-		--override-channels --channel conda-forge "python=$(1)" "pytorch=$(2)=cpu*" pip
-	$(@D)/bin/python -m pip install --quiet --constraint constraints-conda.txt \
-		--editable ".[mpi,plot,examples,testing]" mpich pytest-timeout pytest-xdist
-	$(@D)/bin/python tests/support/quick_start.py
-	touch $@
+		--override-channels --channel conda-forge $(1)
 endef
+FOR_FAST_TESTS := --quiet --constraint constraints-conda.txt --editable ".[mpi,plot,examples,testing]" mpich pytest-timeout pytest-xdist
 
 .venv-python%/.ready: $(INSTALLED) constraints-conda.txt
-	$(call from_conda,$*,2.8.0)
+	$(call from_conda,"python=$*" "pytorch=2.8.0=cpu*" pip)
+	$(@D)/bin/python -m pip install $(FOR_FAST_TESTS)
+	$(@D)/bin/python tests/support/quick_start.py
+	touch $@
 
+# The torch that a new user gets, since conda-forge's lags behind. It is a CUDA build of 3 GB, which uv fetches quickly.
 $(NEWEST)/.ready: $(INSTALLED) constraints-conda.txt
-	$(call from_conda,3.13,*)
+	$(call from_conda,python=3.13 uv)
+	$(@D)/bin/uv pip install --python $(@D)/bin/python --upgrade-package torch $(FOR_FAST_TESTS)
+	$(@D)/bin/python tests/support/quick_start.py
+	touch $@
 
 $(VENV)/.ready: $(INSTALLED) constraints.txt
 	@echo "Setting up $(VENV). The first time takes a few minutes."

@@ -167,7 +167,7 @@ PATCHES = (
         (Trigger.COMPILE,),
         ("torch._functorch._aot_autograd.runtime_wrappers",),
         "compiler:skip_tokens",
-        "torch 2.13 and 2.14",
+        "torch 2.13 and later",
         "torch mistakes the token that orders commlayer's ops for a subgraph's first result.",
     ),
 )
