@@ -68,8 +68,10 @@ def _require_meant(comm: Communicator, index: int, at_start: str | None) -> None
     """Refuse parameters on a GPU that the script's late variable does not give them."""
     actual = str(index) if at_start is None else at_start.split(",")[index].strip()
     listed = [name.strip() for name in os.environ.get(_VISIBLE, "").split(",")]
-    # A script that names no index gets the current GPU, and means the first one in its list.
-    if actual not in (listed[index : index + 1] + listed[: index == comm.device.index]):
+    meant = listed[index : index + 1]
+    if index == comm.device.index:  # A script that names no index gets the current GPU, and means its list's first.
+        meant.append(listed[0])
+    if actual not in meant:
         raise ConfigError(
             f"Rank {comm.rank} set {_VISIBLE} to {os.environ.get(_VISIBLE)!r} after CUDA had started, so that had no "
             f"effect, and it trains on GPU {actual}. Set the variable before hvd.init() or init_process_group, or call "

@@ -48,10 +48,15 @@ class Diff(difflib.SequenceMatcher):  # type: ignore[type-arg]
         out = [b"--- %s\n+++ %s\n" % (os.fsencode(path), os.fsencode(path))]
         for hunk in self.get_grouped_opcodes(3):
             (_, i, _, j, _), (_, _, i_end, _, j_end) = hunk[0], hunk[-1]
-            out.append(b"@@ -%d,%d +%d,%d @@\n" % (i + (i_end > i), i_end - i, j + (j_end > j), j_end - j))
+            out.append(b"@@ -%s +%s @@\n" % (_span(i, i_end), _span(j, j_end)))
             for tag, i, i_end, j, j_end in hunk:
                 removed = zip(itertools.repeat(b" " if tag == "equal" else b"-"), self._old[i:i_end])
                 added = zip(itertools.repeat(b"+"), () if tag == "equal" else self._new[j:j_end])
                 for sign, line in (*removed, *added):
                     out.append(sign + line + (b"" if line.endswith(b"\n") else b"\n\\ No newline at end of file\n"))
         return b"".join(out)
+
+
+def _span(start: int, stop: int) -> bytes:
+    """Write a hunk's lines, counted from 1. An empty range is named after the line before it."""
+    return b"%d,%d" % (start + 1 if stop > start else start, stop - start)

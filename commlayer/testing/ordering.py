@@ -61,8 +61,10 @@ def async_calls_return_while_a_peer_is_late(comm: Communicator) -> None:
 def point_to_point_overtakes_pending_calls(comm: Communicator) -> None:
     """Rank 1 joins the collective only after a message that rank 0 sends while its own is pending."""
     t, note = torch.ones(4, device=comm.device), torch.zeros(1, device=comm.device)
-    if comm.world_size > 1 and comm.rank < 2:  # NCCL and gloo connect at their first call, which blocks.
-        comm.recv(note, 0) if comm.rank else comm.send(note, 1)
+    if comm.rank == 1:  # NCCL and gloo connect at their first call, which blocks.
+        comm.recv(note, 0)
+    elif comm.rank == 0 and comm.world_size > 1:
+        comm.send(note, 1)
     # CUDA loads a kernel at its first launch, and that waits for a running collective. So launch each one before.
     comm.all_reduce(t, "max")
     five = note + 5
