@@ -18,12 +18,12 @@ from torch.nn.parallel import DistributedDataParallel
 import commlayer
 from commlayer.backend import loopback_interface, variables
 
-LAYERS, WIDTH, DECODER_WIDTH = 24, 1024, 512
+WIDTH, DECODER_WIDTH = 1024, 512
 
 
-def layers():
+def layers(depth):
     return torch.nn.Sequential(
-        *(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.LayerNorm(WIDTH)) for _ in range(LAYERS))
+        *(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.LayerNorm(WIDTH)) for _ in range(depth))
     )
 
 
@@ -38,28 +38,28 @@ def trainer(model, batch_size):
     return step
 
 
-def ddp(group, batch_size):
-    return trainer(DistributedDataParallel(layers(), process_group=group), batch_size)
+def ddp(group, batch_size, depth):
+    return trainer(DistributedDataParallel(layers(depth), process_group=group), batch_size)
 
 
-def fsdp2(group, batch_size):
+def fsdp2(group, batch_size, depth):
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
-    model, mesh = layers(), DeviceMesh.from_group(group, "cpu")
+    model, mesh = layers(depth), DeviceMesh.from_group(group, "cpu")
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     return trainer(model, batch_size)
 
 
-def decoding(group, batch_size):
+def decoding(group, batch_size, depth):
     """Megatron's MLP blocks: each rank holds a share of the hidden units, and each block ends in an all-reduce."""
     share, token = 2 * DECODER_WIDTH // group.size(), torch.randn(batch_size, DECODER_WIDTH)
     blocks = [
         torch.nn.Sequential(
             torch.nn.Linear(DECODER_WIDTH, share), torch.nn.GELU(), torch.nn.Linear(share, DECODER_WIDTH)
         )
-        for _ in range(LAYERS)
+        for _ in range(depth)
     ]
 
     @torch.inference_mode()
@@ -78,6 +78,7 @@ STEPS = (("DDP", ddp, 8), ("DDP", ddp, 128), ("FSDP2", fsdp2, 8), ("decoding", d
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=15, help="steps to time for each copy (%(default)s)")
+    parser.add_argument("--layers", type=int, default=24, help="the depth of each model (%(default)s)")
     args = parser.parse_args()
 
     with commlayer.init(device="cpu") as comm, variables({"GLOO_SOCKET_IFNAME": loopback_interface()}):
@@ -85,7 +86,7 @@ def main():
         groups = [dist.new_group(backend="gloo"), dist.new_group(backend="gloo"), dist.group.WORLD]
         say(f"{'':9}{'batch':>6}{'gloo, ms':>10}{comm.backend + ', ms':>14}{'ratio':>8}{'gloo to itself':>16}")
         for name, make, size in STEPS:
-            steps = [make(group, size) for group in groups]
+            steps = [make(group, size, args.layers) for group in groups]
             gloo, again, ours = np.median(measure(comm, steps, 0, at_least=args.rounds), axis=1)
             say(f"{name:9}{size:6}{gloo * 1e3:10.1f}{ours * 1e3:14.1f}{ours / gloo:8.2f}{again / gloo:16.2f}")
 

@@ -180,7 +180,7 @@ SHORTER = {
     "benchmarks/shm.py": "--to 64 --seconds 0.001",
     "benchmarks/overhead.py": "--collectives broadcast --seconds 0.001",
     "benchmarks/call_paths.py": "--seconds 0.001",
-    "benchmarks/ddp_step.py": "--rounds 1",
+    "benchmarks/ddp_step.py": "--rounds 1 --layers 1",
     "benchmarks/horovod_drop_in.py": "--seconds 0.001",
     "benchmarks/horovod_defaults.py": "--rounds 1",
     "benchmarks/port_scaling.py": "--lines 120",
