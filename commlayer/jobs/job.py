@@ -176,15 +176,15 @@ class Job:
             self._wait_until(interrupted, _SETTLE_SECONDS)
         if not self.failed():
             return None
-        failures = [self._failure_of(rank, status) for rank, status in self._recorded("status").items() if status]
+        statuses, pids, left = self._recorded("status"), self._recorded("pid"), self._recorded("left")
+        failures = [self._failure(rank, status, left.get(pids[rank], 0)) for rank, status in statuses.items() if status]
         if failures:
             return min(failures, key=lambda failure: tuple(failure.times))
         index, process = next((i, p) for i, p in enumerate(self._processes) if p.returncode)
         first_rank = 0 if self._nodes is None else self._nodes.node_rank * self.nprocs
         return Failure(None if self._mpiexec else first_rank + index, process.returncode)
 
-    def _failure_of(self, rank: int, status: int) -> Failure:
-        left = self._recorded("left").get(self._recorded("pid")[rank], 0)
+    def _failure(self, rank: int, status: int, left: int) -> Failure:
         # An MPI abort exits with MPI's error code, whereas Python's own failures exit with 1 or 2.
         by_mpi = self._mpiexec is not None and status > 2 and not left
         ended = (self.folder / f"{rank}.status").stat().st_mtime_ns
