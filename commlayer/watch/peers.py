@@ -13,6 +13,7 @@ import hmac
 import json
 import os
 import socket
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,17 @@ from commlayer.watch.stacks import Stack
 ANSWER_SECONDS = 1.5
 _AT_ONCE = 256
 _LONGEST_QUESTION, _LONGEST_ANSWER = 1 << 16, 1 << 20
+
+_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """Close the port in a forked child. A loader's worker would keep it open, and a dead rank would seem stopped."""
+    for listener in _listeners:
+        listener.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)  # Python cannot remove a fork hook, so all listeners share one.
 
 
 class Directory(NamedTuple):
@@ -46,8 +58,7 @@ class Peers:
         self._stack_for = functools.lru_cache(16)(lambda _diagnosis: own_stack())
         #: Hosts that have answered. A refusal from any other host may come from a firewall, not from a dead process.
         self._reachable = {directory.addresses[rank][0]}
-        # A loader's forked worker would keep the port open, and a dead rank would then seem stopped.
-        os.register_at_fork(after_in_child=directory.listener.close)
+        _listeners.add(directory.listener)
 
     async def serve(self) -> None:
         """Answer until cancelled. asyncio's own server logs thousands of errors a second once descriptors run out."""
