@@ -42,11 +42,9 @@ def owners() -> dict[Tensor, Sharded]:
     return {module.weight: module for module in list(_modules) if hasattr(module, "weight")}
 
 
-def parameters_of(value: object) -> list[Tensor]:
-    """Return an optimizer's parameters, in the order of its state dict, or a module's. Any other value has none."""
-    if isinstance(value, torch.optim.Optimizer):
-        return [p for group in value.param_groups for p in group["params"]]
-    return list(value.parameters()) if isinstance(value, torch.nn.Module) else []
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Return an optimizer's parameters, in the order of its state dict."""
+    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def divided() -> dict[Tensor, Sharded]:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from commlayer import shards
 from commlayer.checkpoint import earlier, insightface, manifest, objects, pieces
 from commlayer.checkpoint.decoding import Decoder
 from commlayer.checkpoint.encoding import pieces_in
@@ -147,7 +146,7 @@ def _plan(
             loaded[key] = decoder.root(nodes[key], key, None, state[key], is_plain=True)
             continue
         value, present = state[key], objects.state_dict_of(state[key], key)
-        averages = not kept_equal.isdisjoint(shards.parameters_of(value))
+        averages = not kept_equal.isdisjoint(objects.held_parameters(value))
         decoded = decoder.root(nodes[key], key, value, present, is_plain=False, averages=averages)
         objects.require_fit(value, key, present, decoded)
         problem = f"{objects.shown((key,))} did not take its state"

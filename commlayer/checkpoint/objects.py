@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from commlayer import compat, shards
 from commlayer.errors import CheckpointError
 from commlayer.shard_tensor import ShardTensor, mark_state_dicts
-from commlayer.shards import parameters_of
 
 #: The keys and indices that lead to a value.
 Place = tuple[Any, ...]
@@ -74,6 +73,12 @@ def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
 
 def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def held_parameters(value: object) -> list[Tensor]:
+    if isinstance(value, Optimizer):
+        return shards.parameters_of(value)
+    return list(value.parameters()) if isinstance(value, torch.nn.Module) else []
 
 
 def may_overwrite(owner: Any) -> Callable[[Tensor, torch.dtype | None], bool]:
@@ -137,13 +142,13 @@ def state_dict_of(value: Any, key: str) -> Any:
     if is_zero := compat.is_instance(value, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         # Its own state_dict() works only on the rank to which the state has been consolidated.
         saved, local = Optimizer.state_dict(value), value.optim
-        own = set(parameters_of(local))
+        own = set(held_parameters(local))
     else:
         saved = compat.unwrapped(value).state_dict()
     if not isinstance(value, Optimizer) or not {"state", "param_groups"} <= saved.keys():
         return saved
     keys, state = [each for group in saved["param_groups"] for each in group["params"]], dict(saved["state"])
-    for each, p in zip(keys, parameters_of(value), strict=False):
+    for each, p in zip(keys, held_parameters(value), strict=False):
         held = local.state.get(p, {}) if is_zero else state.get(each, {})
         if isinstance(held, Mapping):
             state[each] = ELSEWHERE if is_zero and p not in own else ParameterState(p, held)
@@ -156,7 +161,7 @@ def load_state_dict(value: Any, saved: Any) -> None:
         return
     saved["state"] = {key: held for key, held in saved["state"].items() if held is not ELSEWHERE and held != {}}
     value.load_state_dict(saved)
-    if not shards.owners().keys().isdisjoint(parameters_of(value)):
+    if not shards.owners().keys().isdisjoint(held_parameters(value)):
         mark_state_dicts(value)
     # torch copies the options. A CUDA graph reads a rate from the tensor that it has captured.
     for group, options in zip(value.param_groups, saved.get("param_groups", ()), strict=False):
@@ -169,7 +174,7 @@ def heads_in(state: Mapping[str, Any]) -> list[shards.Sharded]:
     Without any, return all in this process. The state may still hold their rows, in an EMA or in an object of its own.
     """
     owners = shards.owners()
-    held = [owners[p] for value in state.values() for p in parameters_of(value) if p in owners] if owners else []
+    held = [owners[p] for value in state.values() for p in held_parameters(value) if p in owners] if owners else []
     return held or list(owners.values())
 
 
@@ -183,7 +188,7 @@ class Roles:
         #: The replicated parameters and their optimizer state, by address, and whether each may be averaged.
         self._replicated = {p.data_ptr(): True for p in averaged if p not in self._owners}
         for value in state.values():
-            for p in parameters_of(value):
+            for p in held_parameters(value):
                 held = value.state.get(p) if isinstance(value, Optimizer) else None
                 if p not in self._owners:
                     tensors = p, *(held.values() if isinstance(held, Mapping) else ())
@@ -220,7 +225,7 @@ def _moments(optimizer: Any, saved: Any) -> Iterator[tuple[str, Tensor, Tensor]]
     """Yield the saved optimizer tensors that must have their parameter's shape, each with that parameter."""
     if isinstance(optimizer, Optimizer) and type(optimizer).__module__.startswith(("torch.", "commlayer.")):
         keys = (key for group in saved.get("param_groups", ()) for key in group["params"])
-        for key, parameter in zip(keys, parameters_of(optimizer), strict=False):
+        for key, parameter in zip(keys, held_parameters(optimizer), strict=False):
             for name in ("momentum_buffer", "exp_avg", "exp_avg_sq"):
                 if isinstance(held := saved["state"].get(key), Mapping) and isinstance(held.get(name), Tensor):
                     yield f"{name} of parameter {key}", held[name], parameter

@@ -15,7 +15,7 @@ from commlayer import agreement, compat, dynamo, shards
 from commlayer.errors import CommTimeoutError, UnsupportedError
 from commlayer.horovod import asynchronous, blocking, in_flight
 from commlayer.horovod.basics import matcher
-from commlayer.nn.replicas import parameters_of
+from commlayer.shards import parameters_of
 
 _optimizers = itertools.count()
 _CURE = "Call optimizer.synchronize() first, and then step under optimizer.skip_synchronize()."

@@ -19,7 +19,7 @@ from commlayer.horovod import asynchronous, blocking
 from commlayer.horovod.basics import Average, global_process_set, matcher
 from commlayer.horovod.compression import Compression
 from commlayer.horovod.gradients import Gradients
-from commlayer.nn.replicas import parameters_of
+from commlayer.shards import parameters_of
 
 #: Keeps each wrapper alive with its optimizer. A program that drops the wrapper and steps the plain optimizer then gets
 #: the hooks' error, instead of training unsynchronised.

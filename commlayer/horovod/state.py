@@ -13,8 +13,8 @@ from commlayer import shards
 from commlayer.core import pickles
 from commlayer.horovod import asynchronous, blocking
 from commlayer.horovod.basics import global_process_set, matcher, rank
-from commlayer.nn.replicas import parameters_of
 from commlayer.shard_tensor import ShardTensor
+from commlayer.shards import parameters_of
 
 T = TypeVar("T")
 

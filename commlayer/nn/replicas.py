@@ -85,10 +85,6 @@ def require_alike(call: str, tensors: Mapping[str, Tensor], comm: Communicator) 
             )
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _replicated(call: str, module: torch.nn.Module, comm: Communicator) -> list[Tensor]:
     """Return the replicated parameters and buffers, once the ranks have checked that theirs are alike."""
     own = _not_replicated(call, module)

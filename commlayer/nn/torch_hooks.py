@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from commlayer import compat, shards
 from commlayer.errors import UnsupportedError
 from commlayer.nn import clipping
-from commlayer.nn.replicas import parameters_of
 from commlayer.shard_tensor import ShardTensor
+from commlayer.shards import parameters_of
 
 
 def fsdp_refusal(cure: str) -> UnsupportedError:

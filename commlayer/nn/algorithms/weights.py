@@ -18,8 +18,8 @@ from commlayer import compat, dynamo
 from commlayer.core.communicator import Communicator
 from commlayer.core.work import Work
 from commlayer.nn.algorithms.base import Algorithm
-from commlayer.nn.replicas import parameters_of
 from commlayer.optim.rows import values_of
+from commlayer.shards import parameters_of
 
 
 class _OnWeights(Algorithm):
